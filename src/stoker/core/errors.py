@@ -1,0 +1,53 @@
+"""The exceptions that Stoker raises, and the helpers that keep their wording uniform."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class StokerError(Exception):
+    """The base of every error that Stoker raises."""
+
+
+class ConfigError(StokerError, ValueError):
+    """An argument, or a combination of steps and options, cannot work."""
+
+
+class DataError(StokerError):
+    """A row or a file is bad. The message names the place, and the original exception is chained."""
+
+
+class WorkerError(StokerError):
+    """A worker died or ran out of time."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(f"stoker: {message}", RuntimeWarning, stacklevel=2)
+
+
+def printable(text: object) -> str:
+    """`text` with its control characters escaped, so that a file name cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def quoted(names: Iterable[object], most: int = 12) -> str:
+    """`"a", "b" and 3 more`, for messages."""
+    every = list(names)
+    shown = ", ".join(f'"{printable(name)}"' for name in every[:most])
+    return f"{shown} and {len(every) - most} more" if len(every) > most else shown or "none"
+
+
+def missing_column(name: str, present: Iterable[str], asker: str) -> ConfigError:
+    names = list(present)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {quoted(close)}?" if close else ""
+    return ConfigError(f"{asker}: there is no column {quoted([name])}. The columns are {quoted(names)}.{hint}")
+
+
+def describe(error: BaseException) -> str:
+    """The cause of a failure as a message shows it. Stoker's own errors need no type name."""
+    if isinstance(error, StokerError):
+        return str(error)
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

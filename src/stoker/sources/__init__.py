@@ -1,0 +1,1 @@
+"""One file per format. Each implements `stoker.core.source.Source`."""
