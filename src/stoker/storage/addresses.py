@@ -1,0 +1,73 @@
+"""An address is a local path or a URL, credentials included. Only its `display` form may be shown or stored."""
+
+from __future__ import annotations
+
+import os
+import re
+from urllib.parse import unquote
+
+from stoker.core.errors import ConfigError
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_HTTP = ("http", "https")
+
+
+def scheme_of(address: str) -> str:
+    match = _SCHEME.match(address)
+    return match[1].lower() if match else ""
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    return scheme_of(os.fspath(path)) not in ("", "file")
+
+
+def is_http(address: str) -> bool:
+    return scheme_of(address) in _HTTP
+
+
+def address_of(path: object) -> str:
+    """A URL as it is, and anything local as an absolute path, so that a later `chdir` does no harm."""
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"A path is a str, a Path or a list of those, not {type(path).__name__}.")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise ConfigError('A path cannot be empty or hold a NUL. The current folder is ".".')
+    if is_remote(text):
+        return text
+    if scheme_of(text):
+        text = text[len("file://") :].removeprefix("localhost")
+        text = text if os.path.lexists(text) else unquote(text, errors="surrogateescape")
+    text = os.path.expanduser(text)
+    # Dropping "link/.." by its spelling would name another folder.
+    return os.path.realpath(text) if ".." in text.split("/") else os.path.abspath(text)
+
+
+def split_url(address: str) -> tuple[str, str, str]:
+    """(`scheme://user@host`, the path without its first slash, the query). Only HTTP has queries."""
+    scheme, _, rest = address.partition("://")
+    query = ""
+    if scheme.lower() in _HTTP:
+        rest, _, query = rest.partition("#")[0].partition("?")
+    host, _, path = rest.partition("/")
+    return f"{scheme.lower()}://{host}", path, query
+
+
+def display(path: str | os.PathLike[str]) -> str:
+    """A path without what may be secret: a URL's user, password and query."""
+    address = os.fspath(path)
+    if not is_remote(address):
+        return address
+    origin, key, _ = split_url(address)
+    scheme, _, host = origin.partition("://")
+    # Before the "@" of an Azure URL stands the container.
+    if not scheme.startswith("abfs"):
+        host = host.rpartition("@")[2]
+    return f"{scheme}://{host}/{key}"
+
+
+def plain_path(address: str) -> str:
+    """The folders and the name of an address, as they would be spelled on a disk."""
+    if not is_remote(address):
+        return address
+    key = split_url(address)[1]
+    return "/" + (unquote(key, errors="surrogateescape") if is_http(address) else key)

@@ -1,0 +1,161 @@
+"""One version of one file, wherever it lies."""
+
+from __future__ import annotations
+
+import bisect
+import io
+import os
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stoker.core.buffers import read_buffers
+from stoker.core.errors import DataError, printable
+from stoker.storage import local
+from stoker.storage.addresses import address_of, display, is_remote, plain_path
+from stoker.storage.options import StorageOptions
+
+
+@dataclass(frozen=True)
+class File:
+    """A picklable handle that holds nothing open. Every read checks that the file has not changed."""
+
+    #: The path relative to the listing's root: all that a fingerprint may hold.
+    name: str
+    #: The absolute path or the URL, with any credentials. Never show or store it.
+    address: str = field(repr=False)
+    size: int
+    #: Changes with the contents. Empty where a server tells neither an ETag nor a date.
+    version: str
+    options: StorageOptions = field(default=StorageOptions(), repr=False)
+
+    @property
+    def location(self) -> str:
+        """For messages: printable, and free of credentials."""
+        return printable(display(self.address))
+
+    @property
+    def remote(self) -> bool:
+        return is_remote(self.address)
+
+    @property
+    def key(self) -> str:
+        """Identifies the location, whatever its contents."""
+        return display(self.address)
+
+    @property
+    def cache_key(self) -> str:
+        """Identifies the location and its contents."""
+        return f"{self.key} {self.size} {self.version}"
+
+    def read(self, start: int = 0, length: int | None = None) -> bytes:
+        """Up to `length` bytes; fewer where the file ends. A negative `start` counts from the end."""
+        start = min(start if start >= 0 else max(self.size + start, 0), self.size)
+        length = self.size - start if length is None else min(length, self.size - start)
+        return self.read_ranges([start], [length]).tobytes()
+
+    def read_ranges(self, starts: ArrayLike, lengths: ArrayLike) -> NDArray[np.uint8]:
+        """The ranges, in the order given and end to end, in one writable buffer (`pa.py_buffer` takes it).
+
+        They may overlap and repeat. Neighbours are fetched together, and remote ones all at once.
+        """
+        starts = np.ascontiguousarray(starts, np.int64)
+        lengths = np.ascontiguousarray(lengths, np.int64)
+        if ((starts < 0) | (lengths < 0) | (lengths > self.size - starts)).any():
+            raise DataError(
+                f"{self.location}: it refers to bytes outside its own {self.size:,}, so it is cut short or "
+                "damaged. Copy or write it again."
+            )
+        out = read_buffers.empty((int(lengths.sum()),), np.uint8)
+        if len(out) and not local.read_ranges(self.address, self.size, self.version, starts, lengths, out):
+            raise DataError(
+                f"{self.location}: the file changed after the dataset was opened. Open the dataset again."
+            )
+        return out
+
+    def open(self, preload: Sequence[tuple[int, int]] = ()) -> FileReader:
+        """A seekable, unbuffered file object, as pyarrow takes.
+
+        Each read is a request, unless it lies in the (start, length) ranges of `preload`, fetched here at once.
+        """
+        return FileReader(self, preload)
+
+    def stream(self, start: int = 0, chunk: int | None = None) -> io.BufferedReader:
+        """A seekable file object for small consecutive reads. It fetches `chunk` bytes at a time."""
+        reader = FileReader(self)
+        reader.seek(start)
+        return io.BufferedReader(reader, chunk or (8 << 20 if self.remote else 1 << 18))
+
+
+class FileReader(io.RawIOBase):
+    """A position in a `File`. It holds no descriptor, so it need not be closed."""
+
+    def __init__(self, file: File, preload: Sequence[tuple[int, int]] = ()) -> None:
+        self._file = file
+        self._position = 0
+        self._starts: list[int] = []
+        ends: list[int] = []
+        for start, length in sorted(preload):
+            if ends and start <= ends[-1]:
+                ends[-1] = max(ends[-1], start + length)
+            else:
+                self._starts.append(start)
+                ends.append(start + length)
+        lengths = np.subtract(ends, self._starts, dtype=np.int64) if ends else np.zeros(0, np.int64)
+        self._held = (
+            np.split(file.read_ranges(self._starts, lengths), np.cumsum(lengths)[:-1]) if ends else []
+        )
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError(f"{self._file.location}: cannot seek before the start")
+        self._position = position
+        return position
+
+    def read_buffer(self, size: int | None = -1) -> NDArray[np.uint8]:
+        """`read` without a copy. pyarrow prefers a method of this name."""
+        start = min(self._position, self._file.size)
+        left = self._file.size - start
+        size = left if size is None or size < 0 else min(size, left)
+        self._position += size
+        at = bisect.bisect_right(self._starts, start) - 1
+        if at >= 0 and (skip := start - self._starts[at]) + size <= len(self._held[at]):
+            return self._held[at][skip : skip + size]
+        return self._file.read_ranges([start], [size])
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self.read_buffer(size).tobytes()
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read_buffer(len(view))
+        view[: len(data)] = data.data
+        return len(data)
+
+    def close(self) -> None:
+        self._starts, self._held = [], []
+        super().close()
+
+
+def open_file(path: str | os.PathLike[str], options: StorageOptions, name: str | None = None) -> File:
+    """The file at exactly this path or URL, as it is now. FileNotFoundError if there is none."""
+    address = address_of(path)
+    size, version = local.size_and_version(address)
+    return File(name or posixpath.basename(plain_path(address)), address, size, version, options)
