@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from stoker.core.errors import ConfigError
 
@@ -63,6 +63,14 @@ def display(path: str | os.PathLike[str]) -> str:
     if not scheme.startswith("abfs"):
         host = host.rpartition("@")[2]
     return f"{scheme}://{host}/{key}"
+
+
+def beside(address: str, name: str) -> str:
+    """The address of `name` in the folder of the file at `address`."""
+    if not is_http(address):
+        return f"{address.rpartition('/')[0]}/{name}"
+    origin, key, query = split_url(address)
+    return f"{origin}/{key[: key.rfind('/') + 1]}{quote(name)}{'?' * bool(query)}{query}"
 
 
 def plain_path(address: str) -> str:

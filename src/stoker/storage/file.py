@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from stoker.core.buffers import read_buffers
 from stoker.core.errors import DataError, printable
 from stoker.storage import local
-from stoker.storage.addresses import address_of, display, is_remote, plain_path
+from stoker.storage.addresses import address_of, beside, display, is_remote, plain_path
+from stoker.storage.failures import Changed
 from stoker.storage.options import StorageOptions
+from stoker.storage.packing import Bytes, allocate
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,18 @@ class File:
         """Identifies the location and its contents."""
         return f"{self.key} {self.size} {self.version}"
 
+    def sibling(self, name: str) -> File:
+        """The file of this name in the same folder. FileNotFoundError if there is none."""
+        relative = posixpath.join(posixpath.dirname(self.name), name)
+        return open_file(beside(self.address, name), self.options, relative)
+
     def read(self, start: int = 0, length: int | None = None) -> bytes:
         """Up to `length` bytes; fewer where the file ends. A negative `start` counts from the end."""
         start = min(start if start >= 0 else max(self.size + start, 0), self.size)
         length = self.size - start if length is None else min(length, self.size - start)
         return self.read_ranges([start], [length]).tobytes()
 
-    def read_ranges(self, starts: ArrayLike, lengths: ArrayLike) -> NDArray[np.uint8]:
+    def read_ranges(self, starts: ArrayLike, lengths: ArrayLike) -> Bytes:
         """The ranges, in the order given and end to end, in one writable buffer (`pa.py_buffer` takes it).
 
         They may overlap and repeat. Neighbours are fetched together, and remote ones all at once.
@@ -70,11 +76,12 @@ class File:
                 f"{self.location}: it refers to bytes outside its own {self.size:,}, so it is cut short or "
                 "damaged. Copy or write it again."
             )
-        out = read_buffers.empty((int(lengths.sum()),), np.uint8)
-        if len(out) and not local.read_ranges(self.address, self.size, self.version, starts, lengths, out):
-            raise DataError(
-                f"{self.location}: the file changed after the dataset was opened. Open the dataset again."
-            )
+        out = allocate(int(lengths.sum()))
+        if len(out):
+            try:
+                local.read_ranges(self.address, self.size, self.version, starts, lengths, out)
+            except Changed as error:
+                raise Changed(f"{self.location}: {error}") from None
         return out
 
     def open(self, preload: Sequence[tuple[int, int]] = ()) -> FileReader:
@@ -126,7 +133,7 @@ class FileReader(io.RawIOBase):
         self._position = position
         return position
 
-    def read_buffer(self, size: int | None = -1) -> NDArray[np.uint8]:
+    def read_buffer(self, size: int | None = -1) -> Bytes:
         """`read` without a copy. pyarrow prefers a method of this name."""
         start = min(self._position, self._file.size)
         left = self._file.size - start

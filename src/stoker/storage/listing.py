@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.core.errors import printable
-from stoker.core.keys import Ints
+from stoker.core.keys import Ints, digest
+from stoker.storage import local
 from stoker.storage.addresses import display, is_remote
 from stoker.storage.file import File, open_file
 from stoker.storage.options import StorageOptions
@@ -38,6 +39,11 @@ class Listing:
     def remote(self) -> bool:
         return bool(len(self)) and is_remote(self.address(0))
 
+    @property
+    def threads(self) -> int:
+        """How many files are worth asking about at once."""
+        return 32 if self.remote else 1
+
     def names(self) -> list[str]:
         return unpack(self.relative)
 
@@ -57,9 +63,28 @@ class Listing:
         relative = tails if self.relative is self.tails else take(self.relative, rows)
         return replace(self, tails=tails, relative=relative)
 
+    def read(self, rows: Ints) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
+        """Whole files, fetched together, and the errors of those that failed, by their index in `rows`."""
+        return local.read_files(self.prefix, self.tails, rows)
+
     def file(self, index: int) -> File:
         return open_file(self.address(index), self.options, self.name(index))
 
     def files(self) -> list[File]:
         """Every file with its size and version, as of now."""
-        return parallel_map(self.file, range(len(self)), 32 if self.remote else 1)
+        return parallel_map(self.file, range(len(self)), self.threads)
+
+    def cache_key(self) -> str:
+        """Covers every file's location and version, so it looks at each. Missing files count as missing."""
+
+        def stamp(index: int) -> str:
+            try:
+                return self.file(index).cache_key
+            except OSError:
+                return self.location(index)
+
+        chunks = (range(at, min(at + 4096, len(self))) for at in range(0, len(self), 4096))
+        return digest(*(digest(parallel_map(stamp, chunk, self.threads)) for chunk in chunks))
+
+    def release(self) -> None:
+        """Ends the threads and connections of remote reads now, and not after a second of rest."""

@@ -1,44 +1,60 @@
-"""Reads from a disk. They copy, since mapped pages count as memory and a truncated mapping kills the process."""
+"""Reads from a disk.
+
+They copy rather than map: mapped pages count as memory, and a mapped file that is cut short kills the process.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
-import stat
 
-import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
 
+from stoker.core.errors import DataError, printable
 from stoker.core.keys import Ints
+from stoker.storage import plain_reads
+from stoker.storage.failures import LARGEST_ROW, Changed, too_large
+from stoker.storage.packing import Bytes, allocate, binary_array, data_and_offsets
+
+try:
+    from stoker import _files as kernel
+except ImportError:
+    kernel = plain_reads  # type: ignore[misc]
+
+_SPECIAL = "it is a pipe, a socket or a device, and not a file. Save its contents to a file first."
 
 
 def size_and_version(path: str) -> tuple[int, str]:
     """The version has the time of the last change to the inode too, which no tool can set back."""
     status = os.stat(path)
-    if stat.S_ISDIR(status.st_mode):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError(errno.ESPIPE, "Not a regular file; save its contents to one", path)
+    outcome = plain_reads.outcome_of(status)
+    if outcome == errno.ESPIPE:
+        raise DataError(f"{printable(path)}: {_SPECIAL}")
+    if outcome:
+        raise _error(outcome, path)
     return status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-def read_ranges(
-    path: str, size: int, version: str, starts: Ints, lengths: Ints, out: NDArray[np.uint8]
-) -> bool:
-    """Lays the ranges end to end in `out`. False if the file has changed."""
+def read_ranges(path: str, size: int, version: str, starts: Ints, lengths: Ints, out: Bytes) -> None:
     # A chmod or a new hard link changes the inode but no byte, and must not stop a training run.
     modified = int(version.partition(":")[0])
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        view, at = out.data, 0
-        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
-            end = at + length
-            while at < end:
-                count = os.preadv(descriptor, [view[at:end]], start)
-                if not count:
-                    return False
-                at, start = at + count, start + count
-        status = os.fstat(descriptor)
-        return (status.st_size, status.st_mtime_ns) == (size, modified)
-    finally:
-        os.close(descriptor)
+    outcome = kernel.read_ranges(os.fsencode(path), size, modified, starts, lengths, out)
+    if outcome:
+        raise _error(outcome, path)
+
+
+def read_files(
+    prefix: str, tails: pa.LargeBinaryArray, rows: Ints
+) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
+    data, offsets, outcomes = kernel.read_files(
+        os.fsencode(prefix), *data_and_offsets(tails), rows, LARGEST_ROW, allocate
+    )
+    return binary_array(data, offsets), {at: _error(outcome) for at, outcome in outcomes.items()}
+
+
+def _error(outcome: int, *path: str) -> Exception:
+    if outcome == plain_reads.CHANGED:
+        return Changed()
+    if outcome == errno.ESPIPE:
+        return DataError(_SPECIAL)
+    return too_large() if outcome == errno.EFBIG else OSError(outcome, os.strerror(outcome), *path)

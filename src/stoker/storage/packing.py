@@ -14,7 +14,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from stoker.core.buffers import read_buffers
 from stoker.core.keys import Ints
+
+Bytes = NDArray[np.uint8]
+
+
+def allocate(size: int) -> Bytes:
+    return read_buffers.empty((size,), np.uint8)
 
 
 def binary_array(data: Any, offsets: Ints) -> pa.LargeBinaryArray:

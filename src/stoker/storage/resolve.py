@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from stoker.core.errors import ConfigError, printable
 from stoker.storage.addresses import address_of, display, plain_path
+from stoker.storage.failures import missing
 from stoker.storage.listing import Listing
 from stoker.storage.options import StorageOptions
 from stoker.storage.packing import pack, unpack
@@ -93,10 +94,10 @@ def _find(address: str, options: StorageOptions, keep: Keep | None) -> str | _Fo
         parts.insert(0, name)
     if not os.path.isdir(root):
         if parts:
-            raise _missing(address)
+            raise missing(display(address))
         return address
     if parts and not is_glob(parts[0]):
-        raise _missing(address)
+        raise missing(display(address))
     folders: list[str] = []
     names = walk(root, Glob(parts), folders)
     return _Folder(
@@ -120,7 +121,3 @@ def _chosen(address: str, names: Iterable[str], pattern: Sequence[str], keep: Ke
     if pattern and not matched:
         raise FileNotFoundError(errno.ENOENT, "No file matches", display(address))
     return packed.sort()
-
-
-def _missing(address: str) -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, "No such file or folder", display(address))

@@ -1,0 +1,60 @@
+"""Readers for which each file is a row."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stoker.core.errors import ConfigError
+from stoker.dataset import Dataset, dataset_of
+from stoker.sources.folder import IMAGE_SUFFIXES, FolderSource, is_paperwork
+from stoker.sources.folder_classes import Classes, label_files
+from stoker.storage import Paths, StorageOptions, call_name, list_files, with_suffix
+
+
+def read_images(
+    path: Paths,
+    classes: Classes = None,
+    *,
+    columns: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Dataset:
+    """Reads images, flat or in class folders, without decoding them.
+
+    The columns are `image` (bytes), `path` (relative) and, with class folders, `label` (int64).
+    `dataset.classes` has the folders' names, numbered as torchvision's `ImageFolder` numbers them.
+    `classes=train.classes` fixes the numbering, and `classes=False` reads any tree without labels.
+    """
+    options = StorageOptions(storage_options, cache_dir, cache_size)
+    listing = list_files(path, options, with_suffix(*IMAGE_SUFFIXES))
+    name = call_name("read_images", path)
+    if not len(listing):
+        raise ConfigError(
+            f"{name}: no file there has an image's extension ({' '.join(IMAGE_SUFFIXES)}). For images under "
+            'other names, use a glob such as "photos/**/*.heic", or read_files.'
+        )
+    return dataset_of(FolderSource(name, label_files(name, listing, classes), "image", columns))
+
+
+def read_files(
+    path: Paths,
+    classes: Classes = None,
+    *,
+    columns: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Dataset:
+    """Reads files of any kind, laid out as for `read_images`, into the columns `bytes`, `path` and `label`.
+
+    Hidden files, READMEs and licences are left out. A glob such as `"clips/**/*.wav"` picks one kind.
+    """
+    options = StorageOptions(storage_options, cache_dir, cache_size)
+    listing = list_files(path, options, lambda file: not is_paperwork(file))
+    name = call_name("read_files", path)
+    if not len(listing):
+        raise ConfigError(f"{name}: there are no files there, apart from hidden ones, READMEs and licences.")
+    return dataset_of(FolderSource(name, label_files(name, listing, classes), "bytes", columns))

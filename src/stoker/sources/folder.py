@@ -1,0 +1,119 @@
+"""A source whose rows are whole files."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.core.columns import Columns
+from stoker.core.errors import ConfigError, missing_column
+from stoker.core.keys import Ints, digest
+from stoker.core.source import Source, Stored
+from stoker.sources.folder_classes import Labelled
+from stoker.storage import Listing, parallel_map
+from stoker.storage.packing import data_and_offsets, pack, take
+
+IMAGE_SUFFIXES = tuple(
+    f".{suffix}" for suffix in "jpg jpeg jpe jfif png webp avif bmp gif tif tiff ppm pgm pbm pnm jp2".split()
+)
+#: Files that describe a dataset and are no part of it.
+is_paperwork = re.compile(
+    r"(.*/)?(readme|licen[cs]e|copying|citation|notice|changelog)(\.(md|txt|rst|html?|pdf|cff))?",
+    re.IGNORECASE,
+).fullmatch
+
+_SAMPLE = 32
+
+
+class FolderSource(Source):
+    direct = True
+
+    def __init__(self, name: str, files: Labelled, content: str, columns: Sequence[str] | None) -> None:
+        """`content` names the column of the files' bytes."""
+        self.name = name
+        self.classes = files.classes
+        self.blocks = np.array([len(files.listing)], np.int64)
+        self._listing = files.listing
+        self._labels = files.labels
+        self._content = content
+        self._paths = _as_text(files.listing.relative)
+
+        types = {content: pa.large_binary(), "path": pa.large_string()}
+        if files.labels is not None:
+            types["label"] = pa.int64()
+        self.schema = pa.schema([(column, types[column]) for column in _chosen(name, list(types), columns)])
+
+        sizes = _sampled_sizes(files.listing)
+        text, offsets = data_and_offsets(self._paths)
+        self._sizes = {content: sum(sizes) / len(sizes) + 8, "path": offsets[-1] / len(self._paths) + 8}
+        self.row_bytes = self.bytes_per_row(self.schema.names)
+        self.fingerprint = digest("files", text[: offsets[-1]].data, offsets, sizes, files.classes)
+
+    def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
+        out: Columns = {}
+        faults: dict[int, Exception] = {}
+        for column in columns:
+            if column == self._content:
+                out[column], faults = self._listing.read(rows)
+            elif column == "path":
+                out[column] = take(self._paths, rows)
+            else:
+                assert self._labels is not None
+                out[column] = self._labels[rows].astype(np.int64)
+        return Stored(out, faults)
+
+    def bytes_per_row(self, columns: Sequence[str]) -> float:
+        return float(sum(self._sizes.get(column, 8) for column in columns))
+
+    def place(self, row: int) -> str:
+        return self._listing.location(row)
+
+    def cache_key(self) -> str:
+        return digest(self.fingerprint, self._listing.cache_key())
+
+    def release(self) -> None:
+        self._listing.release()
+
+
+def _chosen(name: str, present: list[str], columns: Sequence[str] | None) -> list[str]:
+    if columns is None:
+        return present
+    chosen = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+    if not chosen:
+        raise ConfigError(f"{name}: columns= is empty. Name at least one, or leave it out.")
+    for column in chosen:
+        if column not in present:
+            raise missing_column(column, present, name)
+    return chosen
+
+
+def _as_text(paths: pa.LargeBinaryArray) -> pa.LargeStringArray:
+    try:
+        paths.view(pa.large_string()).validate(full=True)
+    except pa.ArrowInvalid:
+        paths = pack(os.fsdecode(path.as_py().decode(errors="backslashreplace").encode()) for path in paths)
+    return paths.view(pa.large_string())
+
+
+def _sampled_sizes(listing: Listing) -> list[int]:
+    """The sizes of evenly spaced files. A missing one is a bad row; if all are missing, the path is wrong."""
+    failures: list[Exception] = []
+
+    def size(index: int) -> int:
+        try:
+            return listing.file(index).size
+        except (FileNotFoundError, PermissionError) as error:
+            failures.append(error)
+        except OSError:
+            pass
+        return 0
+
+    count = min(len(listing), _SAMPLE)
+    sizes = parallel_map(size, (at * len(listing) // count for at in range(count)), listing.threads)
+    if len(failures) == count:
+        raise failures[0]
+    return sizes
