@@ -1,0 +1,124 @@
+#include "jpeg.h"
+
+#ifdef STOKER_JPEG
+#include <algorithm>
+#include <csetjmp>
+#include <cstdio>
+
+#include <jpeglib.h>
+
+#include "header.h"
+
+#define STRINGIFY(x) #x
+#define TEXT_OF(x) STRINGIFY(x)
+
+namespace stoker {
+
+std::string jpeg_library() { return "libjpeg-turbo " TEXT_OF(LIBJPEG_TURBO_VERSION); }
+
+// libjpeg reports errors by longjmp, so nothing between `setjmp` and it may have a destructor.
+struct JpegDecoder::State {
+  jpeg_decompress_struct jpeg{};
+  jpeg_error_mgr errors{};
+  jpeg_progress_mgr progress{};
+  std::jmp_buf escape;
+  int rows_needed = 0;  // of the stored image
+
+  static State& of(void* client) { return *static_cast<State*>(client); }
+
+  State() {
+    jpeg.err = jpeg_std_error(&errors);
+    jpeg.client_data = this;
+    errors.error_exit = [](j_common_ptr j) { std::longjmp(of(j->client_data).escape, 1); };
+    errors.emit_message = [](j_common_ptr, int) {};
+    progress.progress_monitor = [](j_common_ptr j) { of(j->client_data).end_scan_early(); };
+  }
+  ~State() { jpeg_destroy_decompress(&jpeg); }
+
+  void open(Bytes file) {
+    // A fresh object each time: libjpeg keeps tables, and would lend them to a file that lacks its own.
+    jpeg_destroy_decompress(&jpeg);
+    jpeg_create_decompress(&jpeg);
+    jpeg_mem_src(&jpeg, file.data, file.size);
+    jpeg_read_header(&jpeg, TRUE);
+    if (jpeg_has_multiple_scans(&jpeg)) jpeg.progress = &progress;
+  }
+
+  // A file with several scans is read whole before any row comes out. Once a scan is past the crop, and the
+  // rows that smoothing and upsampling look at, show libjpeg its end: it then passes over the rest.
+  void end_scan_early() {
+    int rows_per_step = jpeg.max_v_samp_factor * DCTSIZE;
+    if (jpeg.restart_interval || jpeg.unread_marker || int(jpeg.input_iMCU_row) != rows_needed / rows_per_step + 4)
+      return;
+    const uint8_t* end = jpeg.src->next_input_byte + jpeg.src->bytes_in_buffer;
+    jpeg.src->next_input_byte = end_of_scan(jpeg.src->next_input_byte, end);
+    jpeg.src->bytes_in_buffer = end - jpeg.src->next_input_byte;
+  }
+
+  bool read(Bytes file, Size stored, int shrink, Rect rect, Scratch& memory, Pixels& pixels) {
+    open(file);
+    if (int(jpeg.image_height) != stored.height || int(jpeg.image_width) != stored.width) return false;
+    jpeg.scale_num = 1;
+    jpeg.scale_denom = shrink;
+    rows_needed = (rect.top + rect.height) * shrink;
+    jpeg_start_decompress(&jpeg);
+    jpeg.progress = nullptr;
+
+    // Upsampling takes the edge of a crop for the edge of the image, so keep that edge out of sight.
+    int margin = jpeg.max_h_samp_factor > 1 ? 3 * jpeg.max_h_samp_factor : 0;
+    JDIMENSION left = std::max(rect.left - margin, 0);
+    JDIMENSION width = std::min<JDIMENSION>(rect.left + rect.width + margin, jpeg.output_width) - left;
+    jpeg_crop_scanline(&jpeg, &left, &width);
+
+    int channels = jpeg.output_components;
+    ptrdiff_t pitch = round_up(size_t(width) * channels, 32);
+    uint8_t* data = memory.reserve(pitch * rect.height);
+    if (rect.top) jpeg_skip_scanlines(&jpeg, rect.top);
+    for (int done = 0; done < rect.height;) {
+      JSAMPROW rows[16];
+      int count = std::min(16, rect.height - done);
+      for (int i = 0; i < count; ++i) rows[i] = data + (done + i) * pitch;
+      int got = jpeg_read_scanlines(&jpeg, rows, count);
+      if (!got) return false;
+      done += got;
+    }
+    pixels = {data + (rect.left - left) * channels, {rect.height, rect.width}, channels, pitch, channels, 1};
+    return true;
+  }
+};
+
+JpegDecoder::JpegDecoder() : state_(new State) {}
+
+bool JpegDecoder::decode(Bytes file, Size stored, int shrink, Rect rect, Scratch& memory, Pixels& pixels) {
+  if (setjmp(state_->escape)) return false;
+  return state_->read(file, stored, shrink, rect, memory, pixels);
+}
+
+bool JpegDecoder::skim(Bytes file, int rows) {
+  if (setjmp(state_->escape)) return false;
+  jpeg_decompress_struct& jpeg = state_->jpeg;
+  state_->open(file);
+  jpeg.progress = nullptr;
+  jpeg_start_decompress(&jpeg);
+  // Skipping to the very end would decode nothing at all.
+  jpeg_skip_scanlines(&jpeg, std::min<JDIMENSION>(rows, jpeg.output_height - 1));
+  return true;
+}
+
+void JpegDecoder::trim() { jpeg_destroy_decompress(&state_->jpeg); }
+
+#else
+namespace stoker {
+
+struct JpegDecoder::State {};
+std::string jpeg_library() { return ""; }
+JpegDecoder::JpegDecoder() = default;
+bool JpegDecoder::decode(Bytes, Size, int, Rect, Scratch&, Pixels&) { return false; }
+bool JpegDecoder::skim(Bytes, int) { return false; }
+void JpegDecoder::trim() {}
+
+#endif
+
+JpegDecoder::~JpegDecoder() = default;
+
+}  // namespace stoker

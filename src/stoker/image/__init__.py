@@ -1,0 +1,23 @@
+"""The steps of `Dataset.map_image`. They have torchvision's arguments and meaning."""
+
+from stoker.image.steps import (
+    CenterCrop,
+    Normalize,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Resize,
+    ToFloat,
+)
+
+__all__ = [
+    "CenterCrop",
+    "Normalize",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Resize",
+    "ToFloat",
+]

@@ -1,0 +1,163 @@
+"""Any value of an image column to pixels, through Pillow. It has the last word on what the kernel declines."""
+
+from __future__ import annotations
+
+import io
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from stoker.core.columns import BFLOAT16
+from stoker.core.errors import DataError, describe, printable
+from stoker.image.pixels import (
+    Array,
+    channels_first,
+    from_pil,
+    from_tensor,
+    is_tensor,
+    require_within,
+    to_pil,
+)
+
+CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
+#: Pillow hands these to another program or to the operating system's drawing code. Data is never run.
+_NEVER_OPENED = ("EPS", "WMF")
+_MOST_SCANS = 1000
+_EXIF_ORIENTATION = 0x0112
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_REMEDY = 'Replace or remove the file, or pass the loader on_error="skip".'
+
+
+@dataclass(frozen=True)
+class Decoder:
+    mode: str
+    exif: bool
+    max_pixels: int
+
+    def pixels(self, value: Any) -> Array:
+        """Upright CHW levels in this mode. Floats stay as they are."""
+        stored = self._stored(value)
+        if isinstance(stored, np.ndarray):
+            stored = _levels(channels_first(stored, CHANNELS[self.mode]))
+            if stored.dtype != np.uint8 or len(stored) == CHANNELS[self.mode]:
+                return stored
+            stored = to_pil(stored)
+        elif stored.mode.startswith("I;16") or (stored.mode == "I" and stored.format in ("PNG", "PPM")):
+            # Pillow's own conversion would clip these.
+            stored = Image.fromarray(_levels(np.asarray(stored).astype(np.uint16)))
+        elif isinstance(stored.info.get("transparency"), bytes):
+            stored = stored.convert(
+                "RGBA"
+            )  # by way of which Pillow drops a palette's alpha without a warning
+        return from_pil(stored if stored.mode == self.mode else stored.convert(self.mode))
+
+    def labels(self, value: Any) -> Array:
+        """A mask's upright HW numbers. For a palette image those are its indices."""
+        stored = self._stored(value)
+        array = channels_first(stored, 1) if isinstance(stored, np.ndarray) else None
+        planes = np.atleast_3d(np.asarray(stored)).transpose(2, 0, 1) if array is None else array
+        # A second or fourth channel is alpha.
+        if len(planes) >= 3 and (planes[1:3] != planes[0]).any():
+            raise DataError(
+                "it has colours, not class numbers. Save masks as grey or palette images, or turn the colours "
+                "into numbers with map() first."
+            )
+        if planes.dtype.kind not in "biu" and (planes.dtype.kind != "f" or (planes % 1).any()):
+            raise DataError(f"it holds {planes.dtype} values that are not whole numbers.")
+        return planes[0] if planes.dtype == np.uint8 else planes[0].astype(np.int64)
+
+    def _stored(self, value: Any) -> Image.Image | Array:
+        if isinstance(value, Mapping) and "bytes" in value:
+            value = value.get("path") if value["bytes"] is None else value["bytes"]
+        if isinstance(value, bytes | bytearray | memoryview):
+            return self._decoded(bytes(value))
+        if isinstance(value, Image.Image):
+            return self._upright(value)
+        if is_tensor(value) or isinstance(value, np.ndarray | list):
+            array = from_tensor(value) if is_tensor(value) else np.asarray(value)
+            return self._decoded(array.tobytes()) if array.ndim == 1 and array.dtype == np.uint8 else array
+        if value is None:
+            raise DataError('the image is null. Filter such rows out, or pass the loader on_error="skip".')
+        if isinstance(value, str):
+            raise DataError(
+                f'the column holds text ("{printable(value[:80])}"), not an image. If that names a file, read it '
+                'first, as in .load_files("image", "{path}").'
+            )
+        raise DataError(f"the column holds a {type(value).__name__}, not an image's bytes or pixels.")
+
+    def _decoded(self, data: bytes) -> Image.Image:
+        try:
+            image = _opened(data)
+            require_within(image.height, image.width, self.max_pixels, "the header claims")
+            if image.info.get("progressive") and data.count(b"\xff\xda") > _MOST_SCANS + len(data) // 10_000:
+                raise DataError(
+                    f"the JPEG has more than {_MOST_SCANS:,} scans, which no encoder writes. {_REMEDY}"
+                )
+            image.load()
+        except DataError:
+            raise
+        except Exception as error:
+            raise DataError(f"the image is damaged or cut short ({describe(error)}). {_REMEDY}") from error
+        return self._upright(image)
+
+    def _upright(self, image: Image.Image) -> Image.Image:
+        try:
+            turn = _UPRIGHT.get(image.getexif().get(_EXIF_ORIENTATION, 1)) if self.exif else None
+        except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+            turn = None  # broken metadata is no reason to lose good pixels
+        if turn is None:
+            return image
+        upright = image.transpose(turn)
+        upright.format = image.format
+        return upright
+
+
+def _opened(data: bytes) -> Image.Image:
+    """As `Image.open`, less its limit on size: that is a global setting, and `max_pixels` stands in for it."""
+    failure = None
+    for register in (Image.preinit, Image.init):
+        register()
+        for name, (factory, accepts) in list(Image.OPEN.items()):
+            try:
+                if name not in _NEVER_OPENED and (not accepts or accepts(data[:16]) is True):
+                    return factory(io.BytesIO(data), "")
+            except (SyntaxError, IndexError, TypeError, struct.error) as error:
+                failure = failure or (error if accepts and len(data) >= 16 else None)
+    if failure:
+        raise failure
+    if not data:
+        raise DataError(f"the file is empty. {_REMEDY}")
+    start = data[:200].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if start.startswith((b"<!doctype html", b"<html")):
+        raise DataError(f"the file is an HTML page, not an image: perhaps a download failed. {_REMEDY}")
+    if start.startswith(b"version https://git-lfs"):
+        raise DataError("the file is a Git LFS pointer, not the image itself. Run `git lfs pull`.")
+    raise DataError(
+        f"the file is in no image format that Pillow reads: it starts with {data[:16]!r}. {_REMEDY}"
+    )
+
+
+def _levels(array: Array) -> Array:
+    if array.dtype == np.uint8 or array.dtype.kind == "f" or array.dtype == BFLOAT16:
+        return array
+    if array.dtype == np.uint16:
+        return ((array.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    if array.dtype == bool:
+        return array * np.uint8(255)
+    if array.dtype.kind in "iu" and array.min() >= 0 and array.max() <= 255:
+        return array.astype(np.uint8)
+    raise DataError(
+        f"the pixels are {array.dtype}, and not levels from 0 to 255. Scale them with map() first."
+    )

@@ -1,0 +1,104 @@
+"""The way to the native kernel, where it was built."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.core.columns import ARROW, Column
+from stoker.core.errors import warn
+from stoker.image.conversion import Conversion
+from stoker.image.pixels import fill_for
+from stoker.image.steps import Geometric, Resize
+
+if TYPE_CHECKING:
+    from stoker._image import Images, Program
+
+native: Any
+try:
+    import stoker._image as native
+except ImportError:
+    native = None
+
+_MOST_CHANNELS = 4
+#: The bytes of one offset or view, by Arrow type.
+_ENTRY_BYTES = {pa.binary().id: 4, pa.large_binary().id: 8, pa.binary_view().id: 16}
+_INSTALL = (
+    "install a C++ compiler and libjpeg-turbo's headers (Debian: apt install g++ libjpeg-dev; Ubuntu: "
+    "libjpeg-turbo8-dev; Fedora: libjpeg-turbo-devel; macOS: brew install jpeg-turbo), then reinstall "
+    "Stoker with pip's --force-reinstall --no-cache-dir --no-deps"
+)
+
+
+def describe() -> str:
+    """One line on how images are decoded here."""
+    if native is None:
+        return f"not built, so images go through Pillow. For full speed, {_INSTALL}."
+    parts = ", ".join(filter(None, [native.INSTRUCTIONS[0], native.JPEG_LIBRARY, native.PNG_LIBRARY]))
+    if native.JPEG_LIBRARY:
+        return f"built ({parts})"
+    return f"built without libjpeg-turbo ({parts}), so JPEG goes through Pillow. For full speed, {_INSTALL}."
+
+
+@functools.cache
+def warn_if_slow() -> None:
+    if native is None or not native.JPEG_LIBRARY:
+        warn(f"the image kernel was {describe()}")
+
+
+def program_for(
+    steps: tuple[Geometric, ...],
+    first_draw: int,
+    conversion: Conversion | None,
+    channels: int,
+    exif: bool,
+    max_pixels: int,
+    instructions: str | None = None,
+) -> Program:
+    described = []
+    for step in steps:
+        described.append({**_fields(step, channels), "first_draw": first_draw})
+        first_draw += step._draws
+    program = native.Program(described, channels, exif, max_pixels, instructions or native.INSTRUCTIONS[0])
+    if conversion and conversion.dtype == "float32":
+        conversion = conversion.for_channels(channels)
+        program.convert_to_float32(_four(conversion.scale), _four(conversion.shift))
+    elif conversion:
+        levels = np.tile(np.arange(256, dtype=np.uint8), (channels, 1, 1))
+        program.convert_by_table(conversion.apply(levels).view(np.uint16).ravel().tolist())
+    return program
+
+
+def images_of(column: Column, channels: int) -> Images:
+    """The kernel's view of a list, an array or Arrow's bytes. Nothing is copied."""
+    images = native.Images(channels)
+    if isinstance(column, list):
+        images.add_objects(column)
+    elif isinstance(column, np.ndarray):
+        images.add_array(column)
+    else:
+        for chunk in getattr(column, "chunks", [column]):
+            if len(chunk):
+                images.add_arrow(chunk.buffers(), chunk.offset, len(chunk), _ENTRY_BYTES[chunk.type.id])
+    return images
+
+
+def is_arrow_bytes(column: Column) -> bool:
+    return isinstance(column, ARROW) and column.type.id in _ENTRY_BYTES
+
+
+def _four(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return values + (0,) * (_MOST_CHANNELS - len(values))
+
+
+def _fields(step: Geometric, channels: int) -> dict[str, Any]:
+    fields = {name: value for name, value in asdict(step).items() if value is not None}
+    size = fields.pop("size", ())
+    names = ("short_side",) if isinstance(step, Resize) and len(size) == 1 else ("height", "width")
+    if "fill" in fields:
+        fields["fill"] = _four(fill_for(fields["fill"], channels))
+    return {"kind": type(step).__name__, **dict(zip(names, size, strict=False)), **fields}

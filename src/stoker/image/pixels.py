@@ -1,0 +1,115 @@
+"""CHW arrays: to and from PIL images and tensors, and moved without the kernel."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from stoker.core.columns import BFLOAT16
+from stoker.core.errors import ConfigError, DataError
+from stoker.image.arguments import FILTERS
+from stoker.image.conversion import narrowed, widened
+from stoker.image.geometry import Crop, Flip, Move, Resample
+
+Array = NDArray[Any]
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def from_tensor(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach().cpu()
+    return (
+        tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    )
+
+
+def from_pil(image: Image.Image) -> Array:
+    """A view in CHW order. Palettes and single bits become levels."""
+    if image.mode in ("P", "1"):
+        image = image.convert("RGB" if image.mode == "P" else "L")
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def to_pil(pixels: Array) -> Image.Image:
+    planes = [Image.fromarray(plane) for plane in pixels]
+    return planes[0] if len(planes) == 1 else Image.merge(("LA", "RGB", "RGBA")[len(planes) - 2], planes)
+
+
+def channels_first(array: Array, channels: int) -> Array:
+    """An HW, CHW or HWC array as CHW. Where the shape could be either, `channels` decides, and then CHW wins."""
+    if array.ndim == 2 and array.size:
+        return array[None]
+    if array.ndim == 3 and array.size:
+        for counts in ((channels,), (1, 3, 4), (2,)):
+            if array.shape[0] in counts:
+                return array
+            if array.shape[2] in counts:
+                return array.transpose(2, 0, 1)
+    raise DataError(
+        f"an array of shape {array.shape} is no image. Pixels are HW, CHW or HWC, with 1 to 4 channels."
+    )
+
+
+def fill_for(fill: tuple[int, ...], channels: int) -> tuple[int, ...]:
+    if len(fill) not in (1, channels):
+        raise ConfigError(
+            f"RandomCrop: fill has {len(fill)} values, but the image's channels number {channels}."
+        )
+    return (fill * channels)[:channels]
+
+
+def require_within(height: int, width: int, max_pixels: int, subject: str) -> None:
+    if height * width > max_pixels:
+        raise DataError(
+            f"{subject} {height:,} by {width:,} pixels, more than the limit of {max_pixels:,}. "
+            "If that is meant, pass map_image a larger max_pixels."
+        )
+
+
+def moved(pixels: Array, moves: Sequence[Move], max_pixels: int) -> Array:
+    for move in moves:
+        if isinstance(move, Flip):
+            pixels = np.flip(pixels, move.axis)
+        else:
+            require_within(move.height, move.width, max_pixels, "a step would make the image")
+            pixels = _cropped(pixels, move) if isinstance(move, Crop) else _resampled(pixels, move)
+    return pixels
+
+
+def _cropped(pixels: Array, crop: Crop) -> Array:
+    _, height, width = pixels.shape
+    if 0 <= crop.top <= height - crop.height and 0 <= crop.left <= width - crop.width:
+        return pixels[:, crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
+    rows = _padded_positions(height, crop.top, crop.height, crop.padding_mode)
+    columns = _padded_positions(width, crop.left, crop.width, crop.padding_mode)
+    result = pixels[:, rows[:, None], columns]
+    if crop.padding_mode == "constant":
+        fill = narrowed(np.array(fill_for(crop.fill, len(pixels)), np.float32), pixels.dtype)
+        result[:, (rows[:, None] < 0) | (columns < 0)] = fill[:, None]
+    return result
+
+
+def _padded_positions(length: int, start: int, count: int, mode: Any) -> Array:
+    """Where each of `count` positions from `start` takes its pixel from; -1 for a constant."""
+    before, after = max(-start, 0), max(start + count - length, 0)
+    padded = np.pad(np.arange(1, length + 1), (before, after), mode) - 1
+    return padded[start + before : start + before + count]
+
+
+def _resampled(pixels: Array, move: Resample) -> Array:
+    def resize(planes: Array) -> Array:
+        return from_pil(to_pil(planes).resize((move.width, move.height), FILTERS[move.interpolation]))
+
+    if pixels.shape[1:] == (move.height, move.width):
+        return pixels
+    if pixels.dtype == np.uint8:
+        return resize(pixels)
+    return narrowed(np.concatenate([resize(plane[None]) for plane in widened(pixels)]), pixels.dtype)
