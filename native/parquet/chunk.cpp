@@ -1,0 +1,215 @@
+#include "chunk.h"
+
+#include "hybrid.h"
+#include "snappy.h"
+#include "thrift.h"
+
+namespace stoker::parquet {
+namespace {
+
+// The numbers of parquet.thrift.
+enum PageType { kDataPage = 0, kDictionaryPage = 2, kDataPageV2 = 3 };
+enum Encoding { kPlain = 0, kPlainDictionary = 2, kRle = 3, kRleDictionary = 8 };
+
+// A struct's 32-bit fields by their ids; -1 where absent.
+struct Numbers : std::array<int64_t, 9> {
+  Numbers() { fill(-1); }
+
+  bool read(Bytes& in, int id, int type) {
+    if (id < 0 || id >= static_cast<int>(size())) return false;
+    if (type == thrift::kTrue || type == thrift::kFalse) (*this)[id] = type == thrift::kTrue;
+    if (type == thrift::kI32) (*this)[id] = static_cast<uint32_t>(thrift::integer(in));
+    return type == thrift::kI32;
+  }
+};
+
+struct Page {
+  int64_t type, count, encoding;
+  // The size of `body` once decompressed.
+  int64_t size;
+  bool compressed = true;
+  Bytes body;
+  // In version 2 the levels lie before the body, and are never compressed.
+  Bytes repetitions{}, definitions{};
+  bool levels_are_rle[2] = {true, true};
+};
+
+uint32_t crc32(Bytes in) {
+  static const auto tables = [] {
+    std::array<std::array<uint32_t, 256>, 8> made{};
+    for (uint32_t byte = 0; byte < 256; ++byte) {
+      uint32_t crc = byte;
+      for (auto& table : made) {
+        for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320u : 0);
+        table[byte] = crc;
+      }
+    }
+    return made;
+  }();
+  uint32_t crc = ~0u;
+  for (; in.size() >= 8; in.at += 8) {
+    const uint64_t word = load<uint64_t>(in.at) ^ crc;
+    crc = 0;
+    for (int index = 0; index < 8; ++index) crc ^= tables[7 - index][word >> 8 * index & 255];
+  }
+  while (in.size()) crc = crc >> 8 ^ tables[0][(crc ^ in.byte()) & 255];
+  return ~crc;
+}
+
+Page next_page(Bytes& in) {
+  Numbers outer, inner;
+  int64_t inner_id = 0;
+  thrift::fields(in, [&](int id, int type) {
+    if (type != thrift::kStruct) return outer.read(in, id, type);
+    if (id != 5 && id != 7 && id != 8) return false;
+    inner_id = id;
+    thrift::fields(in, [&](int member, int kind) { return inner.read(in, member, kind); });
+    return true;
+  });
+  Page page;
+  page.type = outer[1];
+  require(inner_id == page.type + 5 && inner[1] >= 0);
+  page.size = outer[2];
+  page.body = in.take(outer[3]);
+  require(outer[4] < 0 || outer[4] == crc32(page.body));
+  page.count = inner[1];
+  page.encoding = inner[page.type == kDataPageV2 ? 4 : 2];
+  if (page.type == kDataPageV2) {
+    page.repetitions = page.body.take(inner[6]);
+    page.definitions = page.body.take(inner[5]);
+    page.size -= inner[5] + inner[6];
+    page.compressed = inner[7] != 0;
+  } else if (page.type == kDataPage) {
+    page.levels_are_rle[0] = inner[4] == kRle;
+    page.levels_are_rle[1] = inner[3] == kRle;
+  }
+  return page;
+}
+
+Bytes contents(const Page& page, bool snappy, std::vector<uint8_t>& room) {
+  if (!snappy || !page.compressed || (page.size == 0 && page.body.size() == 0)) return page.body;
+  // Snappy writes at most 64 bytes for every 3, so a greater claim is damage and gets no memory.
+  const size_t size = page.size;
+  require(page.size >= 0 && size <= 22 * page.body.size());
+  if (room.size() < size + kSnappySlack) room.resize(size + kSnappySlack);
+  unsnap(page.body, room.data(), size);
+  return {room.data(), room.data() + size};
+}
+
+class Decoder {
+ public:
+  Decoder(const Chunk& chunk, Scratch& scratch) : chunk_(chunk), scratch_(scratch) {}
+
+  template <typename T>
+  size_t run() {
+    for (Bytes in = chunk_.stored; done_ < chunk_.count;) {
+      const Page page = next_page(in);
+      if (page.type == kDictionaryPage) {
+        require(!dictionary_.at && (page.encoding == kPlain || page.encoding == kPlainDictionary));
+        dictionary_ = contents(page, chunk_.snappy, scratch_.dictionary).take(page.count * sizeof(T));
+      } else {
+        data_page<T>(page);
+      }
+    }
+    if (chunk_.offsets) {
+      require(rows_ == chunk_.rows && rows_ && chunk_.offsets[0] == 0);
+      chunk_.offsets[rows_] = done_;
+    }
+    return nulls_;
+  }
+
+ private:
+  template <typename T>
+  void data_page(Page page) {
+    const size_t count = page.count;
+    const bool plain = page.encoding == kPlain;
+    require(count <= chunk_.count - done_);
+    require(plain || page.encoding == kPlainDictionary || page.encoding == kRleDictionary);
+    Bytes body = contents(page, chunk_.snappy, scratch_.page);
+    if (page.type == kDataPage) {
+      require((!chunk_.offsets || page.levels_are_rle[0]) && (!chunk_.max_definition || page.levels_are_rle[1]));
+      if (chunk_.offsets) page.repetitions = body.take(body.number(4));
+      if (chunk_.max_definition) page.definitions = body.take(body.number(4));
+    }
+    if (chunk_.offsets) find_lists(page.repetitions, count);
+    size_t present = chunk_.max_definition ? count - find_nulls(page.definitions, count) : count;
+
+    T* const out = reinterpret_cast<T*>(chunk_.values) + done_;
+    if (plain) {
+      std::memcpy(out, body.take(present * sizeof(T)).at, present * sizeof(T));
+    } else if (present) {
+      look_up(body, present, dictionary_, out);
+    }
+    // Moves the values to their rows, from the last one back, until no null is left before them.
+    for (size_t row = count; row > present;) {
+      --row;
+      const bool valid = chunk_.validity[(done_ + row) / 8] >> (done_ + row) % 8 & 1;
+      present -= valid;
+      out[row] = valid ? out[present] : 0;
+    }
+    done_ += count;
+  }
+
+  // A repetition level of 0 starts a row.
+  void find_lists(Bytes levels, size_t count) {
+    size_t at = done_;
+    const auto start_row = [&](size_t value) {
+      require(rows_ < chunk_.rows);
+      chunk_.offsets[rows_++] = value;
+    };
+    walk_runs(
+        levels, 1, count,
+        [&](uint32_t level, size_t run) {
+          require(level <= 1);
+          for (size_t index = 0; level == 0 && index < run; ++index) start_row(at + index);
+          at += run;
+        },
+        [&](Bytes from, size_t run) {
+          each_zero(from, run, [&](size_t index) { start_row(at + index); });
+          at += run;
+        });
+  }
+
+  // Returns the nulls of this page.
+  size_t find_nulls(Bytes levels, size_t count) {
+    const unsigned top = chunk_.max_definition, width = 32 - __builtin_clz(top);
+    const size_t before = nulls_;
+    size_t at = done_;
+    const auto mark = [&](size_t row) {
+      require(!chunk_.offsets);
+      if (!nulls_++) std::memset(chunk_.validity, 255, (chunk_.rows + 7) / 8);
+      chunk_.validity[row / 8] &= ~(1u << row % 8);
+    };
+    walk_runs(
+        levels, width, count,
+        [&](uint32_t level, size_t run) {
+          require(level <= top);
+          for (size_t index = 0; level < top && index < run; ++index) mark(at + index);
+          at += run;
+        },
+        [&](Bytes from, size_t run) {
+          if (width == 1) {
+            each_zero(from, run, [&](size_t index) { mark(at + index); });
+          } else {
+            for (size_t index = 0; index < run; ++index) require(packed_value(from.at, width, index) == top);
+          }
+          at += run;
+        });
+    return nulls_ - before;
+  }
+
+  const Chunk& chunk_;
+  Scratch& scratch_;
+  Bytes dictionary_{};
+  size_t done_ = 0, rows_ = 0, nulls_ = 0;
+};
+
+}  // namespace
+
+size_t decode(const Chunk& chunk, Scratch& scratch) {
+  require(chunk.offsets || (chunk.count == chunk.rows && chunk.max_definition <= 1));
+  Decoder decoder(chunk, scratch);
+  return chunk.width == 4 ? decoder.run<uint32_t>() : decoder.run<uint64_t>();
+}
+
+}  // namespace stoker::parquet

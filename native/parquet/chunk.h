@@ -1,0 +1,35 @@
+// Decodes the commonest column chunks: numbers, or lists of numbers, plain or dictionary-encoded.
+#pragma once
+
+#include <vector>
+
+#include "bytes.h"
+
+namespace stoker::parquet {
+
+struct Chunk {
+  Bytes stored;
+  bool snappy;
+  // Of a value: 4 or 8 bytes.
+  unsigned width;
+  unsigned max_definition;
+  size_t rows;
+  // Room for exactly the chunk's values, nulls included.
+  uint8_t* values;
+  size_t count;
+  // For a list, room for `rows + 1` offsets; else null.
+  int64_t* offsets;
+  // For a column that is no list, room for a bit a row. It is written only if there are nulls.
+  uint8_t* validity;
+};
+
+// Memory that is used again for each page.
+struct Scratch {
+  std::vector<uint8_t> page, dictionary;
+};
+
+// Returns the number of nulls. Throws Unreadable for damage, other encodings, and lists that are null, are
+// empty or hold nulls.
+size_t decode(const Chunk& chunk, Scratch& scratch);
+
+}  // namespace stoker::parquet

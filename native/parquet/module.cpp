@@ -1,0 +1,86 @@
+// The Python face of the Parquet kernel. src/stoker/_parquet.pyi documents it.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string_view>
+#include <tuple>
+
+#include "chunk.h"
+#include "thrift.h"
+
+namespace py = pybind11;
+using namespace stoker::parquet;
+
+namespace {
+
+// Field 4 of FileMetaData is the list of row groups, and field 3 of a RowGroup its number of rows.
+py::tuple find_row_groups(std::string_view footer) {
+  const auto* const first = reinterpret_cast<const uint8_t*>(footer.data());
+  Bytes in{first, first + footer.size()};
+  size_t start = 0;
+  std::vector<size_t> bounds;
+  std::vector<int64_t> rows;
+  {
+    py::gil_scoped_release unlocked;
+    thrift::fields(in, [&](int id, int type) {
+      if (id != 4) return false;
+      require(type == thrift::kList && bounds.empty());
+      start = in.at - first;
+      thrift::List groups = thrift::list(in);
+      require(groups.type == thrift::kStruct || !groups.count);
+      for (bounds.push_back(in.at - first); groups.count; --groups.count) {
+        rows.push_back(-1);
+        thrift::fields(in, [&](int member, int kind) {
+          if (member != 3 || kind != thrift::kI64) return false;
+          rows.back() = thrift::integer(in);
+          return true;
+        });
+        bounds.push_back(in.at - first);
+      }
+      return true;
+    });
+    require(!bounds.empty());
+  }
+  return py::make_tuple(start, bounds, rows);
+}
+
+using Request = std::tuple<py::buffer, bool, unsigned, unsigned, bool, py::buffer, py::buffer>;
+
+std::vector<int64_t> decode_chunks(size_t rows, const std::vector<Request>& requests) {
+  std::vector<py::buffer_info> held;
+  const auto bytes_of = [&](const py::buffer& buffer, bool written) {
+    const py::buffer_info& info = held.emplace_back(buffer.request(written));
+    const bool aligned = !written || reinterpret_cast<uintptr_t>(info.ptr) % 8 == 0;
+    if (info.ndim != 1 || info.strides[0] != 1 || !aligned) throw py::value_error("expected aligned bytes");
+    return std::pair(static_cast<uint8_t*>(info.ptr), static_cast<size_t>(info.size));
+  };
+  std::vector<Chunk> chunks;
+  for (const auto& [stored, snappy, width, max_definition, is_list, values, shape] : requests) {
+    const auto [from, size] = bytes_of(stored, false);
+    const auto [out, out_size] = bytes_of(values, true);
+    const auto [extra, extra_size] = bytes_of(shape, true);
+    if ((width != 4 && width != 8) || rows >> 40 || extra_size < (is_list ? 8 * (rows + 1) : (rows + 7) / 8)) {
+      throw py::value_error("a buffer does not fit its chunk");
+    }
+    chunks.push_back({{from, from + size}, snappy, width, max_definition, rows, out, out_size / width,
+                      is_list ? reinterpret_cast<int64_t*>(extra) : nullptr, is_list ? nullptr : extra});
+  }
+  py::gil_scoped_release unlocked;
+  Scratch scratch;
+  std::vector<int64_t> nulls;
+  for (const Chunk& chunk : chunks) {
+    try {
+      nulls.push_back(decode(chunk, scratch));
+    } catch (const Unreadable&) {
+      nulls.push_back(-1);
+    }
+  }
+  return nulls;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_parquet, module) {
+  module.def("find_row_groups", &find_row_groups);
+  module.def("decode_chunks", &decode_chunks);
+}

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "bytes.h"
+
+namespace stoker::parquet {
+
+// How far past its end `unsnap` may write.
+constexpr size_t kSnappySlack = 16;
+
+// Decompresses a raw Snappy block of exactly `size` bytes.
+void unsnap(Bytes in, uint8_t* out, size_t size);
+
+}  // namespace stoker::parquet

@@ -1,0 +1,1 @@
+"""Sources of typed columns: Arrow, Parquet, Lance, NumPy and tables in memory."""

@@ -1,0 +1,262 @@
+"""Arrow IPC files and streams, and the folders that Hugging Face saves them in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.core.columns import Columns
+from stoker.core.errors import ConfigError, warn
+from stoker.core.keys import Ints, digest
+from stoker.core.source import Stored
+from stoker.sources.tables import huggingface
+from stoker.sources.tables.arrays import groups_of, pick, runs_of, ungroup
+from stoker.sources.tables.arrow_buffers import Fetcher, Layout
+from stoker.sources.tables.arrow_gather import Runs, gather_columns
+from stoker.sources.tables.arrow_messages import (
+    INDEX_VERSION,
+    NONE,
+    Field,
+    Header,
+    build_index,
+    looks_like_arrow,
+    parse_schema,
+)
+from stoker.sources.tables.cursors import STEP_BYTES
+from stoker.sources.tables.files import (
+    DIRECT_ROW_BYTES,
+    DamageError,
+    FileTableSource,
+    cut_range,
+    decoding,
+    even_blocks,
+    files_with_data,
+    is_bare,
+    locate,
+)
+from stoker.sources.tables.schemas import conform, unify
+from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
+from stoker.storage import (
+    File,
+    Index,
+    Paths,
+    StorageOptions,
+    cached_index,
+    call_name,
+    list_files,
+    parallel_map,
+)
+from stoker.storage.packing import offsets_of
+
+SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream")
+_FORMAT = "Arrow IPC data"
+#: A local file is indexed in less time than a cache would save, up to this size.
+_CACHED_FROM = 64 << 20
+#: A compressed batch that inflates to more is streamed.
+_MOST_AT_ONCE = 32 << 20
+
+
+def open_arrow(
+    path: Paths, split: str | None, columns: Sequence[str] | None, options: StorageOptions
+) -> ArrowSource:
+    name = call_name("read_arrow", path)
+    manifests = (huggingface.STATE, huggingface.SPLITS)
+    listing = list_files(
+        path,
+        options,
+        lambda one: one.lower().endswith(SUFFIXES) or one.rpartition("/")[2] in manifests or is_bare(one),
+    )
+    saved = huggingface.saved_files(listing, split, name)
+    files = files_with_data(listing, looks_like_arrow) if saved is None else saved.files()
+    if not files:
+        raise ConfigError(
+            f"{name}: there are no Arrow files with data ({', '.join(SUFFIXES[:4])}). Check the path."
+        )
+    return ArrowSource(name, files, parallel_map(_index, files, 32 if listing.remote else 1), columns)
+
+
+def _index(file: File) -> Index:
+    with decoding(file.location, _FORMAT):
+        if not file.size:
+            raise ValueError("it is empty")
+        if file.remote or file.size >= _CACHED_FROM:
+            return cached_index("arrow", INDEX_VERSION, file, lambda: build_index(file))
+        return build_index(file)
+
+
+@dataclass(frozen=True)
+class _Family:
+    """The files that share a stored schema."""
+
+    layout: Layout
+    fields: Mapping[str, Field]
+
+
+class ArrowSource(FileTableSource):
+    """Reads ranges of buffers and never maps a file, so memory does not grow with the data."""
+
+    def __init__(
+        self, name: str, files: Sequence[File], indexes: Sequence[Index], columns: Sequence[str] | None
+    ):
+        headers: list[Header] = []
+        for file, index in zip(files, indexes, strict=True):
+            if index["ending"]:
+                warn(f"{file.location} {index['ending']}. Close its writer, or copy it again.")
+            with decoding(file.location, _FORMAT):
+                headers.append(parse_schema(index, headers[-1] if headers else None))
+        counts = [Layout.row_count(index) for index in indexes]
+        kept = [number for number, count in enumerate(counts) if count] or [0]
+        files, indexes, headers = ([some[number] for number in kept] for some in (files, indexes, headers))
+        super().__init__(name, files, [counts[number] for number in kept])
+
+        schemas = [(file.location, header.schema) for file, header in zip(files, headers, strict=True)]
+        self._features = huggingface.features_of(unify(schemas, columns, name), schemas)
+        self.schema, self.classes = self._features.schema, self._features.classes
+        self.fingerprint = digest("arrow", self._file_starts, [index["digest"] for index in indexes])
+        self._arrange(indexes, headers)
+        self._measure()
+        self.direct = self.row_bytes >= DIRECT_ROW_BYTES and not self._compressed.any()
+        self.blocks = self._file_starts[-1:] if self.direct else self._cut()
+        self._block_starts = offsets_of(self.blocks)
+
+    def _arrange(self, indexes: Sequence[Index], headers: Sequence[Header]) -> None:
+        """Numbers the record batches that have rows, over all files, and notes where each is described."""
+        members: dict[tuple[Field, ...], list[int]] = {}
+        for number, header in enumerate(headers):
+            fields = (header.fields[header.schema.get_field_index(name)] for name in self.schema.names)
+            members.setdefault(tuple(fields), []).append(number)
+        self._families, batches = [], []
+        for family, (chosen, numbers) in enumerate(members.items()):
+            layout = Layout(
+                [self._files[number] for number in numbers], [indexes[number] for number in numbers]
+            )
+            self._families.append(_Family(layout, dict(zip(self.schema.names, chosen, strict=True))))
+            at = np.flatnonzero((layout.dictionaries == NONE) & (layout.rows > 0))
+            files = np.array(numbers)[layout.file_of[at]]
+            batches.append([files, np.full_like(at, family), at, layout.rows[at], layout.codecs[at] != NONE])
+        table = np.concatenate(batches, axis=1)
+        self._file_of, self._family_of, self._message_of, rows, self._compressed = table[
+            :, np.argsort(table[0], kind="stable")
+        ]
+        self._batch_starts = offsets_of(rows)
+
+    def _measure(self) -> None:
+        stored, encoded = dict.fromkeys(self.schema.names, 0.0), set()
+        total = max(int(self._file_starts[-1]), 1)
+        for number, family in enumerate(self._families):
+            messages = self._message_of[self._family_of == number]
+            for name, field in family.fields.items():
+                stored[name] += family.layout.stored_bytes(field, messages) / total
+                if self._compressed.any() or any(one.is_encoded for one in field.walk()):
+                    encoded.add(name)
+
+        def sampler(batch: int, names: Sequence[str]) -> Iterator[Columns]:
+            return self._steps(batch, names, SAMPLE_STEP)
+
+        batches = len(self._message_of)
+        self._set_sizes(column_sizes(self._features, stored, encoded, batches, sampler, self._files))
+
+    def _cut(self) -> Ints:
+        """Joins small batches of a file into blocks, and splits large ones unless they are compressed."""
+        # A read costs some Python for each column, so wider tables get larger blocks.
+        most = int(min(max(4 << 20, len(self.schema) << 18), 16 << 20) / self.row_bytes) + 1
+        blocks: list[int] = []
+        open_in = None
+        counts = np.diff(self._batch_starts).tolist()
+        for file, rows, compressed in zip(
+            self._file_of.tolist(), counts, self._compressed.tolist(), strict=True
+        ):
+            if file == open_in and blocks[-1] + rows <= most:
+                blocks[-1] += rows
+            else:
+                blocks += [rows] if compressed else even_blocks(rows, most).tolist()
+            open_in = file if rows <= most else None
+        return np.array(blocks, np.int64)
+
+    def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
+        start = int(self._block_starts[block])
+        if self.direct:
+            found = self._read_direct(rows, columns)
+        else:
+            found = self._read_block(start, int(self.blocks[block]), rows, columns)
+        if self._features.images.isdisjoint(columns):
+            return Stored(found)
+        files = locate(self._file_starts, rows + start)
+        return self._features.deliver(found, lambda row: self._files[files[row]])
+
+    def _read_block(self, start: int, count: int, rows: Ints, columns: Sequence[str]) -> Columns:
+        batch = int(locate(self._batch_starts, np.array([start]))[0])
+        if self._compressed[batch] and count * self.row_bytes > _MOST_AT_ONCE:
+            step = int(STEP_BYTES / self.bytes_per_row(columns)) + 1
+            return self._cursors.read(
+                (batch, *columns), count, rows, lambda: self._steps(batch, columns, step)
+            )
+        found = self._gather(*cut_range(self._batch_starts, start + rows[0], start + rows[-1] + 1), columns)
+        return {name: pick(column, rows - rows[0]) for name, column in found.items()}
+
+    def _read_direct(self, rows: Ints, columns: Sequence[str]) -> Columns:
+        def read_from(rows: Ints, batches: Ints) -> Columns:
+            # A gap between batches keeps a run from crossing into the next one.
+            starts, counts = runs_of(rows + batches)
+            batches = batches[offsets_of(counts)[:-1]]
+            return self._gather(batches, starts - batches - self._batch_starts[batches], counts, columns)
+
+        batches = locate(self._batch_starts, rows)
+        try:
+            if len(self._families) == 1:
+                return read_from(rows, batches)
+            positions = [at for _, at in groups_of(self._family_of[batches])]
+            pieces = [read_from(rows[at], batches[at]) for at in positions]
+        except DamageError:
+            # Read file by file, the error names the one that is damaged.
+            positions = [at for _, at in groups_of(self._file_of[batches])]
+            pieces = [read_from(rows[at], batches[at]) for at in positions]
+        return {name: ungroup([piece[name] for piece in pieces], positions) for name in columns}
+
+    def _steps(self, batch: int, columns: Sequence[str], step: int) -> Iterator[Columns]:
+        fetcher = Fetcher(self._families[self._family_of[batch]].layout, streamed=True)
+        count = int(self._batch_starts[batch + 1] - self._batch_starts[batch])
+        for start in range(0, count, step):
+            yield self._gather(*np.array([[batch], [start], [min(step, count - start)]]), columns, fetcher)
+
+    def _gather(
+        self,
+        batches: Ints,
+        starts: Ints,
+        counts: Ints,
+        columns: Sequence[str],
+        fetcher: Fetcher | None = None,
+    ) -> Columns:
+        """Runs of rows from batches of one family, in the unified stored types."""
+        family, runs = (
+            self._families[self._family_of[batches[0]]],
+            Runs(self._message_of[batches], starts, counts),
+        )
+        fetcher = fetcher or Fetcher(family.layout, scattered=self.direct)
+        fields = {name: family.fields[name] for name in columns}
+        images = self._features.images.intersection(columns)
+        with decoding(self._files[self._file_of[batches[0]]].location, _FORMAT):
+            for name in images:
+                fields[name] = _without_paths(fields[name], family.layout, runs.messages)
+            found = gather_columns(family.layout, fetcher, fields, runs)
+            return {name: conform(found[name], self._features.stored.field(name).type) for name in columns}
+
+    def release(self) -> None:
+        super().release()
+        for family in self._families:
+            family.layout.release()
+
+
+def _without_paths(image: Field, layout: Layout, messages: Ints) -> Field:
+    """Where every image is stored, its path is taken as null, which saves a read for each row."""
+    if not pa.types.is_struct(image.stored):
+        return image
+    data, path = (image.stored.get_field_index(name) for name in ("bytes", "path"))
+    if layout.nodes[layout.first_node[messages] + image.children[data].node, 1].any():
+        return image
+    children = list(image.children)
+    children[path] = replace(children[path], stored=pa.null())
+    return replace(image, children=tuple(children))

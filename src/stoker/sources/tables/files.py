@@ -1,0 +1,139 @@
+"""What the sources that read a table from files have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stoker.core.buffers import read_buffers
+from stoker.core.errors import DataError, StokerError, describe, printable
+from stoker.core.keys import Ints, digest
+from stoker.core.source import Source
+from stoker.sources.tables.arrays import evenly_spaced, groups_of
+from stoker.sources.tables.cursors import Cursors
+from stoker.storage import File, Listing, parallel_map
+from stoker.storage.packing import offsets_of
+
+#: From this size on, a row is worth a read of its own.
+DIRECT_ROW_BYTES = 8 << 10
+
+
+class DamageError(DataError):
+    """The bytes arrived, and are not what the format says. Unlike a failed read, it would happen anywhere."""
+
+
+class TableSource(Source):
+    """A source that knows the size of each column."""
+
+    _sizes: Mapping[str, float]
+
+    def _set_sizes(self, sizes: Mapping[str, float]) -> None:
+        self._sizes = sizes
+        self.row_bytes = self.bytes_per_row(self.schema.names)
+
+    def bytes_per_row(self, columns: Sequence[str]) -> float:
+        return max(sum(self._sizes[name] for name in columns), 1.0)
+
+
+class FileTableSource(TableSource):
+    """The rows of several files, one file after another."""
+
+    def __init__(self, name: str, files: Sequence[File], rows: Sequence[int]) -> None:
+        self.name = name
+        self._files = list(files)
+        self._file_starts = offsets_of(np.array(rows, np.int64))
+        self._cursors = Cursors()
+
+    def place(self, row: int) -> str:
+        index = int(locate(self._file_starts, np.array([row]))[0])
+        return f"{self._files[index].location}, row {row - self._file_starts[index]}"
+
+    def cache_key(self) -> str:
+        return digest(self.fingerprint, [file.cache_key for file in self._files])
+
+    def release(self) -> None:
+        self._cursors.clear()
+
+
+def locate(starts: Ints, rows: Ints) -> Ints:
+    """The part that each row lies in, given where the parts start. Empty parts are never named."""
+    return np.searchsorted(starts, rows, "right") - 1
+
+
+def cut_range(starts: Ints, first: int, stop: int) -> tuple[Ints, Ints, Ints]:
+    """The parts that a range of rows touches, where it starts in each, and how many rows it has there."""
+    low, high = locate(starts, np.array([first, stop - 1])).tolist()
+    edges = np.clip(starts[low : high + 2], first, stop)
+    return np.arange(low, high + 1), edges[:-1] - starts[low : high + 1], np.diff(edges)
+
+
+def even_blocks(rows: int, most: float) -> Ints:
+    """`rows` cut into the fewest equal blocks of at most `most` rows."""
+    count = -(-rows // max(int(most), 1))
+    return rows // max(count, 1) + (np.arange(count) < rows % max(count, 1))
+
+
+def files_with_data(listing: Listing, recognise: Callable[[bytes], bool]) -> list[File]:
+    """All but the empty files, and the files without a suffix that do not start as the format does."""
+
+    def holds_data(file: File) -> bool:
+        if not file.size:
+            return False
+        return len(listing) == 1 or not is_bare(file.name) or recognise(file.read(0, 8))
+
+    files = listing.files()
+    wanted = parallel_map(holds_data, files, 32 if listing.remote else 1)
+    return [file for file, keep in zip(files, wanted, strict=True) if keep]
+
+
+def is_bare(name: str) -> bool:
+    """Whether a file has no suffix, as those that Hive and Athena write."""
+    return "." not in name.rpartition("/")[2]
+
+
+def sample_digest(file: File) -> str:
+    """Tells files of one size apart by a few pieces of each."""
+    piece = min(file.size, 512)
+    starts = evenly_spaced(file.size - piece + 1, 8)
+    return digest(file.size, file.read_ranges(starts, np.full(len(starts), piece)))
+
+
+@contextmanager
+def decoding(place: str, what: str) -> Iterator[None]:
+    """Turns whatever a decoder raises into an error that names the place."""
+    try:
+        yield
+    except StokerError:
+        raise
+    except Exception as error:
+        # pyarrow reports damage as an OSError too, but without a number.
+        if isinstance(error, OSError) and error.errno:
+            raise DataError(f"{place}: {describe(error)}") from error
+        cause = printable(str(error).strip().rstrip(".") or type(error).__name__)
+        if isinstance(error, pa.ArrowNotImplementedError | NotImplementedError):
+            raise DamageError(f"{place}: this {what} cannot be read ({cause}). Write it again.") from error
+        raise DamageError(
+            f"{place}: damaged, cut short or not {what} ({cause}). Copy or write it again."
+        ) from error
+
+
+def read_scattered(files: Sequence[File], which: Ints, starts: Ints, lengths: Ints) -> NDArray[np.uint8]:
+    """Ranges of several files, end to end in the order given."""
+    if (which == which[0]).all():
+        return files[which[0]].read_ranges(starts, lengths)
+    offsets = offsets_of(lengths)
+    out = read_buffers.empty((int(offsets[-1]),), np.uint8)
+
+    def fill(group: tuple[int, Ints]) -> None:
+        index, at = group
+        data, used = files[index].read_ranges(starts[at], lengths[at]), 0
+        for offset, length in zip(offsets[at].tolist(), lengths[at].tolist(), strict=True):
+            out[offset : offset + length] = data[used : used + length]
+            used += length
+
+    parallel_map(fill, groups_of(which), 32 if files[which[0]].remote else 1)
+    return out

@@ -1,0 +1,261 @@
+"""A Lance dataset at one version. A block is a range of a fragment's live rows."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.core.columns import BFLOAT16, Columns
+from stoker.core.errors import ConfigError, DataError, StokerError, printable, warn
+from stoker.core.keys import Ints, digest
+from stoker.core.source import Stored
+from stoker.sources.tables.arrays import evenly_spaced, flags_of, join, pick, view_of, whole
+from stoker.sources.tables.files import DamageError, TableSource, even_blocks, locate
+from stoker.sources.tables.huggingface import features_of
+from stoker.sources.tables.lance_pages import FlatColumn, flat_columns
+from stoker.sources.tables.schemas import conform, unify
+from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
+from stoker.storage import Paths, StorageOptions, call_name, display, is_remote
+from stoker.storage.addresses import address_of
+from stoker.storage.packing import offsets_of
+
+ROW_ID, _ROW_ADDRESS = "_rowid", "_rowaddr"
+#: Larger reads get fresh pages from Lance's allocator each time, and run at a third of the speed.
+_BLOCK_BYTES = 4 << 20
+_MOST_OPEN_FRAGMENTS = 1024
+
+
+def open_lance(
+    path: Paths, version: int | str | None, columns: Sequence[str] | None, options: StorageOptions
+) -> LanceSource:
+    name = call_name("read_lance", path)
+    if not isinstance(path, str | os.PathLike):
+        if not isinstance(path, Sequence) or len(path) != 1:
+            raise ConfigError(f"{name}: it opens one dataset. Join several with stoker.concat.")
+        path = path[0]
+    if isinstance(version, bool) or not isinstance(version, int | np.integer | str | None):
+        raise ConfigError(f"{name}: version= is a number or a tag, not {type(version).__name__}.")
+    address = address_of(path)
+    if not is_remote(address) and not os.path.exists(address):
+        raise FileNotFoundError(errno.ENOENT, "No such file or folder", address)
+    if options.cache_dir is not None or options.cache_size is not None:
+        warn(f"{name}: Lance reads through its own store, so cache_dir and cache_size have no effect.")
+    return LanceSource(name, address, version, columns, options)
+
+
+class LanceSource(TableSource):
+    direct = False
+
+    def __init__(
+        self, name: str, address: str, version: Any, columns: Sequence[str] | None, options: StorageOptions
+    ) -> None:
+        self.name, self._address, self._version = name, address, version
+        self._location = printable(display(address))
+        self._options = {key: str(value) for key, value in (options.storage_options or {}).items()}
+        self.release()
+        dataset = self._open_version()
+        self._version = dataset.version
+        with self._reading(self._location):
+            fragments = dataset.get_fragments()
+            counts = [fragment.count_rows() for fragment in fragments]
+            described = [fragment.metadata for fragment in fragments]
+            stored = dataset.scanner(blob_handling="all_binary").projected_schema.with_metadata(
+                dataset.schema.metadata or {}
+            )
+            self._stable_ids = dataset.has_stable_row_ids
+        self._bfloat16 = {field.name for field in dataset.schema if _is_bfloat16(field.type)}
+        if columns is not None:
+            stored = stored.append(pa.field(ROW_ID, pa.int64()))
+        schemas = [(self._location, stored)]
+        self._features = features_of(unify(schemas, columns, name), schemas)
+        self.schema, self.classes = self._features.schema, self._features.classes
+        self._ids = np.array(
+            [one.id for one, count in zip(described, counts, strict=True) if count], np.int64
+        )
+        self._counts = np.array([count for count in counts if count], np.int64)
+        self._fragment_starts = offsets_of(self._counts)
+        # Data files and deletion files have random names, which a copy of the dataset keeps.
+        self.fingerprint = digest("lance", self._counts, *(_files_of(one) for one in described))
+
+        self._set_sizes(column_sizes(self._features, {}, self.schema.names, len(self._ids), self._sample))
+        blocks = [even_blocks(count, _BLOCK_BYTES / self.row_bytes) for count in self._counts.tolist()]
+        self.blocks = np.concatenate([np.zeros(0, np.int64), *blocks])
+        self._block_starts = offsets_of(self.blocks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_dataset": None, "_fragments": {}}
+
+    def release(self) -> None:
+        self._dataset: Any = None
+        self._fragments: dict[int, tuple[Any, dict[str, FlatColumn]]] = {}
+
+    def _open(self, version: Any) -> Any:
+        try:
+            import lance
+        except ImportError as error:
+            raise ConfigError(
+                f'{self.name} needs Lance. Install it with: pip install "stoker[lance]"'
+            ) from error
+        return lance.dataset(
+            self._address,
+            version=version,
+            storage_options=self._options or None,
+            metadata_cache_size_bytes=32 << 20,
+        )
+
+    def _open_version(self) -> Any:
+        try:
+            self._dataset = self._open(
+                int(self._version) if isinstance(self._version, np.integer) else self._version
+            )
+        except StokerError:
+            raise
+        except Exception as error:
+            cause = self._cause(error)
+            if self._version is not None:
+                with self._reading(self._location):
+                    latest = self._open(None).version
+                raise ConfigError(
+                    f"{self.name}: version {printable(repr(self._version))} cannot be opened ({cause}). "
+                    f"The latest is {latest}."
+                ) from None
+            if is_remote(self._address) and "not found" in cause.lower():
+                raise FileNotFoundError(errno.ENOENT, "No Lance dataset", display(self._address)) from None
+            raise DataError(
+                f"{self.name}: it cannot be opened as a Lance dataset ({cause}). Name the folder that holds "
+                "_versions."
+            ) from None
+        return self._dataset
+
+    def _cause(self, error: BaseException) -> str:
+        text = str(error).replace(self._address, display(self._address))
+        for key, value in self._options.items():
+            if value and any(word in key.lower() for word in ("key", "secret", "token", "password", "sas")):
+                text = text.replace(value, "***")
+        # Lance ends its messages with places in its own source.
+        return printable(re.sub(r",? (location: )?/\S+\.rs:\d+:\d+", "", text))
+
+    @contextmanager
+    def _reading(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except (StokerError, KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:  # A panic in Lance is no Exception.
+            kind = DataError if is_remote(self._address) else DamageError
+            raise kind(
+                f"{place}: Lance cannot read it ({self._cause(error)}). Its files are damaged, out of reach, "
+                "or were removed by a clean-up of old versions."
+            ) from error
+
+    def _fragment(self, number: int) -> tuple[Any, dict[str, FlatColumn]]:
+        entry = self._fragments.get(number)
+        if entry is None:
+            dataset = self._dataset = (
+                self._dataset if self._dataset is not None else self._open(self._version)
+            )
+            fragment = dataset.get_fragment(int(self._ids[number]))
+            flat = (
+                {}
+                if is_remote(self._address)
+                else flat_columns(self._address, dataset, fragment, self.schema)
+            )
+            if len(self._fragments) >= _MOST_OPEN_FRAGMENTS:
+                self._fragments = {}
+            entry = self._fragments[number] = fragment, flat
+        return entry
+
+    def _scan(self, fragment: Any, start: int, count: int, names: Sequence[str]) -> Columns:
+        table = fragment.scanner(
+            columns=[name for name in names if name not in (ROW_ID, _ROW_ADDRESS)],
+            offset=start,
+            limit=count,
+            batch_size=count,
+            with_row_id=ROW_ID in names,
+            with_row_address=_ROW_ADDRESS in names,
+            blob_handling="all_binary",
+        ).to_table()
+        if table.num_rows != count:
+            raise ValueError(f"{table.num_rows:,} rows came instead of {count:,}")
+        stored = self._features.stored
+        return {
+            name: join(
+                [
+                    chunk.view(pa.int64())
+                    if name in (ROW_ID, _ROW_ADDRESS)
+                    else conform(chunk, stored.field(name).type)
+                    for chunk in table.column(name).chunks
+                ]
+            )
+            for name in names
+        }
+
+    def _sample(self, number: int, names: Sequence[str]) -> Iterator[Columns]:
+        count = int(self._counts[number])
+        with self._reading(self._location):
+            fragment = self._dataset.get_fragment(int(self._ids[number]))
+            for start in evenly_spaced(max(count - SAMPLE_STEP, 0) + 1, 4).tolist():
+                yield self._scan(fragment, start, min(SAMPLE_STEP, count), names)
+
+    def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
+        number = int(locate(self._fragment_starts, self._block_starts[block : block + 1])[0])
+        start = int(self._block_starts[block] - self._fragment_starts[number] + rows[0])
+        rows = rows - rows[0]
+        with self._reading(f"{self._location}, fragment {self._ids[number]}"):
+            fragment, flat = self._fragment(number)
+            # Where nothing was deleted, a row's number gives its place in the files, and its address.
+            intact = fragment.physical_rows == self._counts[number]
+            known = {*flat, ROW_ID} if intact and not self._stable_ids else set(flat)
+            scanned = [name for name in columns if name not in known]
+            if not intact and len(scanned) < len(columns):
+                scanned.append(_ROW_ADDRESS)
+            found = self._scan(fragment, start, int(rows[-1]) + 1, scanned) if scanned else {}
+            found = {name: pick(column, rows) for name, column in found.items()}
+            places = rows + start
+            if _ROW_ADDRESS in found:
+                places = view_of(whole(found[_ROW_ADDRESS]), np.int64) & 0xFFFFFFFF
+            for name in columns:
+                if name not in found:
+                    found[name] = (
+                        places + (self._ids[number] << 32) if name == ROW_ID else flat[name].read(places)
+                    )
+        for name in self._bfloat16.intersection(columns):
+            found[name] = _as_bfloat16(whole(found[name]))
+        return self._features.deliver({name: found[name] for name in columns}, lambda row: None)
+
+    def place(self, row: int) -> str:
+        return f"{self._location}, version {self._version}, row {row}"
+
+    def cache_key(self) -> str:
+        return digest(self.fingerprint, self._location, self._version)
+
+
+def _files_of(fragment: Any) -> str:
+    deleted = fragment.deletion_file
+    overlays = getattr(fragment, "overlays", None) or ""
+    return repr((fragment.id, [file.path for file in fragment.files], deleted and deleted.id, overlays))
+
+
+def _is_bfloat16(kind: pa.DataType) -> bool:
+    return (
+        pa.types.is_fixed_size_list(kind)
+        and getattr(kind.value_type, "extension_name", "") == "lance.bfloat16"
+    )
+
+
+def _as_bfloat16(vectors: pa.Array) -> Any:
+    """A null becomes NaN, as in other floats."""
+    size = vectors.type.list_size
+    items = vectors.values.slice(vectors.offset * size, len(vectors) * size)
+    bits = view_of(items, np.uint16).reshape(-1, size)
+    if vectors.null_count or items.null_count:
+        missing = flags_of(items.is_null()).reshape(-1, size) | flags_of(vectors.is_null())[:, None]
+        bits = np.where(missing, np.uint16(0x7FC0), bits)
+    return bits.view(BFLOAT16)

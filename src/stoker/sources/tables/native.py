@@ -1,0 +1,85 @@
+"""Parquet columns of numbers, and of lists of numbers, through the compiled kernel."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from stoker.sources.tables.schemas import conform, plain_type
+
+#: None where it was not built. pyarrow then does all of its work.
+kernel: Any
+try:
+    kernel = importlib.import_module("stoker._parquet")
+except ImportError:
+    kernel = None
+
+_PHYSICAL = {"INT32": pa.int32(), "INT64": pa.int64(), "FLOAT": pa.float32(), "DOUBLE": pa.float64()}
+_SNAPPY = {"UNCOMPRESSED": False, "SNAPPY": True}
+_MOST_VALUES = 1 << 27
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A column whose values need no conversion, or only narrowing."""
+
+    #: The column's plain type, its values' type, and what those are stored as.
+    plain: pa.DataType
+    item: pa.DataType
+    stored: pa.DataType
+    max_definition: int
+    is_list: bool
+
+
+def numbers_of(kind: pa.DataType, physical: str, max_definition: int, max_repetition: int) -> Numbers | None:
+    """How the kernel reads a column with one leaf, if it can."""
+    plain = plain_type(kind)
+    outer = getattr(plain, "storage_type", plain)
+    is_list = types.is_large_list(outer) or types.is_fixed_size_list(outer)
+    item, stored = outer.value_type if is_list else outer, _PHYSICAL.get(physical)
+    if stored is None or max_repetition != is_list:
+        return None
+    if types.is_integer(item) or types.is_floating(item) or types.is_timestamp(item) or types.is_date32(item):
+        stored = item if item.byte_width == stored.byte_width else stored
+        if stored == item or types.is_integer(item):
+            return Numbers(plain, item, stored, max_definition, is_list)
+    return None
+
+
+def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, Any, Any]]) -> dict[str, pa.Array]:
+    """From each column's description, chunk metadata and stored bytes. Declined columns are left out."""
+    requests = {}
+    for name, (numbers, chunk, data) in chunks.items():
+        snappy, count, width = _SNAPPY.get(chunk.compression), chunk.num_values, numbers.stored.byte_width
+        if snappy is not None and rows <= count <= _MOST_VALUES:
+            values = pa.allocate_buffer(count * width)
+            shape = pa.allocate_buffer(8 * (rows + 1) if numbers.is_list else (rows + 7) // 8)
+            requests[name] = data, snappy, width, numbers.max_definition, numbers.is_list, values, shape
+    nulls = kernel.decode_chunks(rows, list(requests.values())) if requests else []
+    arrays = (
+        (name, _array(chunks[name][0], rows, count, *request[-2:]))
+        for (name, request), count in zip(requests.items(), nulls, strict=True)
+        if count >= 0
+    )
+    return {name: array for name, array in arrays if array is not None}
+
+
+def _array(numbers: Numbers, rows: int, nulls: int, values: pa.Buffer, shape: pa.Buffer) -> pa.Array | None:
+    count = values.size // numbers.stored.byte_width
+    array = pa.Array.from_buffers(numbers.stored, count, [shape if nulls else None, values], nulls)
+    if numbers.stored != numbers.item:
+        array = array.cast(numbers.item, safe=False)
+    if not numbers.is_list:
+        return array
+    if types.is_large_list(numbers.plain):
+        return pa.Array.from_buffers(numbers.plain, rows, [None, shape], children=[array])
+    fixed = getattr(numbers.plain, "storage_type", numbers.plain)
+    if (np.diff(np.frombuffer(shape, np.int64)) != fixed.list_size).any():
+        return None
+    return conform(pa.Array.from_buffers(fixed, rows, [None], children=[array]), numbers.plain)

@@ -1,0 +1,147 @@
+"""Parquet files. A block is a row group, read directly: pyarrow's scanner does not bound its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.core.columns import Columns
+from stoker.core.errors import ConfigError
+from stoker.core.keys import Ints, digest
+from stoker.core.source import Stored
+from stoker.sources.tables.arrays import chunks_of, evenly_spaced, join, pick
+from stoker.sources.tables.cursors import STEP_BYTES
+from stoker.sources.tables.files import FileTableSource, decoding, files_with_data, is_bare
+from stoker.sources.tables.hive import partitions_of
+from stoker.sources.tables.huggingface import features_of
+from stoker.sources.tables.parquet_footers import FORMAT, MAGIC, Footer, read_footers
+from stoker.sources.tables.parquet_groups import RowGroup
+from stoker.sources.tables.schemas import conform, unify
+from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
+from stoker.storage import File, Paths, StorageOptions, call_name, list_files
+
+SUFFIXES = (".parquet", ".parq", ".pq", ".pqt")
+#: Up to this decoded size a row group is decoded whole, even for some of its rows.
+_MOST_AT_ONCE = 64 << 20
+
+
+def open_parquet(path: Paths, columns: Sequence[str] | None, options: StorageOptions) -> ParquetSource:
+    name = call_name("read_parquet", path)
+
+    def keep(relative: str) -> bool:
+        *folders, base = relative.split("/")
+        if "_delta_log" in folders or (folders[-1:] == ["metadata"] and base.endswith(".metadata.json")):
+            raise ConfigError(
+                f"{name}: this is a Delta Lake or Iceberg table, whose folder also holds deleted and "
+                "replaced rows. Pass the list of its current files."
+            )
+        return base.lower().endswith(SUFFIXES) or is_bare(base)
+
+    files = files_with_data(list_files(path, options, keep), lambda start: start.startswith(MAGIC))
+    if not files:
+        raise ConfigError(f"{name}: there are no Parquet files with data (.parquet). Check the path.")
+    return ParquetSource(name, files, read_footers(files), columns)
+
+
+class ParquetSource(FileTableSource):
+    direct = False
+
+    def __init__(
+        self, name: str, files: Sequence[File], footers: Sequence[Footer], columns: Sequence[str] | None
+    ):
+        kept = [number for number, footer in enumerate(footers) if footer.rows.any()] or [0]
+        self._footers = [footers[number] for number in kept]
+        super().__init__(
+            name, [files[number] for number in kept], [int(one.rows.sum()) for one in self._footers]
+        )
+        self._partitions = partitions_of([file.name for file in self._files])
+        schemas = []
+        for file, footer, keys in zip(self._files, self._footers, self._partitions.keys, strict=True):
+            schema = footer.columns.schema
+            for key in keys:
+                if key not in footer.columns.leaves:
+                    schema = schema.append(pa.field(key, self._partitions.types[key]))
+            schemas.append((file.location, schema))
+        self._features = features_of(unify(schemas, columns, name), schemas)
+        self.schema, self.classes = self._features.schema, self._features.classes
+        self._types = dict(zip(self.schema.names, self._features.stored.types, strict=True))
+
+        groups = [np.flatnonzero(footer.rows) for footer in self._footers]
+        self._file_of = np.repeat(np.arange(len(groups)), [len(some) for some in groups])
+        self._group_of = np.concatenate(groups)
+        self.blocks = np.concatenate([footer.rows[footer.rows > 0] for footer in self._footers])
+        self.fingerprint = digest(
+            "parquet", [footer.digest for footer in self._footers], self._partitions.keys
+        )
+        self._measure()
+
+    def _measure(self) -> None:
+        totals, rows = dict.fromkeys(self.schema.names, 0.0), 0
+        encoded = set()
+        for block in evenly_spaced(len(self.blocks), 16).tolist():
+            group, count = self._group(block), int(self.blocks[block])
+            rows += count
+            for name in totals:
+                if name not in group.columns.leaves:
+                    totals[name] += count * self._partitions.size(name)
+                    continue
+                with decoding(group.place, FORMAT):
+                    size, exact = group.decoded_bytes(name)
+                totals[name] += size
+                encoded.update([] if exact else [name])
+        stored = {name: total / max(rows, 1) for name, total in totals.items()}
+
+        def sampler(block: int, names: Sequence[str]) -> Iterator[Columns]:
+            return self._steps(block, names, SAMPLE_STEP, 1 << 16)
+
+        self._set_sizes(column_sizes(self._features, stored, encoded, len(self.blocks), sampler, self._files))
+
+    def _group(self, block: int) -> RowGroup:
+        file = int(self._file_of[block])
+        return RowGroup(self._files[file], self._footers[file], int(self._group_of[block]))
+
+    def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
+        file, count = int(self._file_of[block]), int(self.blocks[block])
+        group = self._group(block)
+        names = [name for name in columns if name in group.columns.leaves]
+        found: Columns = {}
+        if names:
+            row_bytes = self.bytes_per_row(names)
+            if count * row_bytes <= _MOST_AT_ONCE or (len(rows) == count and count * row_bytes < 1 << 30):
+                with decoding(group.place, FORMAT):
+                    found = self._conformed(group.decode(names))
+                found = {name: pick(column, rows) for name, column in found.items()}
+            else:
+                # Each column needs a buffer of its own, and each refill of one is a request.
+                buffer = min(
+                    max((32 << 20) // len(names), 1 << 16), 8 << 20 if group.file.remote else 1 << 17
+                )
+                step = int(STEP_BYTES / row_bytes) + 1
+                with decoding(group.place, FORMAT):
+                    found = self._cursors.read(
+                        (block, *names), count, rows, lambda: self._steps(block, names, step, buffer)
+                    )
+        for name in columns:
+            if name not in found:
+                found[name] = conform(self._partitions.column(file, name, len(rows)), self._types[name])
+        return self._features.deliver({name: found[name] for name in columns}, lambda row: group.file)
+
+    def _steps(self, block: int, names: Sequence[str], rows: int, buffer: int) -> Iterator[Columns]:
+        group = self._group(block)
+        file, stored = int(self._file_of[block]), [name for name in names if name in group.columns.leaves]
+        with decoding(group.place, FORMAT):
+            for step in group.stream(stored, rows, buffer) if stored else ():
+                # Only a sample asks for keys: of columns that are stored in other files.
+                count = len(step[stored[0]])
+                keys = {
+                    name: self._partitions.column(file, name, count) for name in names if name not in step
+                }
+                yield self._conformed(step | keys)
+
+    def _conformed(self, columns: Columns) -> Columns:
+        return {
+            name: join([conform(chunk, self._types[name]) for chunk in chunks_of(column)])
+            for name, column in columns.items()
+        }

@@ -1,0 +1,186 @@
+"""Parquet footers, kept as their compressed bytes: parsed, they take ten times their stored size and more."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.core.keys import Ints, digest
+from stoker.sources.tables import native
+from stoker.sources.tables.files import decoding
+from stoker.storage import File, Index, cached_index, parallel_map
+
+FORMAT = "Parquet data"
+MAGIC = b"PAR1"
+FOOTER_VERSION = 1
+_MOST_FOOTER_BYTES = 1 << 30
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 0}
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A column as Parquet stores it: one for each primitive value within a table's column."""
+
+    number: int
+    #: The bytes of a stored value; 0 where they vary.
+    width: int
+    repeated: bool
+
+
+@dataclass(frozen=True)
+class FileColumns:
+    """Files with the same schema share one of these."""
+
+    schema: pa.Schema
+    leaves: Mapping[str, list[Leaf]]
+    #: The columns that the kernel can read.
+    numbers: Mapping[str, native.Numbers]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process may not know the extension types that this one has registered.
+        return _restore_columns, (self.schema.serialize().to_pybytes(), self.leaves, self.numbers)
+
+
+def _restore_columns(schema: bytes, leaves: Any, numbers: Any) -> FileColumns:
+    return FileColumns(pa.ipc.read_schema(pa.py_buffer(schema)), leaves, numbers)
+
+
+@dataclass(frozen=True, eq=False)
+class Footer:
+    columns: FileColumns
+    #: The rows of each row group.
+    rows: Ints
+    digest: str
+    #: Compressed. With the native module: what lies before and after the list of row groups, then each row
+    #: group, so that a read parses only its own. Without it: the whole footer.
+    pieces: Sequence[bytes]
+
+    def metadata(self, group: int) -> tuple[Any, int]:
+        """pyarrow's FileMetaData for some row groups, and the number of `group` among them."""
+        if len(self.pieces) == 1:
+            return _parsed.get(self.digest, self.pieces[0]), group
+        head, tail, own = (_unpack(self.pieces[at]) for at in (0, 1, 2 + group))
+        # In Thrift's compact protocol, this byte starts a list of one struct.
+        return _parse(head + b"\x1c" + own + tail).metadata, 0
+
+
+class _ParsedFooters:
+    """The footers that were parsed last, up to a few MiB of their stored bytes."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._held: OrderedDict[str, Any] = OrderedDict()
+
+    def get(self, key: str, packed: bytes) -> Any:
+        with self._lock:
+            if key not in self._held:
+                while sum(one.serialized_size for one in self._held.values()) > 4 << 20:
+                    self._held.popitem(last=False)
+                self._held[key] = _parse(_unpack(packed)).metadata
+            self._held.move_to_end(key)
+            return self._held[key]
+
+
+_parsed = _ParsedFooters()
+
+
+def _pack(data: bytes) -> bytes:
+    return len(data).to_bytes(4, "little") + pa.compress(data, "zstd", asbytes=True)
+
+
+def _unpack(packed: bytes) -> bytes:
+    return pa.decompress(packed[4:], int.from_bytes(packed[:4], "little"), "zstd", asbytes=True)
+
+
+def open_reader(source: Any, metadata: Any = None, buffer_size: int = 0) -> Any:
+    """pyarrow's reader, set to use none of Arrow's threads."""
+    # Importing pyarrow.parquet loads every cloud file system, so only its users pay for it.
+    from pyarrow.parquet import ParquetReader
+
+    reader = ParquetReader()
+    reader.open(
+        source,
+        metadata=metadata,
+        buffer_size=buffer_size,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        arrow_extensions_enabled=True,
+    )
+    reader.set_use_threads(False)
+    return reader
+
+
+def _parse(footer: bytes) -> Any:
+    return open_reader(pa.BufferReader(MAGIC + footer + len(footer).to_bytes(4, "little") + MAGIC))
+
+
+def read_footers(files: Sequence[File]) -> list[Footer]:
+    shared: dict[tuple[bytes, str], FileColumns] = {}
+
+    def read(file: File) -> Footer:
+        with decoding(file.location, FORMAT):
+            index = (
+                cached_index("parquet", FOOTER_VERSION, file, lambda: build_index(file))
+                if file.remote
+                else build_index(file)
+            )
+            return _footer(index, shared)
+
+    return parallel_map(read, files, 32 if files[0].remote else 2)
+
+
+def build_index(file: File) -> Index:
+    tail = file.read(-(16 << 10))
+    size = int.from_bytes(tail[-8:-4], "little")
+    if tail.endswith(b"PARE"):
+        raise NotImplementedError("it is encrypted")
+    if not tail.endswith(MAGIC) or size > min(file.size - 12, _MOST_FOOTER_BYTES):
+        raise ValueError("its footer is missing")
+    # The data before the footer tells apart files that were written without statistics.
+    mark = digest(file.size, tail)
+    if size + 8 > len(tail):
+        tail = file.read(file.size - size - 8, size + 8 - len(tail)) + tail
+    return {"footer": tail[-size - 8 : -8], "digest": digest(mark, tail)}
+
+
+def _footer(index: Index, shared: dict[tuple[bytes, str], FileColumns]) -> Footer:
+    data = index["footer"]
+    if native.kernel is None:
+        reader, pieces = _parse(data), [data]
+        rows = [reader.metadata.row_group(number).num_rows for number in range(reader.num_row_groups)]
+    else:
+        start, bounds, rows = native.kernel.find_row_groups(data)
+        pieces = [
+            data[:start],
+            data[bounds[-1] :],
+            *(data[a:b] for a, b in pairwise(bounds)),
+        ]
+        reader = _parse(pieces[0] + b"\x0c" + pieces[1])
+    if min(rows, default=0) < 0 or sum(rows) >> 62:
+        raise ValueError("a row group has an impossible number of rows")
+    schema, stored = reader.schema_arrow, reader.metadata.schema
+    # Its first line holds an address.
+    key = schema.serialize().to_pybytes(), str(stored).partition("\n")[2]
+    if key not in shared:
+        shared.setdefault(key, _columns(schema, stored, reader.column_paths))
+    return Footer(shared[key], np.array(rows, np.int64), index["digest"], [_pack(piece) for piece in pieces])
+
+
+def _columns(schema: pa.Schema, stored: Any, paths: Sequence[Sequence[str]]) -> FileColumns:
+    leaves: dict[str, list[Leaf]] = {name: [] for name in schema.names}
+    kinds, numbers = dict(zip(schema.names, schema.types, strict=True)), {}
+    for number, (name, *_) in enumerate(paths):
+        column = stored.column(number)
+        physical, repetition = column.physical_type, column.max_repetition_level
+        width = column.length if physical == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(physical, 8)
+        leaves[name].append(Leaf(number, width, repetition > 0))
+        if found := native.numbers_of(kinds[name], physical, column.max_definition_level, repetition):
+            numbers[name] = found
+    return FileColumns(schema, leaves, numbers)
