@@ -8,6 +8,7 @@ namespace stoker {
 struct Header {
   Size size;
   int orientation = 1;
+  int unevenness = 1;  // how much coarser a JPEG's colour is in one direction than in the other: 2 for 4:2:2
 };
 
 // Walks the markers to the main image's end, since a decoder that stops early would miss a cut-off file.

@@ -1,0 +1,279 @@
+#ifdef STOKER_JPEG
+#include "huffman.h"
+
+#include <algorithm>
+#include <cstring>
+#include <iterator>
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
+namespace stoker {
+namespace {
+
+using Entry = HuffmanTable::Entry;
+constexpr unsigned kLast = DCTSIZE2 - 1;
+
+struct Zigzag {
+  uint8_t order[3 * DCTSIZE2]{};
+
+  constexpr Zigzag() {
+    int k = 0;
+    for (int diagonal = 0; diagonal < 15; ++diagonal)
+      for (int i = 0; i <= diagonal; ++i) {
+        int row = diagonal % 2 ? i : diagonal - i, column = diagonal - row;
+        if (row < 8 && column < 8) order[k++] = uint8_t(8 * row + column);
+      }
+    // An end of block writes its zero to the last coefficient. So does a run that overshoots, as in libjpeg.
+    while (k < 3 * DCTSIZE2) order[k++] = kLast;
+  }
+};
+constexpr Zigzag zigzag;
+
+// A value whose first bit is 0 is negative, and stored as the complement of its magnitude.
+ALWAYS_INLINE int signed_value(unsigned bits, unsigned mask) {
+  int value = int(bits & mask), negative = (2 * value - int(mask)) >> 31;
+  return value - (int(mask) & negative);
+}
+
+// The next bits, at the top of `window`. A refill has no branch, and leaves at least 56 of them.
+struct Reader {
+  const uint8_t* at;
+  uint64_t window = 0;
+  uint64_t count = 0;
+
+  ALWAYS_INLINE void refill() {
+    uint64_t word;
+    std::memcpy(&word, at, sizeof word);
+#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+    word = __builtin_bswap64(word);
+#endif
+    window |= word >> count;
+    at += (count ^ 63) / 8;
+    count |= 56;
+  }
+  ALWAYS_INLINE void drop(unsigned bits) {
+    window <<= bits;
+    count -= bits;
+  }
+  ALWAYS_INLINE const Entry* look_up(const HuffmanTable& table) const {
+    return table.entries + (window >> (64 - HuffmanTable::kLookup));
+  }
+  ALWAYS_INLINE int last_value(const Entry& entry) const {
+    return signed_value(unsigned(window >> (-entry.bits & 63)), entry.mask);
+  }
+};
+
+template <bool kStore>
+ALWAYS_INLINE void take_entry(Reader& in, const Entry& entry, unsigned& k, JCOEF* block) {
+  unsigned bits = entry.bits, next = k + entry.advance;
+  if (kStore) {
+    int value = in.last_value(entry);
+    block[zigzag.order[k + entry.first_advance]] = entry.first_value;
+    block[zigzag.order[next]] = JCOEF(value);
+  }
+  in.drop(bits);
+  k = next;
+}
+
+// An entry has at most 20 bits, so a refill covers two and the look-up after them.
+template <bool kStore>
+ALWAYS_INLINE bool take_ac(Reader& in, const HuffmanTable& table, JCOEF* block) {
+  unsigned k = 0;
+  while (true) {
+    const Entry* entry = in.look_up(table);
+    in.refill();
+    if (__builtin_expect(k + entry->advance < kLast, 1)) {
+      take_entry<kStore>(in, *entry, k, block);
+      entry = in.look_up(table);
+      if (__builtin_expect(k + entry->advance < kLast, 1)) {
+        take_entry<kStore>(in, *entry, k, block);
+        continue;
+      }
+    }
+    if (__builtin_expect(entry->advance == HuffmanTable::kLongCode, 0)) {
+      in.refill();
+      Entry found = table.search(in.window);
+      if (!found.bits) return false;
+      take_entry<kStore>(in, found, k, block);
+      if (k < kLast) continue;
+    } else if ((k + entry->first_advance >= kLast) & (entry->first_bits != 0)) {
+      // The first symbol fills the block, so what looked like a second belongs to the next one.
+      if (kStore) block[kLast] = entry->first_value;
+      in.drop(entry->first_bits);
+    } else {
+      take_entry<kStore>(in, *entry, k, block);
+    }
+    return true;
+  }
+}
+
+}  // namespace
+
+Entry HuffmanTable::entry_of(int symbol, int length) const {
+  int size = dc_ ? symbol : symbol & 15, run = dc_ ? 0 : symbol >> 4;
+  // No 8-bit image needs more.
+  if (size > (dc_ ? 11 : 10)) return {0, kLongCode, 0, 0, 0, 0};
+  uint8_t advance = uint8_t(dc_ || size || run == 15 ? run + 1 : kEndOfBlock);
+  return {uint8_t(length + size), advance, uint16_t((1 << size) - 1), 0, advance, 0};
+}
+
+bool HuffmanTable::build(const JHUFF_TBL& source, bool dc) {
+  int total = 0;
+  for (int length = 1; length <= 16; ++length) total += source.bits[length];
+  if (total > 256) return false;
+  if (built_ && !std::memcmp(source.bits + 1, source_.bits + 1, 16) &&
+      !std::memcmp(source.huffval, source_.huffval, total))
+    return true;
+  source_ = source;
+  dc_ = dc;
+  built_ = false;
+  Entry* next = entries;
+  for (int length = 1, code = 0, place = 0; length <= 16; ++length, code *= 2) {
+    offsets_[length] = place - code;
+    limits_[length] = code += source.bits[length];
+    if (code > 1 << length) return false;
+    for (int i = 0; i < source.bits[length]; ++i, ++place)
+      if (length <= kLookup)
+        next = std::fill_n(next, 1 << (kLookup - length), entry_of(source.huffval[place], length));
+  }
+  std::fill(next, std::end(entries), Entry{0, kLongCode, 0, 0, 0, 0});
+  if (!dc) pair_up();
+  return built_ = true;
+}
+
+void HuffmanTable::pair_up() {
+  Entry singles[1 << kLookup];
+  std::copy(std::begin(entries), std::end(entries), singles);
+  for (unsigned index = 0; index < 1 << kLookup; ++index) {
+    const Entry& first = singles[index];
+    if (first.advance >= kEndOfBlock || first.bits >= kLookup) continue;
+    const Entry& second = singles[index << first.bits & ((1 << kLookup) - 1)];
+    int code_length = second.bits - __builtin_ctz(second.mask + 1);
+    if (second.advance == kLongCode || first.bits + code_length > kLookup) continue;
+    int value = signed_value(index >> (kLookup - first.bits), first.mask);
+    entries[index] = {uint8_t(first.bits + second.bits), uint8_t(first.advance + second.advance), second.mask,
+                      first.bits, first.advance, int16_t(value)};
+  }
+}
+
+Entry HuffmanTable::search(uint64_t window) const {
+  // A short code comes here only if its symbol is one that `entry_of` refuses.
+  if (int32_t(window >> (64 - kLookup)) < limits_[kLookup]) return {};
+  int length = kLookup + 1;
+  for (int shorter = kLookup + 1; shorter <= 16; ++shorter)
+    length += int32_t(window >> (64 - shorter)) >= limits_[shorter];
+  if (length > 16) return {};
+  return entry_of(source_.huffval[int32_t(window >> (64 - length)) + offsets_[length]], length);
+}
+
+bool HuffmanDecoder::start(const jpeg_decompress_struct& jpeg, Rect wanted, int shrink) {
+  block_count_ = jpeg.blocks_in_MCU;
+  // At an eighth of the size a block is one pixel, unless it is of a component that would be upsampled.
+  auto is_one_pixel = [&](const jpeg_component_info& component) {
+    return shrink == 8 && (component.h_samp_factor == jpeg.max_h_samp_factor ||
+                           component.v_samp_factor == jpeg.max_v_samp_factor);
+  };
+  for (int b = 0; b < block_count_; ++b) {
+    const jpeg_component_info& component = *jpeg.cur_comp_info[jpeg.MCU_membership[b]];
+    int dc = component.dc_tbl_no, ac = component.ac_tbl_no;
+    if (!dc_[dc].build(*jpeg.dc_huff_tbl_ptrs[dc], true) || !ac_[ac].build(*jpeg.ac_huff_tbl_ptrs[ac], false))
+      return false;
+    blocks_[b] = {&dc_[dc], &ac_[ac], jpeg.MCU_membership[b], is_one_pixel(component)};
+  }
+  wanted_ = wanted;
+  columns_ = jpeg.MCUs_per_row;
+  row_ = column_ = restarts_ = 0;
+  interval_ = jpeg.restart_interval;
+  next_ = jpeg.src->next_input_byte;
+  end_ = next_ + jpeg.src->bytes_in_buffer;
+  begin_interval();
+  return true;
+}
+
+void HuffmanDecoder::begin_interval() {
+  std::fill_n(predictions_, MAX_COMPS_IN_SCAN, 0);
+  filled_ = position_ = 0;
+  at_marker_ = false;
+  left_in_interval_ = interval_;
+  // How far it is to the next wanted MCU.
+  int row = std::max(row_ + (column_ >= wanted_.left + wanted_.width), wanted_.top);
+  int column = row == row_ ? std::max(column_, wanted_.left) : wanted_.left;
+  interval_wanted_ = !interval_ || (row - row_) * columns_ + column - column_ < interval_;
+}
+
+bool HuffmanDecoder::restart() {
+  do {
+    next_ = static_cast<const uint8_t*>(std::memchr(next_, 0xFF, end_ - next_));
+    if (!next_ || ++next_ == end_) return false;
+  } while (*next_ == 0 || *next_ == 0xFF);
+  if (*next_++ != JPEG_RST0 + restarts_++ % 8) return false;
+  begin_interval();
+  return true;
+}
+
+void HuffmanDecoder::unstuff() {
+  size_t done = position_ / 8;
+  std::memmove(data_, data_ + done, filled_ -= done);
+  position_ %= 8;
+  while (filled_ < kWindowBytes && !at_marker_) {
+    size_t room = std::min<size_t>(kWindowBytes - filled_, end_ - next_);
+    auto* found = static_cast<const uint8_t*>(std::memchr(next_, 0xFF, room));
+    size_t run = found ? found - next_ : room;
+    std::memcpy(data_ + filled_, next_, run);
+    filled_ += run;
+    next_ += run;
+    at_marker_ = end_ - next_ < 2 || (found && found[1]);
+    if (found && !at_marker_) {
+      data_[filled_++] = 0xFF;
+      next_ += 2;
+    }
+  }
+}
+
+ALWAYS_INLINE bool HuffmanDecoder::take(JBLOCKROW* blocks) {
+  Reader in{data_ + position_ / 8};
+  in.refill();
+  in.drop(position_ % 8);
+  for (int b = 0; b < block_count_; ++b) {
+    const Block& block = blocks_[b];
+    Entry entry = *in.look_up(*block.dc);
+    in.refill();
+    if (__builtin_expect(!entry.bits, 0) && !(entry = block.dc->search(in.window)).bits) return false;
+    unsigned dc = predictions_[block.component] += in.last_value(entry);
+    in.drop(entry.bits);
+    if (blocks) blocks[b][0][0] = JCOEF(dc);
+    if (!(blocks && !block.only_dc ? take_ac<true>(in, *block.ac, blocks[b][0])
+                                   : take_ac<false>(in, *block.ac, nullptr)))
+      return false;
+  }
+  position_ = 8 * (in.at - data_) - in.count;
+  return position_ <= 8 * filled_;
+}
+
+#ifdef __x86_64__
+static const bool has_bmi2 = (__builtin_cpu_init(), __builtin_cpu_supports("bmi2"));
+__attribute__((target("bmi2")))
+#else
+static const bool has_bmi2 = false;
+#endif
+bool HuffmanDecoder::take_with_bmi2(JBLOCKROW* blocks) {
+  return take(blocks);
+}
+
+bool HuffmanDecoder::decode(JBLOCKROW* blocks) {
+  if (row_ >= wanted_.top + wanted_.height) return true;
+  if (interval_ && !left_in_interval_ && !restart()) return false;
+  left_in_interval_ -= interval_ != 0;
+  bool wanted = row_ >= wanted_.top && column_ >= wanted_.left && column_ < wanted_.left + wanted_.width;
+  if (++column_ == columns_) {
+    column_ = 0;
+    ++row_;
+  }
+  if (!interval_wanted_) return true;
+  if (!at_marker_ && filled_ - position_ / 8 < kMostMcuBytes) unstuff();
+  if (!wanted) blocks = nullptr;
+  return has_bmi2 ? take_with_bmi2(blocks) : take(blocks);
+}
+
+}  // namespace stoker
+#endif

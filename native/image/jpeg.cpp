@@ -8,6 +8,7 @@
 #include <jpeglib.h>
 
 #include "header.h"
+#include "huffman.h"
 
 #define STRINGIFY(x) #x
 #define TEXT_OF(x) STRINGIFY(x)
@@ -16,6 +17,14 @@ namespace stoker {
 
 std::string jpeg_library() { return "libjpeg-turbo " TEXT_OF(LIBJPEG_TURBO_VERSION); }
 
+// How libjpeg's entropy decoder begins, in every release from 6b to libjpeg-turbo 3. Its header is not
+// installed everywhere.
+struct EntropyMethods {
+  void (*start_pass)(j_decompress_ptr);
+  boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW*);
+};
+constexpr bool kKnownEntropyMethods = LIBJPEG_TURBO_VERSION_NUMBER < 4000000;
+
 // libjpeg reports errors by longjmp, so nothing between `setjmp` and it may have a destructor.
 struct JpegDecoder::State {
   jpeg_decompress_struct jpeg{};
@@ -23,6 +32,8 @@ struct JpegDecoder::State {
   jpeg_progress_mgr progress{};
   std::jmp_buf escape;
   int rows_needed = 0;  // of the stored image
+  HuffmanDecoder huffman;
+  bool irregular = false;  // whether `huffman` gave up on this file
 
   static State& of(void* client) { return *static_cast<State*>(client); }
 
@@ -55,11 +66,29 @@ struct JpegDecoder::State {
     jpeg.src->bytes_in_buffer = end - jpeg.src->next_input_byte;
   }
 
+  // `rect` is in the pixels that libjpeg will make.
+  void take_over_huffman(Rect rect, int shrink) {
+    bool grey = jpeg.num_components == 1;
+    int across = grey ? 1 : jpeg.max_h_samp_factor, down = grey ? 1 : jpeg.max_v_samp_factor;
+    int mcu_width = across * DCTSIZE / shrink, mcu_height = down * DCTSIZE / shrink;
+    int context = down > 1 ? down : 0;  // upsampling blends in the rows on either side
+    int top = std::max(rect.top - context, 0) / mcu_height, left = rect.left / mcu_width;
+    int bottom = (rect.top + rect.height - 1 + context) / mcu_height, right = (rect.left + rect.width - 1) / mcu_width;
+    if (!huffman.start(jpeg, {top, left, bottom - top + 1, right - left + 1}, shrink)) return;
+    reinterpret_cast<EntropyMethods*>(jpeg.entropy)->decode_mcu = [](j_decompress_ptr j, JBLOCKROW* blocks) -> boolean {
+      State& state = of(j->client_data);
+      if (state.huffman.decode(blocks)) return TRUE;
+      state.irregular = true;
+      std::longjmp(state.escape, 1);
+    };
+  }
+
   bool read(Bytes file, Size stored, int shrink, Rect rect, Scratch& memory, Pixels& pixels) {
     open(file);
     if (int(jpeg.image_height) != stored.height || int(jpeg.image_width) != stored.width) return false;
     jpeg.scale_num = 1;
     jpeg.scale_denom = shrink;
+    jpeg.do_fancy_upsampling = shrink == 1;  // on shrunken colour its blur would be magnified
     rows_needed = (rect.top + rect.height) * shrink;
     jpeg_start_decompress(&jpeg);
     jpeg.progress = nullptr;
@@ -69,6 +98,8 @@ struct JpegDecoder::State {
     JDIMENSION left = std::max(rect.left - margin, 0);
     JDIMENSION width = std::min<JDIMENSION>(rect.left + rect.width + margin, jpeg.output_width) - left;
     jpeg_crop_scanline(&jpeg, &left, &width);
+    if (kKnownEntropyMethods && !irregular && !jpeg_has_multiple_scans(&jpeg))
+      take_over_huffman({rect.top, int(left), rect.height, int(width)}, shrink);
 
     int channels = jpeg.output_components;
     ptrdiff_t pitch = round_up(size_t(width) * channels, 32);
@@ -90,7 +121,12 @@ struct JpegDecoder::State {
 JpegDecoder::JpegDecoder() : state_(new State) {}
 
 bool JpegDecoder::decode(Bytes file, Size stored, int shrink, Rect rect, Scratch& memory, Pixels& pixels) {
-  if (setjmp(state_->escape)) return false;
+  state_->irregular = false;
+  // Irregular data gets a second try with libjpeg's own decoder, which makes of it what Pillow's would.
+  if (setjmp(state_->escape)) {
+    if (!state_->irregular) return false;
+    if (setjmp(state_->escape)) return false;
+  }
   return state_->read(file, stored, shrink, rect, memory, pixels);
 }
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstring>
 #include <string_view>
 
@@ -44,6 +45,16 @@ int xmp_orientation(std::string_view xml) {
   return kUnknown;
 }
 
+int unevenness(const uint8_t* specifications, int components) {
+  int most = 1, luma = specifications[1];
+  for (int c = 1; c < components; ++c) {
+    int chroma = specifications[3 * c + 1];
+    int across = std::max((luma >> 4) * (chroma & 15), 1), down = std::max((luma & 15) * (chroma >> 4), 1);
+    most = std::max({most, across / down, down / across});
+  }
+  return most;
+}
+
 }  // namespace
 
 const uint8_t* end_of_scan(const uint8_t* at, const uint8_t* end) {
@@ -74,6 +85,8 @@ bool read_jpeg_header(Bytes file, Header& header) {
       if (components || length < 6 || body[0] != 8 || (body[5] != 1 && body[5] != 3)) return false;
       header.size = {int(big_endian(body + 1, 2)), int(big_endian(body + 3, 2))};
       components = body[5];
+      if (length != 6 + 3 * components) return false;
+      header.unevenness = unevenness(body + 6, components);
       progressive = marker == SOF2;
     } else if (marker == SOS) {
       if (!components || length < 1 || ++scans > kMostScans) return false;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 namespace stoker {
-namespace {
+namespace plain {
 
 void blend_rows(const uint8_t* in, ptrdiff_t step, const int16_t* weights, int taps, uint8_t* out, int n) {
   for (int at = 0; at < n; at += kStrip) {
@@ -35,9 +35,10 @@ void to_float(const uint8_t* in, size_t n, float scale, float shift, float* out)
   for (size_t i = 0; i < n; ++i) out[i] = float(in[i]) * scale + shift;
 }
 
-}  // namespace
+}  // namespace plain
 
-const Loops plain_loops{"plain", blend_rows, blend_columns, to_columns, to_rows, to_float};
+const Loops plain_loops{
+    "plain", plain::blend_rows, plain::blend_columns, plain::to_columns, plain::to_rows, plain::to_float};
 
 std::vector<const Loops*> available_loops() {
   std::vector<const Loops*> found;

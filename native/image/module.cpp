@@ -3,8 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <cstring>
-#include <optional>
 
 #include "jpeg.h"
 #include "png.h"
@@ -22,7 +22,7 @@ void require(bool condition, const char* message) {
 }
 
 template <class T>
-T read(const uint8_t* at) {
+T load_as(const uint8_t* at) {
   T value;
   std::memcpy(&value, at, sizeof value);
   return value;
@@ -70,13 +70,13 @@ struct Images {
       uint64_t buffer = 2, begin, end;
       if (width == 16) {
         // A value of up to 12 bytes lies in the view itself, and is too short to be an image.
-        uint32_t size = read<uint32_t>(entry);
-        buffer = size > 12 ? uint64_t(2) + read<uint32_t>(entry + 8) : held.size();
-        begin = read<uint32_t>(entry + 12);
+        uint32_t size = load_as<uint32_t>(entry);
+        buffer = size > 12 ? uint64_t(2) + load_as<uint32_t>(entry + 8) : held.size();
+        begin = load_as<uint32_t>(entry + 12);
         end = begin + size;
       } else {
-        begin = width == 4 ? read<uint32_t>(entry) : read<uint64_t>(entry);
-        end = width == 4 ? read<uint32_t>(entry + 4) : read<uint64_t>(entry + 8);
+        begin = width == 4 ? load_as<uint32_t>(entry) : load_as<uint64_t>(entry);
+        end = width == 4 ? load_as<uint32_t>(entry + 4) : load_as<uint64_t>(entry + 8);
       }
       bool valid = !held[0].data || (row / 8 < held[0].size && held[0].data[row / 8] >> row % 8 & 1);
       bool usable = valid && buffer < held.size() && begin < end && end <= held[buffer].size;

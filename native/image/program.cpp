@@ -31,9 +31,10 @@ bool plan_passes(const Program& program, Image& image, uint64_t key, std::vector
          plan(program.steps, image.header.size, orientation, key, program.max_pixels, passes);
 }
 
-// The DCT is a poor filter, so it shrinks only while twice the output is left for a good one.
-int shrink_for(const Pass& pass) {
-  auto allows = [](const Axis& axis, int shrink) { return axis.length / (2 * shrink) >= axis.resized; };
+// The DCT is a poor filter, so it shrinks only while twice the output is left for a good one. That goes
+// for colour too, which libjpeg keeps as fine as brightness only where it is subsampled evenly.
+int shrink_for(const Pass& pass, int unevenness) {
+  auto allows = [&](const Axis& axis, int shrink) { return axis.length / (2 * shrink * unevenness) >= axis.resized; };
   for (int shrink : {8, 4, 2})
     if (pass.filter != Filter::nearest && allows(pass.y, shrink) && allows(pass.x, shrink)) return shrink;
   return 1;
@@ -52,7 +53,7 @@ Pixels to_grey(const Pixels& in, Scratch& memory) {
 }
 
 bool run_passes(const Program& program, const Image& image, uint8_t* out, Workspace& work) {
-  int shrink = image.kind == Image::Kind::jpeg ? shrink_for(work.passes[0]) : 1;
+  int shrink = image.kind == Image::Kind::jpeg ? shrink_for(work.passes[0], image.header.unevenness) : 1;
   Rect rect = work.resampler.prepare(work.passes[0], shrink);
   Pixels pixels;
   if (image.kind == Image::Kind::pixels) {

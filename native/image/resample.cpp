@@ -34,8 +34,10 @@ void Resampler::run(const Loops& loops, Pixels in, Target target) {
   if (!y_.count || !x_.count) return;
   if (pass_.transposed) in = transposed(in);
   // Shrinking downwards first leaves less to turn. But the cubic overshoots and is clipped between the two
-  // directions, so there only Pillow's order gives Pillow's result.
-  bool down_first = y_.width == 1 || (pass_.filter == Filter::bilinear && pass_.y.length > pass_.y.resized);
+  // directions, so there only the order that Pillow 13 chooses gives its result.
+  int fewer_rows = pass_.y.length - pass_.y.resized, fewer_columns = pass_.x.length - pass_.x.resized;
+  bool down_first =
+      y_.width == 1 || (fewer_rows > 0 && (pass_.filter == Filter::bilinear || fewer_rows > 2 * fewer_columns));
   for_each_layer(in, [&](const Pixels& layer, int channel) {
     down_first ? down_then_across(layer, channel) : across_then_down(layer, channel);
   });

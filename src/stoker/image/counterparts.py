@@ -11,17 +11,17 @@ from stoker.image import steps
 
 #: Those that give the same result every time. Any other is taken to be random.
 _DETERMINISTIC = frozenset({
-    "CenterCrop", "ConvertImageDtype", "FiveCrop", "Grayscale", "Identity", "LinearTransformation", "Normalize",
-    "Pad", "PILToTensor", "Resize", "RGB", "TenCrop", "ToDtype", "ToImage", "ToPILImage", "ToPureTensor",
-    "ToTensor",
+    "CenterCrop", "ConvertImageDtype", "FiveCrop", "Grayscale", "Identity", "LinearTransformation",
+    "Normalize", "Pad", "PILToTensor", "Resize", "RGB", "TenCrop", "ToDtype", "ToImage", "ToPILImage",
+    "ToPureTensor", "ToTensor",
 })  # fmt: skip
 #: Those that leave every pixel in its place, so that a mask still fits.
 _IN_PLACE = frozenset({
     "ColorJitter", "ConvertImageDtype", "GaussianBlur", "GaussianNoise", "Grayscale", "Identity", "JPEG",
     "LinearTransformation", "Normalize", "PILToTensor", "RandomAdjustSharpness", "RandomAutocontrast",
     "RandomChannelPermutation", "RandomEqualize", "RandomErasing", "RandomGrayscale", "RandomInvert",
-    "RandomPhotometricDistort", "RandomPosterize", "RandomSolarize", "RGB", "ToDtype", "ToImage", "ToPILImage",
-    "ToPureTensor", "ToTensor",
+    "RandomPhotometricDistort", "RandomPosterize", "RandomSolarize", "RGB", "ToDtype", "ToImage",
+    "ToPILImage", "ToPureTensor", "ToTensor",
 })  # fmt: skip
 _CONTAINERS = frozenset({"Compose", "RandomApply", "RandomChoice", "RandomOrder"})
 

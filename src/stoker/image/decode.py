@@ -1,4 +1,4 @@
-"""Any value of an image column to pixels, through Pillow. It has the last word on what the kernel declines."""
+"""An image column's values to pixels, through Pillow. It has the last word on what the kernel declines."""
 
 from __future__ import annotations
 
@@ -58,9 +58,7 @@ class Decoder:
             # Pillow's own conversion would clip these.
             stored = Image.fromarray(_levels(np.asarray(stored).astype(np.uint16)))
         elif isinstance(stored.info.get("transparency"), bytes):
-            stored = stored.convert(
-                "RGBA"
-            )  # by way of which Pillow drops a palette's alpha without a warning
+            stored = stored.convert("RGBA")  # Pillow warns if a palette's alpha is dropped at once
         return from_pil(stored if stored.mode == self.mode else stored.convert(self.mode))
 
     def labels(self, value: Any) -> Array:
@@ -71,8 +69,8 @@ class Decoder:
         # A second or fourth channel is alpha.
         if len(planes) >= 3 and (planes[1:3] != planes[0]).any():
             raise DataError(
-                "it has colours, not class numbers. Save masks as grey or palette images, or turn the colours "
-                "into numbers with map() first."
+                "it has colours, not class numbers. Save masks as grey or palette images, or turn the "
+                "colours into numbers with map() first."
             )
         if planes.dtype.kind not in "biu" and (planes.dtype.kind != "f" or (planes % 1).any()):
             raise DataError(f"it holds {planes.dtype} values that are not whole numbers.")
@@ -92,8 +90,8 @@ class Decoder:
             raise DataError('the image is null. Filter such rows out, or pass the loader on_error="skip".')
         if isinstance(value, str):
             raise DataError(
-                f'the column holds text ("{printable(value[:80])}"), not an image. If that names a file, read it '
-                'first, as in .load_files("image", "{path}").'
+                f'the column holds text ("{printable(value[:80])}"), not an image. If that names a file, '
+                'read it first, as in .load_files("image", "{path}").'
             )
         raise DataError(f"the column holds a {type(value).__name__}, not an image's bytes or pixels.")
 
@@ -125,7 +123,7 @@ class Decoder:
 
 
 def _opened(data: bytes) -> Image.Image:
-    """As `Image.open`, less its limit on size: that is a global setting, and `max_pixels` stands in for it."""
+    """As `Image.open`, less its limit on size: that is a global setting, which `max_pixels` replaces."""
     failure = None
     for register in (Image.preinit, Image.init):
         register()

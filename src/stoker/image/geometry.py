@@ -1,6 +1,6 @@
 """What the geometric steps do to one row, from its size and its key alone.
 
-The kernel makes the same choices natively. This serves every other way of moving pixels, and words the errors.
+The kernel makes the same choices natively. This serves other decoders, and words the errors.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ from stoker.image.counterparts import flattened, is_random, keeps_levels, moves_
 from stoker.image.decode import CHANNELS, Decoder
 from stoker.image.fused import Fused, value_at
 from stoker.image.geometry import Move, Size, draws_for, fixed_size, moves_for
-from stoker.image.pixels import Array, channels_first, from_pil, from_tensor, is_tensor, to_pil
+from stoker.image.pixels import Array, channels_first, from_pil, from_tensor, is_tensor, to_pil, to_tensor
 from stoker.image.stages import Foreign, name_of, stages_for
 
 
@@ -118,7 +118,7 @@ class MapImage(Transform):
         )
 
     def geometry(self, sizes: Sequence[Size], keys: Keys) -> list[list[Move]]:
-        """For another decoder: the moves of each row, from its upright (height, width) and `context.keys()`."""
+        """For another decoder: each row's moves, from its upright (height, width) and `context.keys()`."""
         if len(self.stages) > 1:
             raise ConfigError(
                 f"{self.name}: these steps do not reduce to crops, resizes and flips of levels."
@@ -178,7 +178,7 @@ class MapImage(Transform):
                 masks = [stage.apply_to_mask(mask, key) for mask in masks]
                 ours, tensor = True, tensor or stage.to_tensor or value.dtype != np.uint8
             else:
-                value = stage.function((_to_tensor(value) if tensor else to_pil(value)) if ours else value)
+                value = stage.function((to_tensor(value) if tensor else to_pil(value)) if ours else value)
                 ours, tensor = False, is_tensor(value)
         pixels = value if ours else self._pixels_from(value, image=False)
         if any(mask.shape != pixels.shape[-2:] for mask in masks):
@@ -205,7 +205,7 @@ class MapImage(Transform):
         return labels
 
     def _pixels_from(self, value: Any, image: bool) -> Array:
-        """What a foreign step returned. Only the last may return a tensor of any shape, as stacked crops are."""
+        """What a foreign step returned. The last may return a tensor of any shape, such as stacked crops."""
         if isinstance(value, Image.Image):
             return from_pil(value)
         if is_tensor(value):
@@ -216,15 +216,9 @@ class MapImage(Transform):
         if isinstance(value, np.ndarray):
             return channels_first(value, CHANNELS[self._first.decoder.mode])
         raise ConfigError(
-            f"{self.name}: a step returned {type(value).__name__}. It must return a PIL image, a tensor or an "
-            "array. For anything else, or to drop rows, use map()."
+            f"{self.name}: a step returned {type(value).__name__}. It must return a PIL image, a tensor or "
+            "an array. For anything else, or to drop rows, use map()."
         )
-
-
-def _to_tensor(pixels: Array) -> Any:
-    from stoker.integrations.tensors import to_tensor
-
-    return to_tensor(pixels)
 
 
 def _rows_of(column: Column) -> Column:
@@ -237,7 +231,7 @@ def _rows_of(column: Column) -> Column:
         return list(column) if column.dtype.hasobject else column
     if not isinstance(column, ARROW):
         raise ConfigError(
-            f"map_image: the column holds the columns {quoted(column)}, not images. Name one of them with column=."
+            f"map_image: the column holds {quoted(column)}, not images. Name one of those with column=."
             if isinstance(column, dict)
             else "map_image: it must come before pad() and ragged()."
         )

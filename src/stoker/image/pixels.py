@@ -31,6 +31,13 @@ def from_tensor(tensor: Any) -> Array:
     )
 
 
+def to_tensor(pixels: Array) -> Any:
+    torch = sys.modules["torch"]
+    if pixels.dtype == BFLOAT16:
+        return torch.from_numpy(pixels.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(pixels)
+
+
 def from_pil(image: Image.Image) -> Array:
     """A view in CHW order. Palettes and single bits become levels."""
     if image.mode in ("P", "1"):
@@ -44,7 +51,7 @@ def to_pil(pixels: Array) -> Image.Image:
 
 
 def channels_first(array: Array, channels: int) -> Array:
-    """An HW, CHW or HWC array as CHW. Where the shape could be either, `channels` decides, and then CHW wins."""
+    """HW, CHW or HWC as CHW. Where the shape could be either, `channels` decides, and then CHW wins."""
     if array.ndim == 2 and array.size:
         return array[None]
     if array.ndim == 3 and array.size:
@@ -106,7 +113,13 @@ def _padded_positions(length: int, start: int, count: int, mode: Any) -> Array:
 
 def _resampled(pixels: Array, move: Resample) -> Array:
     def resize(planes: Array) -> Array:
-        return from_pil(to_pil(planes).resize((move.width, move.height), FILTERS[move.interpolation]))
+        image = to_pil(planes)
+        if move.interpolation == "bicubic" and image.height - move.height > max(
+            2 * (image.width - move.width), 0
+        ):
+            # The order shows where the cubic is clipped. This is the kernel's, and Pillow's in newer releases.
+            image = image.resize((image.width, move.height), FILTERS["bicubic"])
+        return from_pil(image.resize((move.width, move.height), FILTERS[move.interpolation]))
 
     if pixels.shape[1:] == (move.height, move.width):
         return pixels

@@ -79,7 +79,7 @@ def _callable(step: Any) -> Callable[[Any], Any]:
     if not callable(step):
         hint = f' To name the column, pass column="{printable(step)}".' if isinstance(step, str) else ""
         raise ConfigError(
-            "map_image: a step is one of stoker.image's, a torchvision transform or a function of a PIL image, "
-            f"not {printable(repr(step))}.{hint}"
+            "map_image: a step is one of stoker.image's, a torchvision transform or a function of a PIL "
+            f"image, not {printable(repr(step))}.{hint}"
         )
     return step

@@ -99,7 +99,7 @@ class RandomCrop:
 
 @dataclass(frozen=True, init=False)
 class RandomResizedCrop:
-    """Resizes a random part to `size`. `scale` bounds its share of the area, `ratio` its width over height."""
+    """Resizes a random part to `size`. `scale` bounds its share of the area, `ratio` its aspect ratio."""
 
     size: tuple[int, int]
     scale: tuple[float, float]
@@ -160,7 +160,7 @@ class ToFloat:
 class Normalize:
     """Gives `(x - mean) / std` for each channel, as "float32", "float16" or "bfloat16".
 
-    `mean` and `std` are on the 0-1 scale, to which integer levels are brought first. The defaults are ImageNet's.
+    `mean` and `std`, ImageNet's by default, are on the 0-1 scale, to which integer levels are brought first.
     """
 
     mean: tuple[float, ...]

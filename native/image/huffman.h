@@ -1,0 +1,84 @@
+// Huffman decoding for baseline JPEG, where most of a photo's time goes.
+//
+// libjpeg-turbo's own decoder branches several times on every symbol, and the processor cannot guess those
+// branches. This one takes two symbols at a time and branches only at the end of a block. For blocks outside
+// the crop it finds the length alone, and it jumps over restart intervals that miss the crop.
+#pragma once
+
+#include <cstdio>
+
+#include <jpeglib.h>
+
+#include "pixels.h"
+
+namespace stoker {
+
+class HuffmanTable {
+ public:
+  static constexpr int kLookup = 10;
+  static constexpr int kEndOfBlock = 64, kLongCode = 255;
+
+  // What kLookup bits stand for: a symbol, whose value may reach past them, and perhaps a whole one before it.
+  struct alignas(8) Entry {
+    uint8_t bits;     // of both, with their values
+    uint8_t advance;  // of both, in zigzag order; or kLongCode
+    uint16_t mask;    // of the last value, which ends `bits`
+    uint8_t first_bits, first_advance;
+    int16_t first_value;
+  };
+
+  // Keeps what it has if the table is the same, as it is in all files from most encoders.
+  bool build(const JHUFF_TBL& source, bool dc);
+  // For a code longer than kLookup. `bits` is 0 where there is no such code.
+  Entry search(uint64_t window) const;
+
+  Entry entries[1 << kLookup];
+
+ private:
+  Entry entry_of(int symbol, int length) const;
+  void pair_up();
+
+  JHUFF_TBL source_{};
+  bool dc_ = false, built_ = false;
+  int32_t limits_[17], offsets_[17];  // by length: one past its last code; from a code to its symbol's place
+};
+
+class HuffmanDecoder {
+ public:
+  // Call after jpeg_start_decompress. Only the MCUs in `wanted` get their coefficients.
+  bool start(const jpeg_decompress_struct& jpeg, Rect wanted, int shrink);
+  // Takes the next MCU into zeroed `blocks`. False where the data is irregular in any way.
+  bool decode(JBLOCKROW* blocks);
+
+ private:
+  struct Block {
+    const HuffmanTable *dc, *ac;
+    int component;
+    bool only_dc;
+  };
+
+  // A block has at most 64 symbols of at most 31 bits, and the reader looks 16 bytes ahead.
+  static constexpr size_t kMostMcuBytes = D_MAX_BLOCKS_IN_MCU * 248 + 32;
+  static constexpr size_t kWindowBytes = 16 << 10;
+
+  bool restart();
+  void begin_interval();
+  void unstuff();
+  bool take(JBLOCKROW* blocks);
+  bool take_with_bmi2(JBLOCKROW* blocks);
+
+  HuffmanTable dc_[NUM_HUFF_TBLS], ac_[NUM_HUFF_TBLS];
+  Block blocks_[D_MAX_BLOCKS_IN_MCU];
+  int block_count_ = 0;
+  unsigned predictions_[MAX_COMPS_IN_SCAN];
+  Rect wanted_{};
+  int columns_ = 0, row_ = 0, column_ = 0;
+  int interval_ = 0, left_in_interval_ = 0, restarts_ = 0;
+  bool interval_wanted_ = true, at_marker_ = false;
+
+  const uint8_t *next_ = nullptr, *end_ = nullptr;  // in the file
+  uint8_t data_[kWindowBytes + kMostMcuBytes] = {};  // some of the interval, without its stuffed zeros
+  size_t filled_ = 0, position_ = 0;                 // in bytes; in bits
+};
+
+}  // namespace stoker

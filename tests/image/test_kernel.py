@@ -1,0 +1,234 @@
+"""The kernel against Pillow. These run again under AddressSanitizer, so they do without torch."""
+
+import io
+import shutil
+import subprocess
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from PIL import Image, ImageOps
+
+from stoker import image
+from stoker.core.errors import DataError
+from stoker.core.keys import keys_for
+from stoker.image import kernel
+from stoker.image.conversion import Conversion
+from stoker.image.geometry import Resample, draws_for, moves_for
+from stoker.image.map_image import MapImage
+from stoker.image.pixels import moved
+from tests.image.samples import attempt, chw, decibels, distance, encoded, exif_with, opened, scene
+
+pytestmark = pytest.mark.skipif(
+    kernel.native is None or not kernel.native.JPEG_LIBRARY,
+    reason="the kernel was not built with libjpeg-turbo",
+)
+LIMIT = 10**7
+JPEGS = {
+    "4:4:4": {"subsampling": 0, "quality": 100},
+    "4:2:2": {"subsampling": 1, "quality": 30},
+    "4:2:0": {"subsampling": 2, "quality": 90},
+    "own tables": {"subsampling": 0, "quality": 97, "optimize": True},
+    "short intervals": {"subsampling": 2, "restart_marker_blocks": 2},
+    "long intervals": {"subsampling": 0, "restart_marker_rows": 2},
+    "progressive": {"subsampling": 2, "progressive": True},
+    "progressive intervals": {"progressive": True, "restart_marker_blocks": 3},
+    "RGB": {"keep_rgb": True, "subsampling": 0},
+}
+
+
+def natively(values, steps, channels=3, conversion=None, instructions=None):
+    """Each row's result, or None where it was declined: nothing falls back to Pillow here."""
+    program = kernel.program_for(tuple(steps), 0, conversion, channels, True, LIMIT, instructions)
+    images, keys = kernel.images_of(values, channels), keys_for(1, np.arange(len(values)))
+    dtype = conversion.array_dtype if conversion else np.uint8
+    outs = [np.empty((1, channels, *size), dtype) for size in program.measure(images, keys)]
+    declined = program.run(images, keys, outs)
+    return [None if row in declined else out[0] for row, out in enumerate(outs)]
+
+
+def moves_of(steps, size, row):
+    return moves_for(steps, size, draws_for(steps, keys_for(1, np.array([row])))[0])
+
+
+def random_steps(rng, most=4):
+    def size():
+        return rng.integers(1, 80, 2).tolist()
+
+    def step():
+        how = str(rng.choice(["nearest", "bilinear", "bicubic"]))
+        border = str(rng.choice(["constant", "edge", "reflect", "symmetric"]))
+        return [
+            image.Resize(size(), how),
+            image.Resize(int(rng.integers(1, 50)), how, max_size=60),
+            image.CenterCrop(size()),
+            image.RandomCrop(size(), rng.integers(0, 9, 4).tolist(), True, (9, 99, 199), border),
+            image.RandomCrop(int(rng.integers(1, 20)), padding=10),
+            image.RandomResizedCrop(size(), interpolation=how),
+            image.RandomHorizontalFlip(),
+            image.RandomVerticalFlip(),
+        ][rng.integers(8)]
+
+    return [step() for _ in range(rng.integers(0, most + 1))]
+
+
+def assert_crops_are_exact(data):
+    whole = chw(opened(data))
+    for size in [(1, 1), (7, 40), (33, 2), (50, 50), whole.shape[1:]]:
+        steps = [image.RandomCrop(size)]
+        for row, result in enumerate(natively([data] * 25, steps)):
+            np.testing.assert_array_equal(result, moved(whole, moves_of(steps, whole.shape[1:], row), LIMIT))
+
+
+@pytest.mark.parametrize("kind", JPEGS)
+def test_a_decoded_rectangle_is_exactly_that_part_of_pillows_image(kind):
+    assert_crops_are_exact(encoded(scene(171, 139), **JPEGS[kind]))
+    assert_crops_are_exact(encoded(scene(64, 80)[..., 0], **{**JPEGS[kind], "keep_rgb": False}))
+
+
+def test_noise_with_full_blocks_and_long_codes_decodes_exactly():
+    noise = np.random.default_rng(0).integers(0, 2, (128, 160, 3), np.uint8) * 255
+    assert_crops_are_exact(encoded(noise, quality=100, subsampling=0))
+    assert_crops_are_exact(encoded(noise[:80, :80], quality=100, subsampling=0, optimize=True))
+
+
+@pytest.mark.parametrize("sampling", ["4x1", "1x2", "4x2", "2x2,2x1,1x1", "1x1,2x2,2x2"])
+def test_rare_subsamplings_decode_exactly(sampling):
+    if not shutil.which("cjpeg"):
+        pytest.skip("cjpeg is not installed")
+    source = encoded(scene(120, 150), "PPM")
+    data = subprocess.run(
+        ["cjpeg", "-sample", sampling], input=source, capture_output=True, check=True
+    ).stdout
+    assert_crops_are_exact(data)
+    [small] = natively([data], [image.Resize((7, 9))])
+    assert decibels(small, chw(opened(data).resize((9, 7), Image.BILINEAR))) >= 40
+
+
+@pytest.mark.parametrize("kind", JPEGS)
+def test_shrinking_in_the_dct_stays_above_40_db(kind):
+    data = encoded(scene(601, 803), **JPEGS[kind])
+    whole = chw(opened(data))
+    for side in (24, 50, 100):
+        steps = [image.RandomResizedCrop(side, scale=(0.3, 1)), image.RandomHorizontalFlip()]
+        for row, result in enumerate(natively([data] * 3, steps)):
+            assert decibels(result, moved(whole, moves_of(steps, (601, 803), row), LIMIT)) >= 40
+
+
+def test_any_sequence_of_steps_gives_what_pillow_gives_one_step_at_a_time():
+    rng = np.random.default_rng(0)
+    for seed in range(400):
+        pixels = scene(*rng.integers(1, 90, 2), seed)
+        steps, planes = random_steps(rng), np.ascontiguousarray(chw(pixels))
+        for row, result in enumerate(natively([pixels, planes, encoded(pixels, "PNG")], steps)):
+            if row == 0 and len(pixels) == 3:
+                continue  # reads as CHW
+            try:
+                moves = moves_of(steps, pixels.shape[:2], row)
+            except DataError:
+                assert result is None
+                continue
+            blends = sum(isinstance(move, Resample) and move.interpolation != "nearest" for move in moves)
+            assert distance(result, moved(planes, moves, LIMIT)) <= 2 * bool(blends), steps
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_images_are_upright_before_any_step(orientation):
+    rng = np.random.default_rng(orientation)
+    for pixels in (scene(45, 70), scene(45, 70)[..., 0]):
+        data = encoded(pixels, exif=exif_with(orientation))
+        upright = chw(ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB"))
+        for how in ("nearest", "bilinear", "bicubic"):
+            steps = [image.RandomResizedCrop((37, 50), interpolation=how), image.RandomVerticalFlip()]
+            steps.append(image.RandomCrop(30, rng.integers(0, 9, 4).tolist()))
+            for row, result in enumerate(natively([data] * 4, steps)):
+                expected = moved(upright, moves_of(steps, upright.shape[1:], row), LIMIT)
+                assert distance(result, expected) <= (0 if how == "nearest" else 2)
+
+
+def test_a_crop_of_a_resize_has_the_very_bytes_of_the_whole_resize():
+    data = encoded(scene(150, 200))
+    for side in (90, 333):
+        [whole], crop = natively([data], [image.Resize(side)]), [image.RandomCrop(64)]
+        for row, result in enumerate(natively([data] * 5, [image.Resize(side), *crop])):
+            np.testing.assert_array_equal(result, moved(whole, moves_of(crop, whole.shape[1:], row), LIMIT))
+
+
+def test_every_instruction_set_gives_the_same_bytes():
+    if len(kernel.native.INSTRUCTIONS) < 2:
+        pytest.skip("this processor has no vector instructions that the kernel uses")
+    rng = np.random.default_rng(1)
+    for seed in range(60):
+        values, steps = [scene(*rng.integers(30, 150, 2), seed)], random_steps(rng, 2)
+        conversion = Conversion().then(image.Normalize()) if seed % 2 else None
+        first, *others = (
+            natively(values, steps, 3, conversion, name)[0] for name in kernel.native.INSTRUCTIONS
+        )
+        assert all(first.tobytes() == other.tobytes() for other in others)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_conversions_have_the_bytes_of_numpys(dtype):
+    pixels, conversion = scene(20, 37), Conversion().then(image.Normalize(dtype=dtype))
+    [result] = natively([pixels], [], conversion=conversion)
+    assert result.tobytes() == conversion.apply(chw(pixels)).tobytes()
+
+
+@pytest.mark.parametrize("stored", ["L", "LA", "P", "RGB", "RGBA"])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_common_pngs_decode_natively_and_exactly(stored, mode):
+    if not kernel.native.PNG_LIBRARY:
+        pytest.skip("the kernel was built without zlib")
+    data = encoded(Image.fromarray(scene(190, 201)).convert(stored), "PNG")
+    np.testing.assert_array_equal(natively([data], [], len(mode))[0], chw(opened(data, mode)))
+
+
+@pytest.mark.parametrize("kind", [pa.binary(), pa.large_binary(), pa.binary_view()])
+def test_arrow_offsets_chunks_and_nulls_are_respected(kind):
+    files = [encoded(scene(9, 9, seed)) for seed in range(12)]
+    files[4], files[7], files[9] = None, b"", b"short"
+    array = pa.array(files, kind)
+    results = natively(pa.chunked_array([array[3:6], array[:0], array[6:]]), [])
+    for data, result in zip(files[3:], results, strict=True):
+        assert result is None if len(data or b"") < 9 else distance(result, chw(opened(data))) == 0
+
+
+def test_a_file_cut_anywhere_is_declined_even_if_its_thumbnail_is_whole():
+    thumbnail = encoded(scene(8, 8))
+    for options in ({}, {"progressive": True}):
+        data = encoded(scene(40, 40), exif=exif_with(1).tobytes() + thumbnail, **options)
+        *cut, whole = natively([data[:end] for end in range(len(data) + 1)], [image.CenterCrop(2)])
+        assert whole is not None
+        assert all(result is None for result in cut)
+
+
+def damaged(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.integers(1, 4)):
+        at = int(rng.integers(min(len(data), 700) if rng.random() < 0.5 else len(data)))
+        noise = [rng.bytes(1), b"\xff", b"\xff\xd1", b"\xff\xd9", b"", rng.bytes(20)][rng.integers(6)]
+        data[at : at + int(rng.choice([len(noise), len(noise), 5]))] = noise
+    return bytes(data)
+
+
+@pytest.mark.parametrize("kind", [*JPEGS, "PNG"])
+def test_corrupt_files_do_no_harm_and_fail_wherever_pillow_fails(kind):
+    rng = np.random.default_rng(len(kind))
+    options = {**JPEGS[kind], "exif": exif_with(6)} if kind in JPEGS else {"format": "PNG"}
+    clean = encoded(scene(70, 90), **options)
+    files = [damaged(clean, rng) for _ in range(150)]
+    for steps in ([image.RandomResizedCrop(24)], [image.Resize((4, 4))], [image.RandomCrop(9, 3)]):
+        natively(files, steps)
+    with warnings.catch_warnings(record=True):
+        _, lost = attempt(MapImage([], max_pixels=LIMIT // 10), {"image": files})
+        assert all(isinstance(error, DataError) for error in lost.values())
+        for row in set(range(len(files))) - set(lost):
+            opened(files[row])
+    assert lost
+
+
+def test_skimming_takes_jpegs_only():
+    program = kernel.program_for((image.RandomCrop(8),), 0, None, 3, True, LIMIT)
+    images = kernel.images_of([encoded(scene(40, 40)), encoded(scene(40, 40), "PNG")], 3)
+    assert program.skim(images, keys_for(0, np.arange(2))) == [1]
