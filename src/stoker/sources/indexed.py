@@ -1,0 +1,109 @@
+"""What the formats share whose files must be scanned once: several files, each with its own blocks."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.core.errors import ConfigError, missing_column, quoted
+from stoker.core.keys import Ints, digest
+from stoker.core.source import Source
+from stoker.sources.contents import Contents
+from stoker.storage import File, Paths, StorageOptions, list_files, parallel_map
+
+
+class Part(Protocol):
+    """One indexed file."""
+
+    @property
+    def contents(self) -> Contents: ...
+
+    @property
+    def blocks(self) -> Ints:
+        """The rows in each block."""
+
+    @property
+    def digest(self) -> str:
+        """Follows from the stored data alone."""
+
+
+P = TypeVar("P", bound=Part)
+R = TypeVar("R")
+
+
+class IndexedSource(Source, Generic[P]):
+    direct = False
+
+    def __init__(self, name: str, parts: Sequence[P], schema: pa.Schema, sizes: dict[str, float]) -> None:
+        """`sizes` has the bytes that each column takes over all rows."""
+        self.name, self.parts, self.schema = name, parts, schema
+        self.blocks = np.concatenate([np.zeros(0, np.int64), *(part.blocks for part in parts)])
+        self._first_blocks = np.cumsum([0, *(len(part.blocks) for part in parts)])
+        self._first_rows = np.append(0, np.cumsum(self.blocks))
+        rows = max(int(self._first_rows[-1]), 1)
+        self._sizes = {column: sizes[column] / rows for column in schema.names}
+        self.row_bytes = self.bytes_per_row(schema.names)
+        self.fingerprint = digest([part.digest for part in parts], [(f.name, str(f.type)) for f in schema])
+
+    def bytes_per_row(self, columns: Sequence[str]) -> float:
+        return max(sum(self._sizes[column] for column in columns), 1.0)
+
+    def cache_key(self) -> str:
+        return digest(self.fingerprint, [part.contents.file.cache_key for part in self.parts])
+
+    def part_of(self, block: int) -> tuple[P, int, int]:
+        """A block's file, and the block's number and first row within that file."""
+        part = int(np.searchsorted(self._first_blocks, block, "right")) - 1
+        first = self._first_blocks[part]
+        return self.parts[part], int(block - first), int(self._first_rows[block] - self._first_rows[first])
+
+    def block_of(self, row: int) -> tuple[int, int]:
+        """A row's block, and its number within that block."""
+        block = int(np.searchsorted(self._first_rows, row, "right")) - 1
+        return block, int(row - self._first_rows[block])
+
+
+def scan_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, 8)
+
+
+def index_all(index: Callable[[File], R], files: Sequence[File]) -> list[R]:
+    """Few threads, since each scan holds some blocks in memory."""
+    return parallel_map(index, files, 8 if any(file.remote for file in files) else scan_threads())
+
+
+def chosen_columns(columns: Iterable[str] | None, present: Iterable[str], asker: str) -> list[str]:
+    known = dict.fromkeys(present)
+    if columns is None:
+        return list(known)
+    chosen = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
+    if not chosen:
+        raise ConfigError(f"{asker}: columns= is empty. The columns are {quoted(known)}.")
+    for name in chosen:
+        if name not in known:
+            raise missing_column(name, known, asker)
+    return chosen
+
+
+def files_with(
+    path: Paths, options: StorageOptions, asker: str, usual: str, *patterns: re.Pattern[str]
+) -> list[File]:
+    """The files that `path` names. From a folder, those that match the first pattern that any does."""
+    for pattern in patterns:
+        if len(listing := list_files(path, options, partial(_matches, pattern))):
+            return listing.files()
+    raise ConfigError(
+        f"{asker}: there is no {usual} file there. Name the files, or choose them by a pattern such as "
+        '"data/*.dat".'
+    )
+
+
+def _matches(pattern: re.Pattern[str], name: str) -> bool:
+    return pattern.search(name) is not None

@@ -1,0 +1,1 @@
+"""Shards that pack many rows into one file: tar, TFRecord and RecordIO."""

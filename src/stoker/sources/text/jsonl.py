@@ -1,0 +1,207 @@
+"""JSON Lines files as a source.
+
+Arrow parses a block against the types seen so far. Python's `json` reads the blocks that do not fit them,
+to learn the new types or to find the bad lines.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from stoker.core.errors import DataError, printable
+from stoker.core.keys import Ints
+from stoker.core.source import Stored
+from stoker.sources.casting import convert_or_fault
+from stoker.sources.indexed import chosen_columns, index_all
+from stoker.sources.text.lines import Piece, Records
+from stoker.sources.text.scan import Scan, TextFile, TextSource, given_types, is_utf8, scan_text, undecodable
+from stoker.sources.text.shapes import Shape
+from stoker.storage import File, Index, cached_index
+
+INDEX_VERSION = 1
+DEEPEST = 64
+MOST_COLUMNS = 4096
+
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def _depth(line: str) -> int:
+    codes = np.frombuffer(_STRING.sub("", line).encode(), np.uint8) | 0x20
+    return int(np.cumsum((codes == ord("{")).astype(np.int8) - (codes == ord("}"))).max(initial=0))
+
+
+def _load(line: str) -> dict[str, Any]:
+    if line.count("[") + line.count("{") > DEEPEST and _depth(line) > DEEPEST:
+        raise DataError(f"the line is nested deeper than the limit of {DEEPEST} levels.")
+    try:
+        # Files that were joined end to end keep their byte-order marks.
+        row = json.loads(line.lstrip("\ufeff"))
+        if _SURROGATE.search(line):
+            json.dumps(row, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise DataError("the line holds half of a surrogate pair, which is not text. Mend it.") from error
+    except ValueError as error:
+        cause = (
+            f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        )
+        raise DataError(f"the line is not valid JSON ({printable(cause)}). Mend or remove it.") from error
+    if not isinstance(row, dict):
+        raise DataError('the line is not a JSON object. Write each row as {"name": value, ...}.')
+    return row
+
+
+def _load_all(records: Records, rows: Ints) -> tuple[list[dict[str, Any]], dict[int, Exception]]:
+    faults = undecodable(records, rows)
+    loaded = []
+    for at, (start, stop) in enumerate(
+        np.stack([records.bounds[rows], records.bounds[rows + 1]], 1).tolist()
+    ):
+        try:
+            loaded.append({} if at in faults else _load(records.data[start:stop].decode()))
+        except DataError as error:
+            faults[at] = error.with_traceback(None)
+            loaded.append({})
+    return loaded, faults
+
+
+def _parse(text: bytes, fields: Any, others: str) -> pa.StructArray | None:
+    """None where Arrow does not take the text as these fields."""
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(text),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 16),
+            pyarrow.json.ParseOptions(pa.schema(fields), unexpected_field_behavior=others),
+        )
+        # Half a surrogate pair gets past the parser, as bytes that are not UTF-8.
+        table.validate(full=b"\\u" in text)
+    except pa.ArrowException:
+        return None
+    return table.to_struct_array().combine_chunks()
+
+
+def _one_object_a_line(records: Records) -> bool:
+    """Arrow also takes objects that span lines. None can, if each line starts with { and ends with }."""
+    codes, rows = records.codes, records.rows
+    last = records.bounds[rows + 1] - 1
+    for _ in range(4):
+        last -= codes[last] <= ord(" ")
+    return bool((codes[records.bounds[rows]] == ord("{")).all() and (codes[last] == ord("}")).all())
+
+
+def _inspect(shape: Shape, piece: Piece) -> tuple[int, bool]:
+    """Adds a block to the shape of the blocks before it."""
+    records, rows = piece.records, piece.records.rows
+    if not len(rows):
+        return 0, True
+    shape.add_values(_load_all(records, rows[:32])[0], MOST_COLUMNS)
+    to = shape.type()
+    if to is not None and _one_object_a_line(records) and is_utf8(records.data):
+        parsed = _parse(records.data, list(to), "error")
+        if parsed is not None and len(parsed) == len(rows) and shape.add_array(parsed):
+            return len(rows), True
+    sound = True
+    for start in range(0, len(rows), 4096):
+        loaded, faults = _load_all(records, rows[start : start + 4096])
+        shape.add_values(loaded, MOST_COLUMNS)
+        sound = sound and not faults
+    return len(rows), sound
+
+
+def _index(scan: Scan) -> Index:
+    location = scan.contents.file.location
+    head, mark = scan.head(4096)
+    if re.match(rb"\s*(\[\s*\{|\{\s*[\r\n])", head):
+        raise DataError(
+            f"{location} is a JSON document, not JSON Lines, which has one whole object on each line. "
+            "Convert it, as `jq -c '.[]'` does for an array."
+        )
+    shape = Shape()
+    return {**scan.blocks(partial(_inspect, shape), mark, 1), "shape": shape.to_json()}
+
+
+def _convert(values: pa.Array | list[Any], to: pa.DataType) -> pa.Array:
+    if not isinstance(values, list):
+        # Narrowing a float is what was asked for, so it may round.
+        return values.cast(to, safe=not pa.types.is_floating(to))
+    if to in (pa.string(), pa.large_string()) or pa.types.is_primitive(to):
+        texts = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
+        return pa.array(texts, pa.string()).cast(to)
+    return pa.array(values, to)
+
+
+class JsonlSource(TextSource):
+    def __init__(
+        self,
+        name: str,
+        files: Sequence[File],
+        columns: Sequence[str] | None,
+        types: Mapping[str, Any] | None,
+        encoding: str | None,
+    ) -> None:
+        def indexed(file: File) -> TextFile:
+            # One thread a file, since each block is parsed against the types of those before it.
+            build = partial(scan_text, file, encoding, 1, _index)
+            return TextFile.of(file, cached_index("jsonl", INDEX_VERSION, file, build, encoding))
+
+        parts = index_all(indexed, files)
+        shape = Shape()
+        for part in parts:
+            shape.add_shape(Shape.from_json(part.index["shape"]), MOST_COLUMNS)
+        if "object" in shape.kinds:
+            raise DataError(
+                f"{name}: the rows have more than the limit of {MOST_COLUMNS:,} different keys. Move keys "
+                "that are data into one nested object."
+            )
+        if not shape.fields:
+            raise DataError(
+                f'{name}: no line of {files[0].location} is a JSON object such as {{"name": value}}.'
+            )
+        names = chosen_columns(columns, shape.fields, name)
+        self._given = given_types(types, list(shape.fields), name)
+        #: As stored, before `types=` applies. None stands for Python objects.
+        self._stored = {n: shape.fields[n].type() if shape.fields[n].kinds else None for n in names}
+        final = {column: self._given.get(column, stored) for column, stored in self._stored.items()}
+        schema = pa.schema([(column, pa.null() if to is None else to) for column, to in final.items()])
+
+        rows = sum(int(part.blocks.sum()) for part in parts)
+        text = sum(int(np.diff(part.index["blocks"][:, :2]).sum()) for part in parts)
+        fixed = {
+            n for n, member in shape.fields.items() if not member.kinds & {"text", "list", "struct", "object"}
+        }
+        share = text / max(len(shape.fields) - len(fixed), 1)
+        # A short number takes twice the room in a list that it takes as text, and more as a Python object.
+        factors = {n: 4 if to is None else 1 if to == pa.string() else 2 for n, to in self._stored.items()}
+        super().__init__(
+            name, parts, schema, {n: 8 * rows if n in fixed else share * factors[n] for n in names}
+        )
+
+    def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
+        part, own, _ = self.part_of(block)
+        records = part.records(own)
+        stored = {name: self._stored[name] for name in columns}
+        values: dict[str, Any] = {}
+        faults: dict[int, Exception] = {}
+        if part.is_sound(own) and all(to is not None for to in stored.values()):
+            text = records.data if len(rows) == part.blocks[own] else records.joined(records.rows[rows])
+            parsed = _parse(text, stored, "ignore")
+            if parsed is not None and len(parsed) == len(rows):
+                values = dict(zip(columns, parsed.flatten(), strict=True))
+        if not values:
+            loaded, faults = _load_all(records, records.rows[rows])
+            for name, to in stored.items():
+                column = [row.get(name) for row in loaded]
+                values[name] = column if to is None else pa.array(column, to)
+        for name in columns:
+            if (to := self._given.get(name)) is not None:
+                convert = partial(_convert, to=to)
+                values[name] = convert_or_fault(name, values[name], to, convert, faults, "Change types=.")
+        return Stored(values, faults)

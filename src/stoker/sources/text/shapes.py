@@ -1,0 +1,107 @@
+"""The type of a JSON column, from the kinds of value that occur at each place in it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stoker.sources.text.cells import EXACT, range_forms
+
+#: An object with more keys than this is a mapping, not a record: as a struct it would be nearly all nulls.
+MOST_FIELDS = 256
+
+_INTEGERS = {"bit", "whole", "negative", "inexact", "unsigned"}
+_KINDS = {bool: "truth", float: "float", str: "text", list: "list", dict: "struct"}
+
+
+@dataclass
+class Shape:
+    """What has been seen at one place. It only grows, so the order of the blocks does not matter."""
+
+    kinds: set[str] = field(default_factory=set)
+    #: The members of objects. The items of lists are under `item`.
+    fields: dict[str, Shape] = field(default_factory=dict)
+    item: Shape | None = None
+
+    def add_values(self, values: list[Any], most_fields: int = MOST_FIELDS) -> None:
+        types = set(map(type, values))
+        self.kinds.update(_KINDS[kind] for kind in types if kind in _KINDS)
+
+        def only(kind: type) -> list[Any]:
+            return values if len(types) == 1 else [value for value in values if type(value) is kind]
+
+        if int in types:
+            low, high = min(only(int)), max(only(int))
+            self.kinds.update(range_forms(low, high) if -(2**63) <= low <= high < 2**64 else ["object"])
+        if list in types:
+            self.item = self.item or Shape()
+            self.item.add_values(list(chain.from_iterable(only(list))))
+        if dict in types and "object" not in self.kinds:
+            members = defaultdict(list)
+            for value in only(dict):
+                for key, member in value.items():
+                    members[key].append(member)
+            for key, seen in members.items():
+                self.fields.setdefault(key, Shape()).add_values(seen)
+            self._bound(most_fields)
+
+    def add_array(self, array: pa.Array) -> bool:
+        """Adds values that Arrow parsed as `self.type()`. False if that may have hidden something."""
+        if array.null_count == len(array):
+            return True
+        if pa.types.is_struct(array.type):
+            pairs = zip(array.type, array.flatten(), strict=True)
+            return all(self.fields[member.name].add_array(values) for member, values in pairs)
+        if pa.types.is_list(array.type):
+            return self.item is not None and self.item.add_array(array.flatten())
+        if pa.types.is_integer(array.type):
+            self.kinds.update(range_forms(*pc.min_max(array).as_py().values()))
+        elif pa.types.is_floating(array.type):
+            # So large a number may have been written as an integer that a float cannot hold.
+            return not pc.max(pc.abs(array)).as_py() >= EXACT
+        return True
+
+    def add_shape(self, other: Shape, most_fields: int = MOST_FIELDS) -> None:
+        self.kinds |= other.kinds
+        if other.item:
+            self.item = self.item or Shape()
+            self.item.add_shape(other.item)
+        for key, member in other.fields.items():
+            self.fields.setdefault(key, Shape()).add_shape(member)
+        self._bound(most_fields)
+
+    def _bound(self, most_fields: int) -> None:
+        if len(self.fields) > most_fields or "object" in self.kinds:
+            self.kinds, self.fields, self.item = {"object"}, {}, None
+
+    def type(self) -> pa.DataType | None:
+        """The Arrow type that holds every value exactly, or None if only Python objects do."""
+        kinds = self.kinds
+        if kinds <= _INTEGERS:
+            if "unsigned" not in kinds:
+                return pa.int64()
+            return None if "negative" in kinds else pa.uint64()
+        if kinds <= _INTEGERS | {"float"}:
+            return None if "inexact" in kinds else pa.float64()
+        if kinds == {"list"} and self.item:
+            item = self.item.type()
+            return None if item is None else pa.list_(item)
+        if kinds == {"struct"} and self.fields:
+            members = {key: member.type() for key, member in self.fields.items()}
+            return None if any(member is None for member in members.values()) else pa.struct(members)
+        return pa.string() if kinds == {"text"} else pa.bool_() if kinds == {"truth"} else None
+
+    def to_json(self) -> list[Any]:
+        fields = {key: member.to_json() for key, member in self.fields.items()}
+        return [sorted(self.kinds), fields, self.item and self.item.to_json()]
+
+    @staticmethod
+    def from_json(stored: list[Any]) -> Shape:
+        kinds, fields, item = stored
+        members = {key: Shape.from_json(member) for key, member in fields.items()}
+        return Shape(set(kinds), members, item and Shape.from_json(item))
