@@ -1,7 +1,7 @@
 """Bytes from a disk or an object store. Callers never need to know which."""
 
 from stoker.storage.addresses import display, is_remote
-from stoker.storage.file import File, open_file
+from stoker.storage.file import File, open_file, read_whole_files, release
 from stoker.storage.home import cache_home, write_atomically
 from stoker.storage.indexes import Index, cached_index
 from stoker.storage.listing import Listing
@@ -23,6 +23,8 @@ __all__ = [
     "list_files",
     "open_file",
     "parallel_map",
+    "read_whole_files",
+    "release",
     "with_suffix",
     "write_atomically",
 ]

@@ -7,9 +7,16 @@ import re
 from urllib.parse import quote, unquote
 
 from stoker.core.errors import ConfigError
+from stoker.core.keys import digest
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _HTTP = ("http", "https")
+#: The parameters of signed URLs on S3, Google Cloud, CloudFront and Azure.
+_SIGNING = re.compile(
+    r"(x-(amz|goog)-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
+    r"|sig|s[eiprstv]|s(ip|pr|rt)|sk(oid|tid|[tesv]))=",
+    re.IGNORECASE,
+)
 
 
 def scheme_of(address: str) -> str:
@@ -48,7 +55,10 @@ def split_url(address: str) -> tuple[str, str, str]:
     query = ""
     if scheme.lower() in _HTTP:
         rest, _, query = rest.partition("#")[0].partition("?")
-    host, _, path = rest.partition("/")
+    # AWS secrets hold slashes, and no bucket's name holds a colon.
+    login = re.match(r"[^/:@]*:[^@]*@", rest) if scheme.lower() in ("s3", "s3a") else None
+    host, _, path = rest[login.end() if login else 0 :].partition("/")
+    host = (login[0] if login else "") + host
     return f"{scheme.lower()}://{host}", path, query
 
 
@@ -63,6 +73,13 @@ def display(path: str | os.PathLike[str]) -> str:
     if not scheme.startswith("abfs"):
         host = host.rpartition("@")[2]
     return f"{scheme}://{host}/{key}"
+
+
+def key_of(address: str) -> str:
+    """Identifies a location in caches. It stays the same when a URL is signed again."""
+    query = split_url(address)[2] if "?" in address else ""
+    meant = [part for part in query.split("&") if part and not _SIGNING.match(part)]
+    return f"{display(address)}?{digest(meant)}" if meant else display(address)
 
 
 def beside(address: str, name: str) -> str:

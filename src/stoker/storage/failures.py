@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+from collections.abc import Iterator
 
-from stoker.core.errors import DataError
+from stoker.core.errors import DataError, printable
+from stoker.storage.addresses import display
 
 #: The largest file that may be one row.
 LARGEST_ROW = 2 << 30
@@ -27,3 +30,16 @@ def too_large() -> DataError:
 
 def missing(location: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "No such file or folder", location)
+
+
+@contextlib.contextmanager
+def at_location(address: str) -> Iterator[None]:
+    """Makes a failure name its file."""
+    try:
+        yield
+    except DataError as error:
+        error.args = (f"{printable(display(address))}: {error}",)
+        raise
+    except OSError as error:
+        error.filename = display(address)
+        raise

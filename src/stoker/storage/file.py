@@ -6,19 +6,21 @@ import bisect
 import io
 import os
 import posixpath
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from stoker.core.errors import DataError, printable
 from stoker.storage import local
-from stoker.storage.addresses import address_of, beside, display, is_remote, plain_path
-from stoker.storage.failures import Changed
+from stoker.storage.addresses import address_of, beside, display, is_remote, key_of, plain_path
+from stoker.storage.failures import at_location
 from stoker.storage.options import StorageOptions
-from stoker.storage.packing import Bytes, allocate
+from stoker.storage.packing import Bytes, allocate, pack, take
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,12 @@ class File:
     @property
     def key(self) -> str:
         """Identifies the location, whatever its contents."""
-        return display(self.address)
+        return key_of(self.address)
 
     @property
     def cache_key(self) -> str:
         """Identifies the location and its contents."""
-        return f"{self.key} {self.size} {self.version}"
+        return f"{self.key} {self.size} {self.version or self.options.opened}"
 
     def sibling(self, name: str) -> File:
         """The file of this name in the same folder. FileNotFoundError if there is none."""
@@ -78,10 +80,13 @@ class File:
             )
         out = allocate(int(lengths.sum()))
         if len(out):
-            try:
-                local.read_ranges(self.address, self.size, self.version, starts, lengths, out)
-            except Changed as error:
-                raise Changed(f"{self.location}: {error}") from None
+            with at_location(self.address):
+                if self.remote:
+                    from stoker.storage.remote.reads import read_ranges
+
+                    read_ranges(self.address, (self.size, self.version), self.options, starts, lengths, out)
+                else:
+                    local.read_ranges(self.address, self.size, self.version, starts, lengths, out)
         return out
 
     def open(self, preload: Sequence[tuple[int, int]] = ()) -> FileReader:
@@ -164,5 +169,42 @@ class FileReader(io.RawIOBase):
 def open_file(path: str | os.PathLike[str], options: StorageOptions, name: str | None = None) -> File:
     """The file at exactly this path or URL, as it is now. FileNotFoundError if there is none."""
     address = address_of(path)
-    size, version = local.size_and_version(address)
+    with at_location(address):
+        if is_remote(address):
+            from stoker.storage.remote.host import host_of
+
+            size, version = host_of(address, options).stat(address)
+        else:
+            size, version = local.size_and_version(address)
     return File(name or posixpath.basename(plain_path(address)), address, size, version, options)
+
+
+def read_whole_files(
+    addresses: Sequence[str], options: StorageOptions, stamps: Sequence[tuple[int, str] | None] = ()
+) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
+    """Files at absolute paths or URLs, fetched together, and the errors of those that failed, by index."""
+    remote = np.array([is_remote(address) for address in addresses], bool)
+    near, far = np.flatnonzero(~remote), np.flatnonzero(remote).tolist()
+    parts = []
+    if len(near) or not len(far):
+        parts.append(local.read_files("", pack(addresses), near))
+    if len(far):
+        from stoker.storage.remote.reads import read_files
+
+        parts.append(
+            read_files([addresses[at] for at in far], [stamps[at] if stamps else None for at in far], options)
+        )
+    if len(parts) == 1:
+        return parts[0]
+    faults = {
+        int(rows[at]): error
+        for rows, part in zip((near, far), parts, strict=True)
+        for at, error in part[1].items()
+    }
+    return take(pa.concat_arrays([data for data, _ in parts]), np.argsort(np.r_[near, far])), faults
+
+
+def release(options: StorageOptions) -> None:
+    """Ends a dataset's connections and the threads behind them now, and not after a second or two of rest."""
+    if release_host := getattr(sys.modules.get("stoker.storage.remote.host"), "release", None):
+        release_host(options)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,9 @@ from stoker.storage.home import cache_home, write_atomically
 #: Each value is a NumPy array of numbers, bytes, or anything that JSON holds (tuples come back as lists).
 Index = dict[str, Any]
 
+#: True while an index is built. The disk cache gives such bytes up first: this rank may never read them again.
+scanning = ContextVar("scanning", default=False)
+
 _MAGIC = b"stoker index 1\n"
 
 
@@ -31,13 +35,13 @@ def cached_index(
     """`build()`, or what it gave before for these very files, this `version` of `kind` and these settings."""
     every = [files] if isinstance(files, File) else files
     if not all(file.version for file in every):
-        return build()
+        return _scan(build)
     # The name leaves out the files' versions, so that a new index replaces the one that it outdates.
     path = cache_home("indexes") / f"{kind}-{digest(version, settings, [file.key for file in every])}"
     stamp = digest([(file.size, file.version) for file in every])
     index = _load(path, stamp)
     if index is None:
-        index = build()
+        index = _scan(build)
         try:
             write_atomically(path, _encode(index, stamp))
         except OSError as error:
@@ -46,6 +50,14 @@ def cached_index(
                 "them again. Set STOKER_CACHE_DIR to a writable folder with free space."
             )
     return index
+
+
+def _scan(build: Callable[[], Index]) -> Index:
+    token = scanning.set(True)
+    try:
+        return build()
+    finally:
+        scanning.reset(token)
 
 
 def _encode(index: Index, stamp: str) -> list[Any]:

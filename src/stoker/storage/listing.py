@@ -12,8 +12,8 @@ import pyarrow as pa
 from stoker.core.errors import printable
 from stoker.core.keys import Ints, digest
 from stoker.storage import local
-from stoker.storage.addresses import display, is_remote
-from stoker.storage.file import File, open_file
+from stoker.storage.addresses import display
+from stoker.storage.file import File, open_file, read_whole_files, release
 from stoker.storage.options import StorageOptions
 from stoker.storage.packing import take, unpack
 from stoker.storage.parallel import parallel_map
@@ -29,15 +29,15 @@ class Listing:
     #: Paths relative to the folder that was named, or to the deepest one that holds all that was named.
     relative: pa.LargeBinaryArray = field(repr=False)
     options: StorageOptions
+    #: Whether any file is remote.
+    remote: bool = False
+    #: "size version" for each file that an object store listed, and "" for others.
+    stamps: pa.LargeBinaryArray | None = field(default=None, repr=False)
     #: Where one local folder was listed: the folders directly in it, empty ones too.
     folders: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.tails)
-
-    @property
-    def remote(self) -> bool:
-        return bool(len(self)) and is_remote(self.address(0))
 
     @property
     def threads(self) -> int:
@@ -61,30 +61,42 @@ class Listing:
         rows = np.asarray(indices, np.int64)
         tails = take(self.tails, rows)
         relative = tails if self.relative is self.tails else take(self.relative, rows)
-        return replace(self, tails=tails, relative=relative)
+        stamps = None if self.stamps is None else take(self.stamps, rows)
+        return replace(self, tails=tails, relative=relative, stamps=stamps)
 
     def read(self, rows: Ints) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
         """Whole files, fetched together, and the errors of those that failed, by their index in `rows`."""
-        return local.read_files(self.prefix, self.tails, rows)
+        if not self.remote:
+            return local.read_files(self.prefix, self.tails, rows)
+        indices = rows.tolist()
+        return read_whole_files(
+            list(map(self.address, indices)), self.options, list(map(self._stamp, indices))
+        )
 
     def file(self, index: int) -> File:
+        if stamp := self._stamp(index):
+            return File(self.name(index), self.address(index), *stamp, self.options)
         return open_file(self.address(index), self.options, self.name(index))
 
     def files(self) -> list[File]:
-        """Every file with its size and version, as of now."""
+        """Every file with its size and version."""
         return parallel_map(self.file, range(len(self)), self.threads)
 
     def cache_key(self) -> str:
         """Covers every file's location and version, so it looks at each. Missing files count as missing."""
 
-        def stamp(index: int) -> str:
+        def key(index: int) -> str:
             try:
                 return self.file(index).cache_key
             except OSError:
                 return self.location(index)
 
         chunks = (range(at, min(at + 4096, len(self))) for at in range(0, len(self), 4096))
-        return digest(*(digest(parallel_map(stamp, chunk, self.threads)) for chunk in chunks))
+        return digest(*(digest(parallel_map(key, chunk, self.threads)) for chunk in chunks))
 
     def release(self) -> None:
-        """Ends the threads and connections of remote reads now, and not after a second of rest."""
+        release(self.options)
+
+    def _stamp(self, index: int) -> tuple[int, str] | None:
+        size, _, version = (b"" if self.stamps is None else self.stamps[index].as_py()).partition(b" ")
+        return (int(size), version.decode()) if size else None

@@ -10,7 +10,7 @@ import os
 
 import pyarrow as pa
 
-from stoker.core.errors import DataError, printable
+from stoker.core.errors import DataError
 from stoker.core.keys import Ints
 from stoker.storage import plain_reads
 from stoker.storage.failures import LARGEST_ROW, Changed, too_large
@@ -27,10 +27,7 @@ _SPECIAL = "it is a pipe, a socket or a device, and not a file. Save its content
 def size_and_version(path: str) -> tuple[int, str]:
     """The version has the time of the last change to the inode too, which no tool can set back."""
     status = os.stat(path)
-    outcome = plain_reads.outcome_of(status)
-    if outcome == errno.ESPIPE:
-        raise DataError(f"{printable(path)}: {_SPECIAL}")
-    if outcome:
+    if outcome := plain_reads.outcome_of(status):
         raise _error(outcome, path)
     return status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}"
 

@@ -3,15 +3,51 @@
 from __future__ import annotations
 
 import os
+import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from stoker.core.errors import ConfigError
+from stoker.storage.home import cache_home
 
 
 @dataclass(frozen=True)
 class StorageOptions:
-    """A reader's `storage_options`, `cache_dir` and `cache_size`, as the user gave them."""
+    """A reader's `storage_options`, `cache_dir` and `cache_size`. Make one for each dataset that is opened."""
 
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     cache_dir: str | os.PathLike[str] | None = None
     cache_size: int | str | None = None
+    #: Tells this dataset's entries in the cache from those of others. Listing files sets it.
+    dataset: str = field(default="", repr=False, compare=False)
+    #: When the dataset was opened, in nanoseconds. What was cached earlier may be out of date.
+    opened: int = field(default_factory=time.time_ns, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.storage_options, Mapping | None):
+            raise ConfigError(f"storage_options takes a dict, not {type(self.storage_options).__name__}.")
+        if self.cache_dir is not None:
+            if not isinstance(self.cache_dir, str | os.PathLike) or "://" in os.fspath(self.cache_dir):
+                raise ConfigError("cache_dir takes the path of a local folder.")
+            object.__setattr__(self, "cache_dir", Path(self.cache_dir).expanduser().absolute())
+        self.cache_bytes  # noqa: B018
+
+    @property
+    def caches(self) -> bool:
+        return self.cache_bytes != 0 and (self.cache_dir is not None or self.cache_size is not None)
+
+    @property
+    def cache_folder(self) -> Path:
+        return cache_home("remote") if self.cache_dir is None else Path(self.cache_dir)
+
+    @property
+    def cache_bytes(self) -> int | None:
+        if self.cache_size is None:
+            return None
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(self.cache_size).strip().lower())
+        if not match:
+            raise ConfigError(f'cache_size takes bytes or a size such as "200GB", not {self.cache_size!r}.')
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))

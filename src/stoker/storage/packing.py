@@ -6,7 +6,7 @@ Arrays are built from buffers here because `pyarrow.array` imports pandas, which
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -54,8 +54,13 @@ def pack(names: Iterable[str]) -> pa.LargeBinaryArray:
     return binary_array(data, offsets_of(np.concatenate(lengths)))
 
 
+def each(array: pa.LargeBinaryArray) -> Iterator[str]:
+    for at in range(0, len(array), 8192):
+        yield from map(os.fsdecode, array.slice(at, 8192).to_pylist())
+
+
 def unpack(array: pa.LargeBinaryArray) -> list[str]:
-    return list(map(os.fsdecode, array.to_pylist()))
+    return list(each(array))
 
 
 def take(array: pa.Array, rows: Ints) -> pa.Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -17,6 +18,7 @@ def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int = 
         return [function(item) for item in every]
     pool = ThreadPoolExecutor(threads, thread_name_prefix="stoker-open")
     try:
-        return list(pool.map(function, every))
+        context = contextvars.copy_context()
+        return list(pool.map(lambda item: context.copy().run(function, item), every))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import pyarrow as pa
 
 from stoker.core.errors import ConfigError, printable
-from stoker.storage.addresses import address_of, display, plain_path
+from stoker.storage.addresses import address_of, display, is_http, is_remote, plain_path, split_url
 from stoker.storage.failures import missing
+from stoker.storage.file import open_file
 from stoker.storage.listing import Listing
 from stoker.storage.options import StorageOptions
-from stoker.storage.packing import pack, unpack
+from stoker.storage.packing import each, pack
+from stoker.storage.parallel import parallel_map
 from stoker.storage.patterns import Glob, expand_braces, is_glob
 from stoker.storage.walk import walk
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 #: Says of a relative path whether the file is wanted.
 Keep = Callable[[str], bool]
+
+#: In a longer list, a key with an extension is taken for a file without asking the store.
+_MOST_PROBES = 64
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,8 @@ class _Folder:
 
     root: str
     names: pa.LargeBinaryArray
-    folders: tuple[str, ...]
+    stamps: pa.LargeBinaryArray | None = None
+    folders: tuple[str, ...] = ()
 
 
 def with_suffix(*suffixes: str) -> Keep:
@@ -41,43 +49,68 @@ def with_suffix(*suffixes: str) -> Keep:
 def list_files(path: Paths, options: StorageOptions, keep: Keep | None = None) -> Listing:
     """The files that `path` stands for. A missing path, or a glob that matches nothing, is a FileNotFoundError.
 
-    `keep` chooses among the files that a folder or an open-ended glob brings, and may leave none. Files that the
-    user named, or chose by their extension as in `*.txt`, are always taken.
+    `keep` chooses among the files that a folder or an open-ended glob brings, and may leave none. Files that
+    the user named, or chose by their extension as in `*.txt`, are always taken.
     """
-    found = [_find(one, options, keep) for address in _addresses(path) for one in _expand(address)]
+    named = [one for address in _addresses(path) for one in _expand(address)]
+    remote = any(map(is_remote, named))
+    if remote and not options.dataset:
+        options = replace(options, dataset=posixpath.commonprefix([display(min(named)), display(max(named))]))
+
+    def find(address: str) -> str | _Folder:
+        if not (remote and is_remote(address)):
+            return _find_on_disk(address, keep)
+        return _find_in_store(address, options, keep, len(named) <= _MOST_PROBES)
+
+    found = parallel_map(find, named, 32 if remote and not is_http(named[0]) else 1)
     if len(found) == 1 and isinstance(only := found[0], _Folder):
-        return Listing(only.root, only.names, only.names, options, only.folders)
-
-    def addresses() -> Iterator[str]:
-        for one in found:
-            yield from [one] if isinstance(one, str) else (one.root + name for name in unpack(one.names))
-
-    starts = [one if isinstance(one, str) else one.root for one in found]
-    prefix = _common_folder(starts)
-    root = _common_folder([plain_path(start) for start in starts])
-    tails = pack(address[len(prefix) :] for address in addresses())
-    relative = tails if root == prefix else pack(plain_path(address)[len(root) :] for address in addresses())
-    return Listing(prefix, tails, relative, options)
+        return Listing(only.root, only.names, only.names, options, remote, only.stamps, only.folders)
+    return _joined(found, options, remote)
 
 
 def call_name(reader: str, path: Paths) -> str:
     """`read_parquet("data/train")`, free of credentials, for `Source.name` and for messages."""
     if isinstance(path, str | os.PathLike):
         return f'{reader}("{printable(display(path))}")'
-    first = [f'"{printable(display(one))}"' for one in path[:1]]
-    return f"{reader}([{', '.join(first + [f'and {len(path) - 1:,} more'] * (len(path) > 1))}])"
+    addresses = _addresses(path, 1)
+    more = f", and {len(path) - 1:,} more" if len(path) > 1 else ""
+    return f'{reader}(["{printable(display(addresses[0]))}"{more}])'
 
 
-def _addresses(path: Paths) -> list[str]:
+def _addresses(path: Paths, most: int | None = None) -> list[str]:
     if isinstance(path, str | bytes) or not isinstance(path, Sequence):
         return [address_of(path)]
     if not path:
         raise ConfigError("The list of paths is empty. Name at least one file or folder.")
-    return [address_of(one) for one in path]
+    return [address_of(one) for one in path[:most]]
 
 
 def _expand(address: str) -> list[str]:
-    return [address] if "{" not in address or os.path.lexists(address) else expand_braces(address)
+    if "{" not in address or os.path.lexists(address):
+        return [address]
+    if not is_http(address):
+        return expand_braces(address)
+    before, mark, query = address.partition("?")
+    return [one + mark + query for one in expand_braces(before)]
+
+
+def _joined(found: list[str | _Folder], options: StorageOptions, remote: bool) -> Listing:
+    def addresses() -> Iterator[str]:
+        for one in found:
+            yield from [one] if isinstance(one, str) else (one.root + name for name in each(one.names))
+
+    def stamps_of(one: str | _Folder) -> Iterable[str]:
+        if isinstance(one, str):
+            return [""]
+        return [""] * len(one.names) if one.stamps is None else each(one.stamps)
+
+    starts = [one if isinstance(one, str) else one.root for one in found]
+    prefix = _common_folder(starts)
+    root = _common_folder([plain_path(start) for start in starts])
+    tails = pack(address[len(prefix) :] for address in addresses())
+    relative = pack(plain_path(address)[len(root) :] for address in addresses()) if remote else tails
+    stamps = pack(chain.from_iterable(map(stamps_of, found))) if remote else None
+    return Listing(prefix, tails, tails if relative.equals(tails) else relative, options, remote, stamps)
 
 
 def _common_folder(paths: list[str]) -> str:
@@ -85,36 +118,70 @@ def _common_folder(paths: list[str]) -> str:
     return shared[: shared.rfind("/") + 1]
 
 
-def _find(address: str, options: StorageOptions, keep: Keep | None) -> str | _Folder:
+def _find_on_disk(address: str, keep: Keep | None) -> str | _Folder:
     """The address itself if it is one file."""
-    root, parts = address, []
+    if os.path.isfile(address):
+        return address
+    root, parts = address, list[str]()
     # The longest part that exists is taken as it is spelled, brackets and all.
     while not os.path.exists(root):
         root, name = os.path.split(root)
         parts.insert(0, name)
-    if not os.path.isdir(root):
-        if parts:
-            raise missing(display(address))
+    if not os.path.isdir(root) and not parts:
         return address
-    if parts and not is_glob(parts[0]):
-        raise missing(display(address))
+    if not os.path.isdir(root) or (parts and not is_glob(parts[0])):
+        # A folder that may not be entered is no missing one, and says so here.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.stat(address)
+        raise missing(address)
     folders: list[str] = []
-    names = walk(root, Glob(parts), folders)
-    return _Folder(
-        root.rstrip("/") + "/", _chosen(address, names, parts, keep), () if parts else tuple(folders)
-    )
+    names = _chosen(address, walk(root, Glob(parts), folders), parts, keep)
+    return _Folder(root.rstrip("/") + "/", names, None, () if parts else tuple(folders))
+
+
+def _find_in_store(address: str, options: StorageOptions, keep: Keep | None, probe: bool) -> str | _Folder:
+    origin, key, _ = split_url(address)
+    name = key.rpartition("/")[2]
+    if is_http(address):
+        if not name or "*" in key:
+            raise ConfigError(
+                f"{printable(display(address))}: HTTP cannot list a folder. Give a list of URLs, or a range "
+                'such as "shard-{000..127}.tar".'
+            )
+        return address
+    if name and "*" not in key:
+        if not probe and "." in name and not is_glob(key):
+            return address
+        # Where only a prefix may be read, S3 answers 403 for the key that a folder does not have.
+        with contextlib.suppress(FileNotFoundError, *([] if "." in name else [PermissionError])):
+            open_file(address, options)
+            return address
+
+    from stoker.storage.remote.keys import list_keys
+
+    parts = [part for part in key.split("/") if part]
+    fixed = next((at for at, part in enumerate(parts) if is_glob(part)), len(parts))
+    # As on a disk, a name with brackets is first taken as it is spelled.
+    for at in sorted({fixed, fixed if "*" in key else len(parts)}, reverse=True):
+        root = "/".join([origin, *parts[:at], ""])
+        if len(lines := list_keys(root, Glob(parts[at:]), options)):
+            lines = _chosen(address, each(lines), parts[at:], keep)
+            names, stamps = (pack(line.split("\0")[half] for line in each(lines)) for half in (0, 1))
+            return _Folder(root, names, stamps)
+    raise missing(display(address))
 
 
 def _chosen(address: str, names: Iterable[str], pattern: Sequence[str], keep: Keep | None) -> pa.Array:
-    """The wanted names, sorted."""
+    """The wanted names, sorted. What follows a NUL in a name is carried along."""
     extension = posixpath.splitext(pattern[-1])[1] if pattern else ""
     if is_glob(extension):
         extension = ""
     matched = False
 
-    def wanted(name: str) -> bool:
+    def wanted(line: str) -> bool:
         nonlocal matched
         matched = True
+        name = line.partition("\0")[0]
         return keep is None or bool(extension and name.endswith(extension)) or keep(name)
 
     packed = pack(filter(wanted, names))

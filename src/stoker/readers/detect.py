@@ -1,0 +1,205 @@
+"""`read`: tells a format from names and first bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stoker.core.errors import ConfigError, quoted
+from stoker.sources.folder import IMAGE_SUFFIXES, is_paperwork
+from stoker.storage import File, Listing, Paths, StorageOptions, call_name, display, list_files
+
+if TYPE_CHECKING:
+    from stoker.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class Format:
+    #: Its reader is `read_<name>` in `stoker.readers.<module>`.
+    name: str
+    module: str
+    #: Regular expressions for its extensions, and for the start of a file once it is decompressed.
+    extensions: str
+    start: bytes = b"(?!)"
+    #: Whether such a file is the data, whatever lies beside it. A CSV may be only a list of labels.
+    container: bool = False
+
+
+_IMAGE_START = (
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|....ftypavi[fs]|....jP  "
+)
+FORMATS = (
+    Format("parquet", "tables", "parquet|parq|pq|pqt", b"PAR1\x15", container=True),
+    Format("arrow", "tables", "arrows?|feather|ipc", rb"ARROW1\0|\xff{4}...\0", container=True),
+    Format("lance", "tables", "lance", container=True),
+    Format("tar", "packed", "tar|tgz", rb".{257}ustar[\0 ]", container=True),
+    Format("tfrecord", "packed", r"(?:tfrec|tfrecords?|records?)(?:-\d+-of-\d+)?", container=True),
+    Format("recordio", "packed", "rec", b"\x0a\x23\xd7\xce", container=True),
+    Format("numpy", "tables", "np[yz]", rb"\x93NUMPY|PK\x03\x04.{26}[^\0]{1,255}\.npy"),
+    Format("csv", "text", "csv|tsv"),
+    Format("jsonl", "text", "jsonl|ndjson"),
+    Format("images", "folders", "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES), _IMAGE_START),
+    Format("files", "folders", "(?!)"),
+)
+_BY_NAME = {one.name: one for one in FORMATS}
+_COMPRESSED = r"(?:\.(?:gz|gzip|bz2|xz|zst|zstd))?$"
+_EXTENSION = re.compile(
+    rf"\.(?:{'|'.join(f'(?P<{one.name}>{one.extensions})' for one in FORMATS)}|(?P<notes>txt|json)){_COMPRESSED}"
+)
+_TEXT = re.compile(rf"((^|/)[^./]*|\.(txt|json|data?|tab|psv)){_COMPRESSED}")
+_INDEX = re.compile(r"\.(idx|index|lst|md5|sha\d+|ya?ml|md|py|ipynb|log|lock)$|(^|/)stoker\.json$")
+_SIDECAR = re.compile(
+    r"(^|/)(meta(data)?|labels?|annotations?|index|classes|captions?|manifest|stats)\.[^/]*$"
+)
+_LANCE = re.compile(r"(^|/)_versions/[^/]*\.manifest$")
+#: So many images settle the matter, and a folder of millions is not listed twice.
+_PLENTY = 2000
+#: Fewer images than this beside shards are a dataset card's figures.
+_FIGURES = 16
+
+
+def read(path: Paths, **options: Any) -> Dataset:
+    """Tells the format from the files' names and first bytes, and calls its reader with `options`.
+
+    Where a folder holds two formats that could each be the data, it is refused: use a glob or a reader.
+    """
+    found = _BY_NAME[format_of(path, **options)]
+    reader = getattr(importlib.import_module(f"stoker.readers.{found.module}"), f"read_{found.name}")
+    known = list(inspect.signature(reader).parameters)[1:]
+    if unknown := [option for option in options if option not in known]:
+        raise ConfigError(
+            f"{call_name('read', path)}: this is data for read_{found.name}, which has no option "
+            f"{quoted(unknown)}. Its options are {quoted(known)}."
+        )
+    return reader(path, **options)
+
+
+def format_of(path: Paths, **options: Any) -> str:
+    """The name of the reader that `read` would call, without its `read_`: "images", "parquet" and so on."""
+    if isinstance(path, str | os.PathLike) and display(path).rstrip("/").endswith(".lance"):
+        return "lance"
+    storage = StorageOptions(options.get("storage_options"), options.get("cache_dir"), options.get("cache_size"))
+    images = 0
+
+    def keep(name: str) -> bool:
+        nonlocal images
+        images += name.lower().endswith(IMAGE_SUFFIXES)
+        if images > _PLENTY:
+            raise _PlentyOfImages
+        return not is_paperwork(name)
+
+    with contextlib.suppress(_PlentyOfImages):
+        listing = list_files(path, storage, keep)
+        try:
+            return _format_of_listing(call_name("read", path), listing)
+        finally:
+            listing.release()
+    return "images"
+
+
+class _PlentyOfImages(Exception):
+    pass
+
+
+def _format_of_listing(asker: str, listing: Listing) -> str:
+    names = [name.lower() for name in listing.names()]
+    if not names:
+        raise ConfigError(f"{asker}: there are no files there, apart from hidden ones, READMEs and licences.")
+    kinds: dict[str, list[int]] = {}
+    for index, name in enumerate(names):
+        match = _EXTENSION.search(name)
+        kind = "lance" if "_versions/" in name and _LANCE.search(name) else match and match.lastgroup
+        kinds.setdefault("indexes" if _INDEX.search(name) else kind or "files", []).append(index)
+    if "lance" in kinds:
+        return "lance"
+    if len(kinds) > 1:
+        kinds.pop("indexes", None)
+    kind = _main_kind(asker, kinds, names)
+    if kind == "images" and len(names) > 1:
+        return kind
+
+    files = (listing.file(index) for index in kinds[kind][:8])
+    file = next((file for file in files if file.size), None) or listing.file(kinds[kind][0])
+    head = _head(file)
+    if found := _format_of_bytes(head):
+        # Only an extension makes a file an image to `read_images`, unless the user names the file.
+        return "files" if found == "images" and len(names) > 1 else found
+    if kind in _BY_NAME and kind != "files":
+        return kind
+    text = head.replace(b"\0", b"") if head.startswith((b"\xff\xfe", b"\xfe\xff")) else head
+    # Texts in class folders are rows, as in the IMDB reviews.
+    documents = len({names[index].rpartition("/")[0] for index in kinds[kind]}) > 1
+    if _TEXT.search(file.name.lower()) and b"\0" not in text and not documents:
+        if re.match(rb"[\s\xef\xbb\xbf\xff\xfe]*(\{|\[\s*\{)", text):
+            return "jsonl"
+        if len(kinds[kind]) == 1 or _looks_like_a_table(text):
+            return "csv"
+    if len(names) > 1:
+        return "files"
+    advice = "Unpack it first" if head.startswith(b"PK\x03\x04") else "read_files reads any file as bytes"
+    raise ConfigError(
+        f"{asker}: {quoted([file.name])} is in none of the formats {quoted(list(_BY_NAME)[:-1])}. {advice}."
+    )
+
+
+def _main_kind(asker: str, kinds: dict[str, list[int]], names: Sequence[str]) -> str:
+    """Which of the kinds of file in a folder is the data."""
+
+    def stems(kind: str) -> set[str]:
+        return {names[index].partition(".")[0] for index in kinds[kind]}
+
+    tables = [kind for kind in kinds if kind in _BY_NAME and _BY_NAME[kind].module != "folders"]
+    sidecars = [kind for kind in tables if all(_SIDECAR.search(names[index]) for index in kinds[kind])]
+    tables = [kind for kind in tables if kind not in sidecars]
+    containers = [kind for kind in tables if _BY_NAME[kind].container]
+    # img2dataset writes a Parquet file of captions beside each shard.
+    if {"tar", "parquet"} <= set(containers) and stems("parquet") <= stems("tar"):
+        containers.remove("parquet")
+    tables = containers or tables
+
+    beaten = max(sum(len(kinds[kind]) for kind in tables), _FIGURES if containers else 0)
+    images, others = len(kinds.get("images", ())), len(kinds.get("files", ()))
+    # Each image may have its own annotations, in files of several kinds.
+    if images and 4 * images >= others and (images > beaten or images == beaten > 1):
+        return "images"
+    if others > (4 * beaten if tables else len(sidecars)):
+        return "files"
+    tables = tables or sidecars
+    if len(tables) > 1:
+        examples = [names[kinds[kind][0]] for kind in tables]
+        raise ConfigError(
+            f"{asker}: the folder holds several formats, such as {quoted(examples)}. Choose with a glob, or "
+            f"call {' or '.join(f'read_{kind}' for kind in tables)}."
+        )
+    return tables[0] if tables else max(kinds, key=lambda kind: len(kinds[kind]))
+
+
+def _head(file: File) -> bytes:
+    from stoker.sources.contents import Contents, codec_of
+
+    head = file.read(0, 4096)
+    codec = codec_of(head)
+    return Contents(file, codec).head(4096) if codec else head
+
+
+def _format_of_bytes(head: bytes) -> str | None:
+    from stoker.sources.packed.tfrecord import starts_a_record
+
+    found: Iterable[str] = (one.name for one in FORMATS if re.match(one.start, head, re.DOTALL))
+    return "tfrecord" if starts_a_record(head) else next(iter(found), None)
+
+
+def _looks_like_a_table(head: bytes) -> bool:
+    """Whether the first lines agree on a number of delimiters, as prose does not."""
+    lines = [re.sub(rb'"[^"]*"', b"", line) for line in head.splitlines()[:5] if line.strip()]
+    lines = lines[: -1 if len(lines) > 2 else None]
+    counts = np.array([[line.count(mark) for mark in b",\t;|"] for line in lines])
+    return len(lines) > 1 and bool(((counts == counts[0]) & (counts > 0)).all(axis=0).any())

@@ -1,0 +1,1 @@
+"""Bytes from object stores and HTTP servers. Imported on first use, so local data never loads obstore."""

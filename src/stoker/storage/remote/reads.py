@@ -1,0 +1,154 @@
+"""Ranges and whole files, from the disk cache where it has them."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.core.errors import ConfigError, DataError, printable, warn
+from stoker.core.keys import Ints
+from stoker.storage.addresses import display, key_of, split_url
+from stoker.storage.failures import LARGEST_ROW, Changed, too_large
+from stoker.storage.options import StorageOptions
+from stoker.storage.packing import Bytes, allocate, binary_array, offsets_of
+from stoker.storage.remote.cache import CachedFile, DiskCache, cache_for
+from stoker.storage.remote.client import Passing, RangesIgnored, Reply
+from stoker.storage.remote.host import host_of
+from stoker.storage.remote.in_flight import in_flight
+from stoker.storage.remote.spans import Gathering, Span, requests_for, without
+
+#: A file's size and version.
+Stamp = tuple[int, str]
+
+_downloads: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def read_ranges(
+    address: str, stamp: Stamp, options: StorageOptions, starts: Ints, lengths: Ints, out: Bytes
+) -> None:
+    gathering = Gathering(starts, lengths, out)
+    host = host_of(address, options)
+
+    def lacking(cached: CachedFile | None) -> list[Span]:
+        return list(without(gathering.spans, cached.read(gathering.spans, gathering.put) if cached else ()))
+
+    def consume(span: Span, cached: CachedFile | None, reply: Reply) -> None:
+        _check(reply, stamp)
+        at, end = span
+        for chunk in reply.chunks:
+            piece = np.frombuffer(chunk, np.uint8)
+            if at + len(piece) > end:
+                raise Changed
+            gathering.put(at, piece)
+            if cached:
+                cached.write(at, piece)
+            at += len(piece)
+        if at < end:
+            raise Passing("the reply was cut short")
+
+    if not host.ignores_ranges:
+        cached = _cached(cache_for(options), address, stamp)
+        try:
+            in_flight.map(
+                lambda span: host.fetch(address, span, partial(consume, span, cached)),
+                requests_for(lacking(cached)),
+            )
+        except RangesIgnored:
+            host.ignores_ranges = True
+            warn(
+                f"{printable(display(split_url(address)[0]))} ignores Range, so its files are fetched whole and "
+                "kept in the disk cache. A server that supports Range is faster."
+            )
+    if host.ignores_ranges:
+        cached = _cached(cache_for(options, always=True), address, stamp)
+        # Without the cache, and the lock, every read would fetch the whole file.
+        if lacking(cached):
+            with _downloads.setdefault(address, threading.Lock()):
+                if lacking(cached):
+                    host.fetch(address, None, partial(consume, (0, stamp[0]), cached))
+    gathering.finish()
+
+
+def read_files(
+    addresses: Sequence[str], stamps: Sequence[Stamp | None], options: StorageOptions
+) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
+    """A request for each file, all at once. A stamp is what a listing said of the file, if there was one."""
+    cache = cache_for(options)
+    bodies: list[list[Bytes]] = [[] for _ in addresses]
+    faults: dict[int, Exception] = {}
+    fetched: dict[int, str] = {}
+    unconfirmed: dict[int, Stamp] = {}
+    pending = []
+    for at, address in enumerate(addresses):
+        entry = cache.read_whole(key_of(address), stamps[at]) if cache else None
+        if entry:
+            bodies[at] = [entry.data]
+            if entry.current:
+                continue
+            unconfirmed[at] = (len(entry.data), entry.version)
+        pending.append(at)
+
+    def fetch(at: int) -> None:
+        address = addresses[at]
+        try:
+            host = host_of(address, options)
+            if cache and at in unconfirmed and host.stat(address) == unconfirmed[at]:
+                cache.confirm_whole(key_of(address))
+            else:
+                fetched[at], bodies[at] = host.fetch(address, None, partial(_whole, stamps[at]))
+        except (OSError, DataError) as error:
+            # Its traceback would keep every body of this call alive.
+            faults[at], bodies[at] = error.with_traceback(None), []
+        except ConfigError as error:
+            if len({split_url(one)[0] for one in addresses}) == 1:
+                raise
+            faults[at], bodies[at] = DataError(str(error)), []
+
+    in_flight.map(fetch, pending)
+    offsets = offsets_of(np.array([sum(map(len, body)) for body in bodies], np.int64))
+    data = allocate(int(offsets[-1]))
+    if len(data):
+        np.concatenate([piece for body in bodies for piece in body], out=data)
+    bodies.clear()
+    if cache and fetched:
+        cache.write_wholes(
+            [
+                (key_of(addresses[at]), version, data[offsets[at] : offsets[at + 1]])
+                for at, version in fetched.items()
+            ]
+        )
+    return binary_array(data, offsets), faults
+
+
+def _whole(stamp: Stamp | None, reply: Reply) -> tuple[str, list[Bytes]]:
+    if stamp:
+        _check(reply, stamp)
+    if (reply.size or 0) > LARGEST_ROW:
+        raise too_large()
+    pieces, size = [], 0
+    for chunk in reply.chunks:
+        pieces.append(np.frombuffer(chunk, np.uint8))
+        size += len(pieces[-1])
+        if size > LARGEST_ROW:
+            raise too_large()
+    if reply.size not in (None, size):
+        raise Passing("the reply was cut short")
+    return reply.version, pieces
+
+
+def _check(reply: Reply, stamp: Stamp) -> None:
+    size, version = stamp
+    # An ETag says nothing against a date, which is all that some replies of the same server carry.
+    comparable = version and reply.version and version.startswith("@") == reply.version.startswith("@")
+    if reply.size not in (None, size) or (comparable and reply.version != version):
+        raise Changed
+
+
+def _cached(cache: DiskCache | None, address: str, stamp: Stamp) -> CachedFile | None:
+    return cache.file(key_of(address), stamp) if cache else None

@@ -1,0 +1,139 @@
+"""`Dataset.load_files`: a column of bytes, from files that the rows name."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import string
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from stoker.core.columns import ARROW, Column, Columns, get_column, require_column, with_column
+from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
+from stoker.core.transform import Context, Names, Transform, Wanted
+from stoker.storage import StorageOptions, display, is_remote, read_whole_files
+from stoker.storage.addresses import address_of, is_http
+
+#: A column's name, a conversion such as "r", and a format such as "06d".
+_Field = tuple[str, str | None, str]
+
+
+class LoadFiles(Transform):
+    stage = "storage"
+
+    def __init__(
+        self,
+        name: str,
+        template: str | os.PathLike[str],
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not isinstance(template, str | os.PathLike):
+            raise ConfigError(
+                'load_files takes a name and a template: load_files("image", "train/{id}.jpg").'
+            )
+        template = os.fspath(template)
+        self.name = f'load_files("{printable(name)}", "{printable(display(template))}")'
+        self.writes = (name,)
+        self._output = name
+        self._literals, self._fields = _parsed(self.name, template)
+        self._folder = os.getcwd()
+        self._options = StorageOptions(storage_options, cache_dir, cache_size, dataset=display(template))
+
+    def names_after(self, before: Names) -> Names:
+        for column, _, _ in self._fields:
+            require_column(before, column, self.name)
+        return before if before is None or self._output in before else (*before, self._output)
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        if wanted is None:
+            return None
+        return (wanted - {self._output}) | {column for column, _, _ in self._fields}
+
+    def __call__(self, columns: Columns, context: Context) -> Columns:
+        values = [_values(get_column(columns, column, self.name)) for column, _, _ in self._fields]
+        addresses = []
+        for index, row in enumerate(zip(*values, strict=True)):
+            try:
+                addresses.append(self._address(row))
+            except DataError as error:
+                context.fail(index, error)
+                # No file has the empty name, so the row keeps its place and costs nothing.
+                addresses.append("")
+        data, faults = read_whole_files(addresses, self._options)
+        for index, fault in faults.items():
+            if index not in context.lost:
+                context.fail(index, _named(fault, addresses[index]))
+        return context.survivors(with_column(columns, self._output, data))
+
+    def _address(self, row: tuple[Any, ...]) -> str:
+        text = self._literals[0]
+        for value, field, literal in zip(row, self._fields, self._literals[1:], strict=True):
+            part = _formatted(value, field)
+            # A name on a web server may hold "#", "?" or "%". A value that is a whole URL is escaped already.
+            text += (quote(part) if is_http(self._literals[0]) else part) + literal
+        if text.startswith(("~", "file://")):
+            return address_of(text)
+        return text if is_remote(text) else os.path.join(self._folder, text)
+
+
+def _parsed(asker: str, template: str) -> tuple[list[str], list[_Field]]:
+    """The text around the fields, and the fields."""
+    literals, fields = [""], list[_Field]()
+    try:
+        for literal, column, spec, conversion in string.Formatter().parse(template):
+            literals[-1] += literal
+            if column is not None:
+                if not column or conversion not in (None, "r", "s", "a") or "{" in (spec or ""):
+                    raise ValueError("a field is a column's name and, at most, a format")
+                if re.search(r"\d{4}", spec or ""):
+                    raise ValueError("a field is at most 999 characters wide")
+                fields.append((column, conversion, spec or ""))
+                literals.append("")
+        if not fields:
+            raise ValueError("it names no column")
+    except ValueError as error:
+        raise ConfigError(
+            f'{asker}: the template cannot be used: {error}. Write it like "train/{{id:06d}}.jpg".'
+        ) from None
+    return literals, fields
+
+
+def _values(column: Column) -> list[Any]:
+    if isinstance(column, np.ndarray):
+        return column.tolist()
+    return column.to_pylist() if isinstance(column, ARROW) else list(column)
+
+
+def _formatted(value: Any, field: _Field) -> str:
+    column, conversion, spec = field
+    if value is None or (isinstance(value, float) and value != value):
+        raise DataError(
+            f"column {quoted([column])} is null, so it names no file. Drop such rows with .filter()."
+        )
+    if isinstance(value, bytes):
+        value = os.fsdecode(value)
+    # pandas turns a column of ids into floats as soon as one is missing.
+    if isinstance(value, float) and value.is_integer() and spec.endswith("d"):
+        value = int(value)
+    try:
+        return format(string.Formatter().convert_field(value, conversion), spec)
+    except (ValueError, TypeError) as error:
+        raise DataError(
+            f'column {quoted([column])} holds {type(value).__name__}, which the format "{printable(spec)}" does '
+            'not take. Text is padded with a format such as "0>6".'
+        ) from error
+
+
+def _named(fault: Exception, address: str) -> DataError:
+    cause = describe(fault)
+    if isinstance(fault, OSError) and fault.errno == errno.ENOENT:
+        cause = 'there is no such file. Check the template, or pass on_error="skip".'
+    error = DataError(f"{printable(display(address))}: {cause}")
+    error.__cause__ = fault
+    return error
