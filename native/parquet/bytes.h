@@ -13,8 +13,10 @@ struct Unreadable : std::invalid_argument {
   Unreadable() : std::invalid_argument("its metadata is not valid Thrift") {}
 };
 
-inline void require(bool condition) {
-  if (__builtin_expect(!condition, 0)) throw Unreadable();
+[[noreturn, gnu::cold, gnu::noinline]] inline void give_up() { throw Unreadable(); }
+
+[[gnu::always_inline]] inline void require(bool condition) {
+  if (!condition) give_up();
 }
 
 template <typename T>

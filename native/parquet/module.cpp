@@ -13,16 +13,17 @@ using namespace stoker::parquet;
 
 namespace {
 
-// Field 4 of FileMetaData is the list of row groups, and field 3 of a RowGroup its number of rows.
+// Fields 2 to 4 of FileMetaData are the schema, the rows and the row groups. Field 3 of a RowGroup is its rows.
 py::tuple find_row_groups(std::string_view footer) {
   const auto* const first = reinterpret_cast<const uint8_t*>(footer.data());
   Bytes in{first, first + footer.size()};
-  size_t start = 0;
+  size_t schema_end = 0, start = 0;
   std::vector<size_t> bounds;
   std::vector<int64_t> rows;
   {
     py::gil_scoped_release unlocked;
     thrift::fields(in, [&](int id, int type) {
+      if (id == 3) schema_end = in.at - first;
       if (id != 4) return false;
       require(type == thrift::kList && bounds.empty());
       start = in.at - first;
@@ -41,7 +42,7 @@ py::tuple find_row_groups(std::string_view footer) {
     });
     require(!bounds.empty());
   }
-  return py::make_tuple(start, bounds, rows);
+  return py::make_tuple(schema_end, start, bounds, rows);
 }
 
 using Request = std::tuple<py::buffer, bool, unsigned, unsigned, bool, py::buffer, py::buffer>;
@@ -66,7 +67,8 @@ std::vector<int64_t> decode_chunks(size_t rows, const std::vector<Request>& requ
                       is_list ? reinterpret_cast<int64_t*>(extra) : nullptr, is_list ? nullptr : extra});
   }
   py::gil_scoped_release unlocked;
-  Scratch scratch;
+  // Kept between calls, since fresh pages cost more than decoding into them; unless a page was huge.
+  thread_local Scratch scratch;
   std::vector<int64_t> nulls;
   for (const Chunk& chunk : chunks) {
     try {
@@ -75,6 +77,7 @@ std::vector<int64_t> decode_chunks(size_t rows, const std::vector<Request>& requ
       nulls.push_back(-1);
     }
   }
+  if (scratch.page.size() + scratch.dictionary.size() > 4 << 20) scratch = {};
   return nulls;
 }
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-def find_row_groups(footer: bytes) -> tuple[int, list[int], list[int]]:
-    """Where the footer's list of row groups starts, the bounds of its entries, and each one's rows."""
+def find_row_groups(footer: bytes) -> tuple[int, int, list[int], list[int]]:
+    """Where the schema ends and the list of row groups starts; the bounds of its entries, and their rows."""
 
 def decode_chunks(rows: int, chunks: Sequence[tuple[Any, bool, int, int, bool, Any, Any]]) -> list[int]:
     """Returns each chunk's number of nulls, or -1 if it is declined or damaged.

@@ -109,7 +109,8 @@ class ArrowSource(FileTableSource):
                 headers.append(parse_schema(index, headers[-1] if headers else None))
         counts = [Layout.row_count(index) for index in indexes]
         kept = [number for number, count in enumerate(counts) if count] or [0]
-        files, indexes, headers = ([some[number] for number in kept] for some in (files, indexes, headers))
+        files, indexes = [files[number] for number in kept], [indexes[number] for number in kept]
+        headers = [headers[number] for number in kept]
         super().__init__(name, files, [counts[number] for number in kept])
 
         schemas = [(file.location, header.schema) for file, header in zip(files, headers, strict=True)]
@@ -220,7 +221,8 @@ class ArrowSource(FileTableSource):
         fetcher = Fetcher(self._families[self._family_of[batch]].layout, streamed=True)
         count = int(self._batch_starts[batch + 1] - self._batch_starts[batch])
         for start in range(0, count, step):
-            yield self._gather(*np.array([[batch], [start], [min(step, count - start)]]), columns, fetcher)
+            batches, starts, counts = np.array([[batch], [start], [min(step, count - start)]])
+            yield self._gather(batches, starts, counts, columns, fetcher)
 
     def _gather(
         self,

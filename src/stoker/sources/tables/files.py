@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,8 @@ from stoker.core.keys import Ints, digest
 from stoker.core.source import Source
 from stoker.sources.tables.arrays import evenly_spaced, groups_of
 from stoker.sources.tables.cursors import Cursors
-from stoker.storage import File, Listing, parallel_map
+from stoker.storage import File, Listing, local, parallel_map, release
+from stoker.storage.failures import at_location
 from stoker.storage.packing import offsets_of
 
 #: From this size on, a row is worth a read of its own.
@@ -57,6 +59,7 @@ class FileTableSource(TableSource):
 
     def release(self) -> None:
         self._cursors.clear()
+        release(self._files[0].options)
 
 
 def locate(starts: Ints, rows: Ints) -> Ints:
@@ -122,11 +125,22 @@ def decoding(place: str, what: str) -> Iterator[None]:
 
 
 def read_scattered(files: Sequence[File], which: Ints, starts: Ints, lengths: Ints) -> NDArray[np.uint8]:
-    """Ranges of several files, end to end in the order given."""
+    """Ranges of several files, end to end in the order given. They must lie within their files."""
     if (which == which[0]).all():
         return files[which[0]].read_ranges(starts, lengths)
     offsets = offsets_of(lengths)
     out = read_buffers.empty((int(offsets[-1]),), np.uint8)
+
+    if not any(files[index].remote for index in set(which.tolist())):
+        # Straight into place: a buffer and a copy for each file would cost more than the reading.
+        firsts = np.flatnonzero(np.diff(which, prepend=-1)).tolist()
+        for first, stop in pairwise([*firsts, len(which)]):
+            file, part = files[which[first]], out[offsets[first] : offsets[stop]]
+            with at_location(file.address):
+                local.read_ranges(
+                    file.address, file.size, file.version, starts[first:stop], lengths[first:stop], part
+                )
+        return out
 
     def fill(group: tuple[int, Ints]) -> None:
         index, at = group
@@ -135,5 +149,5 @@ def read_scattered(files: Sequence[File], which: Ints, starts: Ints, lengths: In
             out[offset : offset + length] = data[used : used + length]
             used += length
 
-    parallel_map(fill, groups_of(which), 32 if files[which[0]].remote else 1)
+    parallel_map(fill, groups_of(which))
     return out

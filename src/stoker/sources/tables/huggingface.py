@@ -13,17 +13,18 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.core.columns import Columns
-from stoker.core.errors import ConfigError, DataError, StokerError, describe, printable, quoted
+from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
 from stoker.core.source import Stored
 from stoker.sources.tables.arrays import flags_of, ungroup, value_bytes, whole
 from stoker.sources.tables.files import decoding
-from stoker.storage import File, Listing, StorageOptions, display, is_remote, open_file, parallel_map
-from stoker.storage.addresses import split_url
-from stoker.storage.packing import binary_array, offsets_of, take
+from stoker.storage import File, Listing, StorageOptions, display, is_remote, read_whole_files
+from stoker.storage.addresses import beside, split_url
+from stoker.storage.packing import take
 
 STATE, SPLITS = "state.json", "dataset_dict.json"
 #: What an image that is only named counts as. Its real size is not part of the stored data.
 _NAMED_IMAGE_BYTES = 128 << 10
+_ANONYMOUS = StorageOptions()
 
 
 def saved_files(listing: Listing, split: str | None, asker: str) -> Listing | None:
@@ -178,37 +179,42 @@ def _image_bytes(
     if not data.null_count or not len(named := _only_named(images)):
         return data
 
-    def load(entry: tuple[int, str]) -> bytes:
-        row, path = entry
-        try:
-            return _open_image(path, file_of(row)).read()
-        except (OSError, StokerError) as error:
-            cause = error.strerror if isinstance(error, OSError) and error.strerror else describe(error)
-            faults[row] = DataError(
-                f"column {quoted([name])} names {quoted([display(path)])} instead of holding the image, and "
-                f"that cannot be read ({printable(cause)}). Restore it, or save the dataset with its images."
-            )
-            faults[row].__cause__ = error
-            return b""
-
-    paths = take(_member(images, "path"), named).to_pylist()
-    origin = file_of(int(named[0]))
-    remote = (origin and origin.remote) or is_remote(paths[0])
-    loaded = parallel_map(load, zip(named.tolist(), paths, strict=True), 32 if remote else 1)
-    array = binary_array(b"".join(loaded), offsets_of(np.fromiter(map(len, loaded), np.int64)))
+    # Rows and their addresses, by whether they are in the table's own store. Under None are the refused ones.
+    wanted: dict[bool | None, dict[int, str]] = {}
+    paths = dict(zip(named.tolist(), take(_member(images, "path"), named).to_pylist(), strict=True))
+    for row, path in paths.items():
+        own, address = _image_address(path, file_of(row))
+        wanted.setdefault(own, {})[row] = address
     others = np.delete(np.arange(len(data)), named)
-    return ungroup([array, take(data, others)], [named, others]) if len(others) else array
+    pieces, positions = [take(data, others)], [others]
+    for own, addresses in wanted.items():
+        rows, table = list(addresses), file_of(next(iter(addresses)))
+        errors: Mapping[int, Exception]
+        if own is None:
+            loaded = pa.nulls(len(rows), data.type)
+            errors = dict.fromkeys(range(len(rows)), DataError("a remote table may not name local files"))
+        else:
+            loaded, errors = read_whole_files(
+                list(addresses.values()), table.options if own and table else _ANONYMOUS
+            )
+        pieces.append(loaded)
+        positions.append(np.array(rows))
+        for index, error in errors.items():
+            cause = error.strerror if isinstance(error, OSError) and error.strerror else describe(error)
+            fault = faults[rows[index]] = DataError(
+                f"column {quoted([name])} names {quoted([display(paths[rows[index]])])} instead of holding "
+                f"the image, and that cannot be read ({printable(cause)}). Restore it, or embed the images."
+            )
+            fault.__cause__ = error
+    return ungroup(pieces, positions)
 
 
-def _open_image(path: str, table: File | None) -> File:
-    remote = table is not None and table.remote
+def _image_address(path: str, table: File | None) -> tuple[bool | None, str]:
+    """Whether the image is in the table's own store, which alone gets its credentials, and its address."""
     if is_remote(path):
-        # The table's credentials are for its own store only.
-        own = table is not None and remote and split_url(path)[0] == split_url(table.key)[0]
-        return open_file(path, table.options if table and own else StorageOptions())
-    if table and remote:
-        if os.path.isabs(path) or "://" in path:
-            raise DataError("a remote table may not name files of this machine")
-        return table.sibling(path)
-    beside = os.path.join(os.path.dirname(table.address), path) if table else path
-    return open_file(beside if os.path.exists(beside) else path, StorageOptions())
+        return table is not None and table.remote and split_url(path)[0] == split_url(table.key)[0], path
+    if table and table.remote:
+        return (None, path) if os.path.isabs(path) or "://" in path else (True, beside(table.address, path))
+    path = path.removeprefix("file://")
+    near = os.path.join(os.path.dirname(table.address), path) if table else path
+    return False, os.path.abspath(near if os.path.exists(near) else path)

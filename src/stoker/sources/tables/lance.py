@@ -186,14 +186,9 @@ class LanceSource(TableSource):
             raise ValueError(f"{table.num_rows:,} rows came instead of {count:,}")
         stored = self._features.stored
         return {
-            name: join(
-                [
-                    chunk.view(pa.int64())
-                    if name in (ROW_ID, _ROW_ADDRESS)
-                    else conform(chunk, stored.field(name).type)
-                    for chunk in table.column(name).chunks
-                ]
-            )
+            name: view_of(whole(table[name]), np.int64)
+            if name in (ROW_ID, _ROW_ADDRESS)
+            else join([conform(chunk, stored.field(name).type) for chunk in table[name].chunks])
             for name in names
         }
 
@@ -220,7 +215,7 @@ class LanceSource(TableSource):
             found = {name: pick(column, rows) for name, column in found.items()}
             places = rows + start
             if _ROW_ADDRESS in found:
-                places = view_of(whole(found[_ROW_ADDRESS]), np.int64) & 0xFFFFFFFF
+                places = found[_ROW_ADDRESS] & 0xFFFFFFFF
             for name in columns:
                 if name not in found:
                     found[name] = (

@@ -65,8 +65,8 @@ class _Chunks:
     def _take(self, chunk: pa.Array, rows: Ints) -> pa.Array:
         try:
             return conform(take(chunk, rows), self.kind)
-        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
-            # `take` knows neither views nor run ends, and stops at 2 GiB of text.
+        except pa.ArrowInvalid:
+            # With rows that repeat, the result may pass the 2 GiB that the chunk's own type can hold.
             starts, counts = runs_of(rows)
             runs = zip(starts.tolist(), counts.tolist(), strict=True)
             return pa.concat_arrays([conform(chunk.slice(*run), self.kind) for run in runs])
@@ -235,6 +235,9 @@ def _prepared(columns: Columns, room: list[int]) -> Columns:
             column = _prepared(column, room)
         elif isinstance(column, ARROW):
             kind, chunks = plain_type(column.type), chunks_of(column)
+            if not _can_take(column.type):
+                chunks = [conform(chunk, kind) for chunk in chunks]
+                column = pa.chunked_array(chunks, kind)
             size = column.get_total_buffer_size()
             if len(chunks) > 1 and column.type == kind and size <= min(room[0], 64 * len(column)):
                 room[0] -= size
@@ -242,6 +245,14 @@ def _prepared(columns: Columns, room: list[int]) -> Columns:
             column = _Chunks(pa.chunked_array(chunks, column.type), kind)
         prepared[name] = column
     return prepared
+
+
+def _can_take(kind: pa.DataType) -> bool:
+    """pyarrow cannot take rows of views or of run ends, so those are converted once."""
+    kind = getattr(kind, "storage_type", kind)
+    if kind.has_variadic_buffers or pa.types.is_run_end_encoded(kind):
+        return False
+    return all(_can_take(kind.field(index).type) for index in range(kind.num_fields))
 
 
 def _common_length(columns: Columns, asker: str) -> int:

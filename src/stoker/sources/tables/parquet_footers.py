@@ -122,7 +122,7 @@ def _parse(footer: bytes) -> Any:
 
 
 def read_footers(files: Sequence[File]) -> list[Footer]:
-    shared: dict[tuple[bytes, str], FileColumns] = {}
+    shared: dict[object, FileColumns] = {}
 
     def read(file: File) -> Footer:
         with decoding(file.location, FORMAT):
@@ -150,27 +150,35 @@ def build_index(file: File) -> Index:
     return {"footer": tail[-size - 8 : -8], "digest": digest(mark, tail)}
 
 
-def _footer(index: Index, shared: dict[tuple[bytes, str], FileColumns]) -> Footer:
+def _footer(index: Index, shared: dict[object, FileColumns]) -> Footer:
     data = index["footer"]
     if native.kernel is None:
         reader, pieces = _parse(data), [data]
         rows = [reader.metadata.row_group(number).num_rows for number in range(reader.num_row_groups)]
+        columns = _shared_columns(reader, shared)
     else:
-        start, bounds, rows = native.kernel.find_row_groups(data)
-        pieces = [
-            data[:start],
-            data[bounds[-1] :],
-            *(data[a:b] for a, b in pairwise(bounds)),
-        ]
-        reader = _parse(pieces[0] + b"\x0c" + pieces[1])
+        schema_end, start, bounds, rows = native.kernel.find_row_groups(data)
+        pieces = [data[:start], data[bounds[-1] :], *(data[a:b] for a, b in pairwise(bounds))]
+        key = digest(data[: schema_end or start], pieces[1])
+        if key not in shared:
+            # This byte is an empty list of structs.
+            shared[key] = _shared_columns(_parse(pieces[0] + b"\x0c" + pieces[1]), shared)
+        columns = shared[key]
     if min(rows, default=0) < 0 or sum(rows) >> 62:
         raise ValueError("a row group has an impossible number of rows")
-    schema, stored = reader.schema_arrow, reader.metadata.schema
-    # Its first line holds an address.
+    return Footer(columns, np.array(rows, np.int64), index["digest"], [_pack(piece) for piece in pieces])
+
+
+def _shared_columns(reader: Any, shared: dict[object, FileColumns]) -> FileColumns:
+    from pyarrow.parquet import ParquetSchema
+
+    # `metadata.schema` would tie the two in a cycle, and parsed footers would pile up until a collection.
+    schema, stored = reader.schema_arrow, ParquetSchema(reader.metadata)
+    # Other metadata, such as that of pandas, differs from file to file.
+    schema = schema.with_metadata({b"huggingface": (schema.metadata or {}).get(b"huggingface", b"")})
+    # The first line of `stored` holds its address.
     key = schema.serialize().to_pybytes(), str(stored).partition("\n")[2]
-    if key not in shared:
-        shared.setdefault(key, _columns(schema, stored, reader.column_paths))
-    return Footer(shared[key], np.array(rows, np.int64), index["digest"], [_pack(piece) for piece in pieces])
+    return shared.get(key) or shared.setdefault(key, _columns(schema, stored, reader.column_paths))
 
 
 def _columns(schema: pa.Schema, stored: Any, paths: Sequence[Sequence[str]]) -> FileColumns:
