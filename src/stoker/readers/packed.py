@@ -24,13 +24,13 @@ def read_tar(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
 ) -> Dataset:
-    """Reads WebDataset shards, plain or compressed: `__key__`, and a column for each extension.
+    """Reads WebDataset shards, plain or compressed: `__key__` and a column for each extension.
 
-    `cls` is int64, `txt` is text, `npy` an array, `json` a Python object, and the rest are bytes. Shards that
-    `stoker.pack` wrote have the columns and classes of the dataset that was packed, and open without a scan.
+    `cls` is int64, `txt` is text, `npy` an array, `json` a Python object, and the rest are bytes.
+    Shards that `stoker.pack` wrote have the packed dataset's columns and classes, and open without a scan.
 
     Args:
-        columns: The columns to read, or new names for them: `{"image": "jpg;png"}` takes the first that exists.
+        columns: The columns to read, or new names for them: `{"image": "jpg;png"}` takes the first found.
     """
     from stoker.sources.packed.tar import TarSource
 

@@ -74,11 +74,14 @@ class Contents:
     def chunks(self) -> Generator[bytes, None, None]:
         """Everything, in order. Reading to the end leaves the seekable copy; close it if you stop sooner."""
         folder = None if self.verbatim else _writable_folder()
-        if folder is None:
-            yield from self._decoded()
-            return
-        with _Draft(self._copy_in(folder), self._head_of_copy()) as draft:
-            yield from draft.record(self._decoded())
+        if folder:
+            path, head = self._copy_in(folder), self._head_of_copy()
+            with _Draft(path, head) as draft:
+                # Ranks open a file together. Only the first has to write the copy.
+                if not _read_copy(path, head, [0]):
+                    yield from draft.record(self._decoded())
+                    return
+        yield from self._decoded()
 
     def read_ranges(self, starts: Ints, lengths: Ints) -> NDArray[np.uint8]:
         """The ranges end to end, as `File.read_ranges` gives them."""

@@ -15,7 +15,7 @@ from stoker.core.errors import ConfigError, missing_column, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Source
 from stoker.sources.contents import Contents
-from stoker.storage import File, Paths, StorageOptions, list_files, parallel_map
+from stoker.storage import File, Paths, StorageOptions, list_files, parallel_map, release
 
 
 class Part(Protocol):
@@ -56,6 +56,10 @@ class IndexedSource(Source, Generic[P]):
 
     def cache_key(self) -> str:
         return digest(self.fingerprint, [part.contents.file.cache_key for part in self.parts])
+
+    def release(self) -> None:
+        if self.parts:
+            release(self.parts[0].contents.file.options)
 
     def part_of(self, block: int) -> tuple[P, int, int]:
         """A block's file, and the block's number and first row within that file."""

@@ -49,7 +49,7 @@ class RecordSource(IndexedSource[Shard]):
 
 
 class Cursor:
-    """Reads forwards through a shard, in small jumps on a disk and in long strides where reads are requests."""
+    """Reads forwards through a shard, in small jumps on a disk and in long strides over a network."""
 
     def __init__(self, contents: Contents, chunks: Iterator[bytes]) -> None:
         self._contents, self._chunks = contents, chunks

@@ -84,7 +84,9 @@ def _trimmed(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(cells, pack(NULLS).cast(pa.string())), pa.nulls(1, pa.string())[0], cells)
 
 
-def _cast(cells: pa.Array, to: pa.DataType) -> pa.Array:
+def cast(cells: pa.Array, to: pa.DataType) -> pa.Array:
+    if pa.types.is_null(to):
+        return pa.nulls(len(cells))
     if not pa.types.is_time(to):
         return cells.cast(to)
     stamps = pc.binary_join_element_wise("1970-01-01 ", cells, "")
@@ -94,8 +96,8 @@ def _cast(cells: pa.Array, to: pa.DataType) -> pa.Array:
 def _try_cast(cells: pa.Array, to: pa.DataType) -> pa.Array | None:
     try:
         # A cast that fails builds a message for every cell, so a few go first.
-        _cast(cells[:8], to)
-        return _cast(cells, to)
+        cast(cells[:8], to)
+        return cast(cells, to)
     except pa.ArrowInvalid:
         return None
 
@@ -154,7 +156,8 @@ def forms(cells: pa.Array) -> dict[str, str]:
         found = _matched_forms(cells.unique())
     if "text" in found and len(_matching(sample, _NUMERAL)[0]) > 0.7 * len(sample):
         strays = _matching(_trimmed(cells).drop_null(), _NUMERAL)[1]
-        return {"stray": strays[0].as_py()} if len(strays) else {"code": ""}
+        is_code = not len(strays) or len(_matching(cells, "0[0-9].*")[0])
+        return {"code": ""} if is_code else {"stray": strays[0].as_py()}
     return found
 
 
@@ -217,12 +220,10 @@ def is_text(to: pa.DataType) -> bool:
     return to in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
-def convert(cells: pa.Array, how: Reading) -> pa.Array:
-    """Converts cells that Arrow's CSV parser would not. Raises ArrowInvalid if one does not fit."""
+def tidied(cells: pa.Array, how: Reading) -> pa.Array:
+    """Cells that Arrow's CSV parser would not convert, spelled as `cast` takes them."""
     if is_text(how.type):
-        return cells.cast(how.type)
-    if pa.types.is_null(how.type):
-        return pa.nulls(len(cells))
+        return cells
     cells = _trimmed(cells)
     if pa.types.is_integer(how.type) or pa.types.is_floating(how.type) or pa.types.is_decimal(how.type):
         group = "," if how.decimal == "." else "."
@@ -234,10 +235,10 @@ def convert(cells: pa.Array, how: Reading) -> pa.Array:
         cells = pc.utf8_ltrim(cells, "+")
         if how.decimal == ",":
             # A point that is left separates no thousands, so it must fail rather than pass as a decimal mark.
-            cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+            cells = pc.replace_substring(pc.replace_substring(cells, ".", " ."), ",", ".")
         if pa.types.is_integer(how.type) and _try_cast(cells, how.type) is None:
             cells = pc.replace_substring_regex(cells, r"\.0*$", "")
-    return _cast(cells, how.type)
+    return cells
 
 
 def position(cells: pa.Array, example: str) -> int:

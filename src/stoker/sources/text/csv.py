@@ -140,7 +140,11 @@ def _index(overrides: Overrides, scan: Scan) -> Index:
         head, mark = scan.head(size)
         whole = len(head) + mark < size
         # Long rows need a longer look, or a title could not be told from a header.
-        if whole or size >= 2 * LONGEST_RECORD or head.count(b"\n") > 20 + (overrides.skip_rows or 0):
+        if (
+            whole
+            or size >= 2 * LONGEST_RECORD
+            or max(map(head.count, b"\r\n")) > 20 + (overrides.skip_rows or 0)
+        ):
             dialect = sniff(head, whole, location, overrides)
             if dialect or whole:
                 break
@@ -299,7 +303,7 @@ class CsvSource(TextSource):
             column, reading = table[name], self._readings[name]
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
             if column.type != reading.type:
-                convert = partial(cells.convert, how=reading)
+                column, convert = cells.tidied(column, reading), partial(cells.cast, to=reading.type)
                 column = convert_or_fault(name, column, reading.type, convert, misfits, "Change types=.")
             result[name] = spread(column, good)
         places = np.flatnonzero(good)
