@@ -55,53 +55,57 @@ struct Reader {
     window <<= bits;
     count -= bits;
   }
-  ALWAYS_INLINE const Entry* look_up(const HuffmanTable& table) const {
-    return table.entries + (window >> (64 - HuffmanTable::kLookup));
+  ALWAYS_INLINE Entry look_up(const HuffmanTable& table) const {
+    return table.entries[window >> (64 - HuffmanTable::kLookup)];
   }
-  ALWAYS_INLINE int last_value(const Entry& entry) const {
-    return signed_value(unsigned(window >> (-entry.bits & 63)), entry.mask);
+  ALWAYS_INLINE int last_value(Entry entry) const {
+    return signed_value(unsigned(window >> (-entry.word & 63)), entry.mask());
   }
 };
 
+// Takes an entry, and looks up the next. That comes before the stores, since all that follows waits for it.
 template <bool kStore>
-ALWAYS_INLINE void take_entry(Reader& in, const Entry& entry, unsigned& k, JCOEF* block) {
-  unsigned bits = entry.bits, next = k + entry.advance;
+ALWAYS_INLINE Entry take_entry(Reader& in, const HuffmanTable& table, Entry entry, size_t& k, JCOEF* block) {
+  int value = in.last_value(entry);
+  size_t first = zigzag.order[k + entry.first_advance()];
+  k += entry.advance();
+  size_t last = zigzag.order[k];
+  in.drop(entry.bits());
+  Entry next = in.look_up(table);
   if (kStore) {
-    int value = in.last_value(entry);
-    block[zigzag.order[k + entry.first_advance]] = entry.first_value;
-    block[zigzag.order[next]] = JCOEF(value);
+    block[first] = entry.first_value();
+    block[last] = JCOEF(value);
   }
-  in.drop(bits);
-  k = next;
+  return next;
 }
 
-// An entry has at most 20 bits, so a refill covers two and the look-up after them.
+// An entry has at most kLookup + 10 bits, so a refill covers two and the look-up after them.
 template <bool kStore>
 ALWAYS_INLINE bool take_ac(Reader& in, const HuffmanTable& table, JCOEF* block) {
-  unsigned k = 0;
+  static_assert(3 * HuffmanTable::kLookup + 20 <= 56);
+  size_t k = 0;
+  Entry entry = in.look_up(table);
   while (true) {
-    const Entry* entry = in.look_up(table);
     in.refill();
-    if (__builtin_expect(k + entry->advance < kLast, 1)) {
-      take_entry<kStore>(in, *entry, k, block);
-      entry = in.look_up(table);
-      if (__builtin_expect(k + entry->advance < kLast, 1)) {
-        take_entry<kStore>(in, *entry, k, block);
+    if (__builtin_expect(k + entry.advance() < kLast, 1)) {
+      entry = take_entry<kStore>(in, table, entry, k, block);
+      if (__builtin_expect(k + entry.advance() < kLast, 1)) {
+        entry = take_entry<kStore>(in, table, entry, k, block);
         continue;
       }
     }
-    if (__builtin_expect(entry->advance == HuffmanTable::kLongCode, 0)) {
+    if (__builtin_expect(entry.advance() == HuffmanTable::kLongCode, 0)) {
       in.refill();
-      Entry found = table.search(in.window);
-      if (!found.bits) return false;
-      take_entry<kStore>(in, found, k, block);
+      entry = table.search(in.window);
+      if (!entry.bits()) return false;
+      entry = take_entry<kStore>(in, table, entry, k, block);
       if (k < kLast) continue;
-    } else if ((k + entry->first_advance >= kLast) & (entry->first_bits != 0)) {
+    } else if (__builtin_expect(k + entry.first_advance() >= kLast && entry.first_bits(), 0)) {
       // The first symbol fills the block, so what looked like a second belongs to the next one.
-      if (kStore) block[kLast] = entry->first_value;
-      in.drop(entry->first_bits);
+      if (kStore) block[kLast] = entry.first_value();
+      in.drop(entry.first_bits());
     } else {
-      take_entry<kStore>(in, *entry, k, block);
+      take_entry<kStore>(in, table, entry, k, block);
     }
     return true;
   }
@@ -112,9 +116,9 @@ ALWAYS_INLINE bool take_ac(Reader& in, const HuffmanTable& table, JCOEF* block) 
 Entry HuffmanTable::entry_of(int symbol, int length) const {
   int size = dc_ ? symbol : symbol & 15, run = dc_ ? 0 : symbol >> 4;
   // No 8-bit image needs more.
-  if (size > (dc_ ? 11 : 10)) return {0, kLongCode, 0, 0, 0, 0};
-  uint8_t advance = uint8_t(dc_ || size || run == 15 ? run + 1 : kEndOfBlock);
-  return {uint8_t(length + size), advance, uint16_t((1 << size) - 1), 0, advance, 0};
+  if (size > (dc_ ? 11 : 10)) return {};
+  int advance = dc_ || size || run == 15 ? run + 1 : kEndOfBlock;
+  return Entry::of(length + size, advance, (1 << size) - 1);
 }
 
 bool HuffmanTable::build(const JHUFF_TBL& source, bool dc) {
@@ -136,7 +140,7 @@ bool HuffmanTable::build(const JHUFF_TBL& source, bool dc) {
       if (length <= kLookup)
         next = std::fill_n(next, 1 << (kLookup - length), entry_of(source.huffval[place], length));
   }
-  std::fill(next, std::end(entries), Entry{0, kLongCode, 0, 0, 0, 0});
+  std::fill(next, std::end(entries), Entry{});
   if (!dc) pair_up();
   return built_ = true;
 }
@@ -145,14 +149,13 @@ void HuffmanTable::pair_up() {
   Entry singles[1 << kLookup];
   std::copy(std::begin(entries), std::end(entries), singles);
   for (unsigned index = 0; index < 1 << kLookup; ++index) {
-    const Entry& first = singles[index];
-    if (first.advance >= kEndOfBlock || first.bits >= kLookup) continue;
-    const Entry& second = singles[index << first.bits & ((1 << kLookup) - 1)];
-    int code_length = second.bits - __builtin_ctz(second.mask + 1);
-    if (second.advance == kLongCode || first.bits + code_length > kLookup) continue;
-    int value = signed_value(index >> (kLookup - first.bits), first.mask);
-    entries[index] = {uint8_t(first.bits + second.bits), uint8_t(first.advance + second.advance), second.mask,
-                      first.bits, first.advance, int16_t(value)};
+    Entry first = singles[index];
+    if (first.advance() >= kEndOfBlock || first.bits() >= kLookup) continue;
+    Entry second = singles[index << first.bits() & ((1 << kLookup) - 1)];
+    int code_length = second.bits() - __builtin_ctz(second.mask() + 1);
+    if (second.advance() == kLongCode || first.bits() + code_length > kLookup) continue;
+    int value = signed_value(index >> (kLookup - first.bits()), first.mask());
+    entries[index] = Entry::of(first, value, second);
   }
 }
 
@@ -236,11 +239,11 @@ ALWAYS_INLINE bool HuffmanDecoder::take(JBLOCKROW* blocks) {
   in.drop(position_ % 8);
   for (int b = 0; b < block_count_; ++b) {
     const Block& block = blocks_[b];
-    Entry entry = *in.look_up(*block.dc);
+    Entry entry = in.look_up(*block.dc);
     in.refill();
-    if (__builtin_expect(!entry.bits, 0) && !(entry = block.dc->search(in.window)).bits) return false;
+    if (__builtin_expect(!entry.bits(), 0) && !(entry = block.dc->search(in.window)).bits()) return false;
     unsigned dc = predictions_[block.component] += in.last_value(entry);
-    in.drop(entry.bits);
+    in.drop(entry.bits());
     if (blocks) blocks[b][0][0] = JCOEF(dc);
     if (!(blocks && !block.only_dc ? take_ac<true>(in, *block.ac, blocks[b][0])
                                    : take_ac<false>(in, *block.ac, nullptr)))

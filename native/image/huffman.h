@@ -19,12 +19,24 @@ class HuffmanTable {
   static constexpr int kEndOfBlock = 64, kLongCode = 255;
 
   // What kLookup bits stand for: a symbol, whose value may reach past them, and perhaps a whole one before it.
-  struct alignas(8) Entry {
-    uint8_t bits;     // of both, with their values
-    uint8_t advance;  // of both, in zigzag order; or kLongCode
-    uint16_t mask;    // of the last value, which ends `bits`
-    uint8_t first_bits, first_advance;
-    int16_t first_value;
+  // It is one word, so that it takes one load and one register.
+  struct Entry {
+    uint64_t word = kLongCode << 8;
+
+    unsigned bits() const { return word & 63; }               // of both, with their values
+    unsigned advance() const { return uint8_t(word >> 8); }   // of both, in zigzag order; or kLongCode
+    unsigned mask() const { return uint32_t(word) >> 16; }    // of the last value, which ends `bits`
+    int16_t first_value() const { return int16_t(word >> 32); }
+    unsigned first_bits() const { return uint8_t(word >> 48); }  // 0 where there is no first symbol
+    unsigned first_advance() const { return unsigned(word >> 56); }
+
+    static Entry of(uint64_t bits, uint64_t advance, uint64_t mask) {
+      return {bits | advance << 8 | mask << 16 | advance << 56};
+    }
+    static Entry of(Entry first, int value, Entry last) {
+      return {uint32_t(last.word + uint16_t(first.word)) | uint64_t(uint16_t(value)) << 32 |
+              uint64_t(first.bits()) << 48 | uint64_t(first.advance()) << 56};
+    }
   };
 
   // Keeps what it has if the table is the same, as it is in all files from most encoders.

@@ -92,14 +92,26 @@ AVX2 void to_rows(const uint8_t* const* columns, int n, uint8_t* out, ptrdiff_t 
   }
 }
 
+AVX2_INLINE __m256 eight_floats(const uint8_t* in, float scale, float shift) {
+  __m256i wide = _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(in)));
+  return _mm256_add_ps(_mm256_mul_ps(_mm256_cvtepi32_ps(wide), _mm256_set1_ps(scale)), _mm256_set1_ps(shift));
+}
+
 AVX2 void to_float(const uint8_t* in, size_t n, float scale, float shift, float* out) {
-  __m256 times = _mm256_set1_ps(scale), plus = _mm256_set1_ps(shift);
-  size_t at = 0;
-  for (; at + 8 <= n; at += 8) {
-    __m256i wide = _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(in + at)));
-    _mm256_storeu_ps(out + at, _mm256_add_ps(_mm256_mul_ps(_mm256_cvtepi32_ps(wide), times), plus));
+  if (n < 8) {
+    for (size_t at = 0; at < n; ++at) out[at] = float(in[at]) * scale + shift;
+    return;
   }
-  if (at < n) plain_loops.to_float(in + at, n - at, scale, shift, out + at);
+  size_t at = 0;
+  if (n >= 2048) {
+    // A batch of large images is not in the cache, and an ordinary store would first fetch what it overwrites.
+    _mm256_storeu_ps(out, eight_floats(in, scale, shift));
+    for (at = -reinterpret_cast<uintptr_t>(out) % 32 / sizeof(float); at + 8 <= n; at += 8)
+      _mm256_stream_ps(out + at, eight_floats(in + at, scale, shift));
+    _mm_sfence();
+  }
+  for (; at + 8 <= n; at += 8) _mm256_storeu_ps(out + at, eight_floats(in + at, scale, shift));
+  if (at < n) _mm256_storeu_ps(out + n - 8, eight_floats(in + n - 8, scale, shift));
 }
 
 const Loops loops{"AVX2", blend_rows, blend_columns, to_columns, to_rows, to_float};

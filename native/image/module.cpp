@@ -189,8 +189,9 @@ std::vector<size_t> run(const Program& program, Images& images, const Keys& keys
   std::vector<std::pair<uint8_t*, Size>> targets;
   for (py::array& out : outs) {
     require(out.ndim() == 4 && out.shape(1) == program.channels && (out.flags() & py::array::c_style) &&
-                out.itemsize() == program.conversion.item_size,
-            "an output is a contiguous NCHW array of the program's type");
+                out.itemsize() == program.conversion.item_size &&
+                reinterpret_cast<uintptr_t>(out.data()) % out.itemsize() == 0,
+            "an output is an aligned, contiguous NCHW array of the program's type");
     auto* data = static_cast<uint8_t*>(out.mutable_data());
     for (py::ssize_t row = 0; row < out.shape(0); ++row)
       targets.push_back({data + row * (out.nbytes() / out.shape(0)), {int(out.shape(2)), int(out.shape(3))}});

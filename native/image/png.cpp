@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <cstdlib>
 #include <cstring>
 #include <string_view>
 
@@ -45,32 +44,45 @@ bool is_harmless(std::string_view name, Bytes body) {
          (name == "pHYs" && body.size == 9);
 }
 
-inline int paeth(int left, int above, int corner) {
-  int to_left = std::abs(above - corner), to_above = std::abs(left - corner);
-  int to_corner = std::abs(left + above - 2 * corner);
-  int other = to_above <= to_corner ? above : corner;
-  return to_left <= std::min(to_above, to_corner) ? left : other;
+// A pixel's samples side by side. The compiler maps these to whatever vector instructions are always there.
+typedef int16_t Samples __attribute__((vector_size(16)));
+typedef uint8_t SampleBytes __attribute__((vector_size(8)));
+
+inline Samples samples_at(const uint8_t* at) {
+  SampleBytes bytes;
+  std::memcpy(&bytes, at, sizeof bytes);
+  return __builtin_convertvector(bytes, Samples);
 }
 
-// Neighbours are kept in registers, since each byte waits for the one a pixel before it.
+inline Samples either(Samples condition, Samples yes, Samples no) { return (condition & yes) | (~condition & no); }
+inline Samples magnitude(Samples x) { return (x ^ (x >> 15)) - (x >> 15); }
+
+inline Samples paeth(Samples left, Samples above, Samples corner) {
+  Samples to_left = magnitude(above - corner), to_above = magnitude(left - corner);
+  Samples to_corner = magnitude(left + above - corner - corner);
+  return either((to_left > to_above) | (to_left > to_corner), either(to_above > to_corner, corner, above), left);
+}
+
+// Reads up to 7 bytes past the rows.
 template <int kSamples, class Predict>
 void add_predictions(uint8_t* row, const uint8_t* above, size_t n, Predict predict) {
-  int left[kSamples] = {}, corner[kSamples] = {};
-  for (size_t at = 0; at < n; at += kSamples)
-    for (int s = 0; s < kSamples; ++s) {
-      int up = above[at + s];
-      left[s] = row[at + s] = uint8_t(row[at + s] + predict(left[s], up, corner[s]));
-      corner[s] = up;
-    }
+  Samples left{}, corner{};
+  for (size_t at = 0; at < n; at += kSamples) {
+    Samples up = samples_at(above + at);
+    left = (samples_at(row + at) + predict(left, up, corner)) & 255;
+    corner = up;
+    SampleBytes bytes = __builtin_convertvector(left, SampleBytes);
+    std::memcpy(row + at, &bytes, kSamples);
+  }
 }
 
 template <int kSamples>
 void unfilter(int filter, uint8_t* row, const uint8_t* above, size_t n) {
-  if (filter == 1) add_predictions<kSamples>(row, above, n, [](int left, int, int) { return left; });
+  if (filter == 1) add_predictions<kSamples>(row, above, n, [](auto left, auto, auto) { return left; });
   if (filter == 2)
     for (size_t at = 0; at < n; ++at) row[at] += above[at];
-  if (filter == 3) add_predictions<kSamples>(row, above, n, [](int left, int up, int) { return (left + up) >> 1; });
-  if (filter == 4) add_predictions<kSamples>(row, above, n, [](int a, int b, int c) { return paeth(a, b, c); });
+  if (filter == 3) add_predictions<kSamples>(row, above, n, [](auto left, auto up, auto) { return (left + up) >> 1; });
+  if (filter == 4) add_predictions<kSamples>(row, above, n, [](auto... around) { return paeth(around...); });
 }
 
 }  // namespace

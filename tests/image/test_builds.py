@@ -55,7 +55,7 @@ def test_the_kernels_tests_pass_under_address_sanitizer(tmp_path):
     ]
     if not Path(runtimes[0]).is_file() or not (kernel.native and kernel.native.JPEG_LIBRARY):
         pytest.skip("AddressSanitizer or libjpeg-turbo's headers are not installed")
-    flags = ["-shared", "-fPIC", "-fsanitize=address", "-g1", "-DSTOKER_JPEG", "-ljpeg"]
+    flags = ["-shared", "-fPIC", "-fsanitize=address", "-pipe", "-DSTOKER_JPEG", "-ljpeg"]
     flags += ["-DSTOKER_PNG", "-lz"] if kernel.native.PNG_LIBRARY else []
     flags += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     build("g++", sorted(SOURCES.glob("*.cpp")), tmp_path / "_image.so", *flags)
@@ -67,7 +67,7 @@ def test_the_kernels_tests_pass_under_address_sanitizer(tmp_path):
     environment = {
         **os.environ,
         "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
         "PYTHONMALLOC": "malloc",
         "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",

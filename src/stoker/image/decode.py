@@ -50,13 +50,13 @@ class Decoder:
         """Upright CHW levels in this mode. Floats stay as they are."""
         stored = self._stored(value)
         if isinstance(stored, np.ndarray):
-            stored = _levels(channels_first(stored, CHANNELS[self.mode]))
+            stored = as_levels(channels_first(stored, CHANNELS[self.mode]))
             if stored.dtype != np.uint8 or len(stored) == CHANNELS[self.mode]:
                 return stored
             stored = to_pil(stored)
         elif stored.mode.startswith("I;16") or (stored.mode == "I" and stored.format in ("PNG", "PPM")):
             # Pillow's own conversion would clip these.
-            stored = Image.fromarray(_levels(np.asarray(stored).astype(np.uint16)))
+            stored = Image.fromarray(as_levels(np.asarray(stored).astype(np.uint16)))
         elif isinstance(stored.info.get("transparency"), bytes):
             stored = stored.convert("RGBA")  # Pillow warns if a palette's alpha is dropped at once
         return from_pil(stored if stored.mode == self.mode else stored.convert(self.mode))
@@ -147,7 +147,8 @@ def _opened(data: bytes) -> Image.Image:
     )
 
 
-def _levels(array: Array) -> Array:
+def as_levels(array: Array) -> Array:
+    """Integers as uint8. Floats stay as they are."""
     if array.dtype == np.uint8 or array.dtype.kind == "f" or array.dtype == BFLOAT16:
         return array
     if array.dtype == np.uint16:

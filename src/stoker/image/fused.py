@@ -50,7 +50,7 @@ class Fused:
             images = kernel.images_of(column, channels)
             size = fixed_size(self.steps)
             sizes = [size] if size else list(map(tuple, program.measure(images, keys).tolist()))
-            if len(set(sizes)) == 1:
+            if len(set(sizes)) == 1 and sizes[0][0]:
                 result = allocate((channels, *sizes[0]), self.dtype)
                 declined = program.run(images, keys, [result])
             else:

@@ -101,4 +101,5 @@ def _fields(step: Geometric, channels: int) -> dict[str, Any]:
     names = ("short_side",) if isinstance(step, Resize) and len(size) == 1 else ("height", "width")
     if "fill" in fields:
         fields["fill"] = _four(fill_for(fields["fill"], channels))
-    return {"kind": type(step).__name__, **dict(zip(names, size, strict=False)), **fields}
+    kind = next(kind for kind in type(step).__mro__ if kind.__module__ == Resize.__module__)
+    return {"kind": kind.__name__, **dict(zip(names, size, strict=False)), **fields}

@@ -29,7 +29,7 @@ from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.image import kernel
 from stoker.image.conversion import Conversion
 from stoker.image.counterparts import flattened, is_random, keeps_levels, moves_pixels
-from stoker.image.decode import CHANNELS, Decoder
+from stoker.image.decode import CHANNELS, Decoder, as_levels
 from stoker.image.fused import Fused, value_at
 from stoker.image.geometry import Move, Size, draws_for, fixed_size, moves_for
 from stoker.image.pixels import Array, channels_first, from_pil, from_tensor, is_tensor, to_pil, to_tensor
@@ -174,7 +174,7 @@ class MapImage(Transform):
         ours, tensor = True, first.to_tensor or value.dtype != np.uint8
         for stage in self.stages[1:]:
             if isinstance(stage, Fused):
-                value = stage.apply(value if ours else self._pixels_from(value, image=True), key)
+                value = stage.apply(value if ours else as_levels(self._pixels_from(value, image=True)), key)
                 masks = [stage.apply_to_mask(mask, key) for mask in masks]
                 ours, tensor = True, tensor or stage.to_tensor or value.dtype != np.uint8
             else:
@@ -248,7 +248,9 @@ def _gathered(result: Array | list[Any], name: str, context: Context) -> Column:
     kept = {row: array for row, array in enumerate(result) if row not in context.lost}
     forms = {(array.shape, array.dtype) for array in kept.values()}
     if len(forms) != 1:
-        return result
+        return [
+            np.require(kept[row], requirements="CW") if row in kept else None for row in range(len(result))
+        ]
     out = context.allocate(name, *forms.pop())
     for row, array in kept.items():
         out[row] = array

@@ -117,7 +117,7 @@ def _resampled(pixels: Array, move: Resample) -> Array:
         if move.interpolation == "bicubic" and image.height - move.height > max(
             2 * (image.width - move.width), 0
         ):
-            # The order shows where the cubic is clipped. This is the kernel's, and Pillow's in newer releases.
+            # The order shows where the cubic is clipped. This is the kernel's order, and Pillow 13's.
             image = image.resize((image.width, move.height), FILTERS["bicubic"])
         return from_pil(image.resize((move.width, move.height), FILTERS[move.interpolation]))
 
