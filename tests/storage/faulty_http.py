@@ -1,8 +1,8 @@
 """An HTTP server on loopback that serves a folder, counts what it sends and fails on demand.
 
-    with FaultyServer(folder, delay=0.02) as server:
-        server.fail("a.jpg", "reset", "503")   # the next two requests for it
-        read(server.url("a.jpg"))
+with FaultyServer(folder, delay=0.02) as server:
+    server.fail("a.jpg", "reset", "503")   # the next two requests for it
+    read(server.url("a.jpg"))
 """
 
 import contextlib

@@ -52,18 +52,14 @@ FORMATS = (
 _BY_NAME = {one.name: one for one in FORMATS}
 _COMPRESSED = r"(?:\.(?:gz|gzip|bz2|xz|zst|zstd))?$"
 _EXTENSION = re.compile(
-    rf"\.(?:{'|'.join(f'(?P<{one.name}>{one.extensions})' for one in FORMATS)}|(?P<notes>txt|json)){_COMPRESSED}"
-)
-_TEXT = re.compile(rf"((^|/)[^./]*|\.(txt|json|data?|tab|psv)){_COMPRESSED}")
-_INDEX = re.compile(r"\.(idx|index|lst|md5|sha\d+|ya?ml|md|py|ipynb|log|lock)$|(^|/)stoker\.json$")
-_SIDECAR = re.compile(
-    r"(^|/)(meta(data)?|labels?|annotations?|index|classes|captions?|manifest|stats)\.[^/]*$"
-)
-_LANCE = re.compile(r"(^|/)_versions/[^/]*\.manifest$")
-#: So many images settle the matter, and a folder of millions is not listed twice.
-_PLENTY = 2000
-#: Fewer images than this beside shards are a dataset card's figures.
-_FIGURES = 16
+    rf"\.(?:{'|'.join(f'(?P<{one.name}>{one.extensions})' for one in
+    FORMATS)}|(?P<notes>txt|json)){_COMPRESSED}" ) _TEXT =
+    re.compile(rf"((^|/)[^./]*|\.(txt|json|data?|tab|psv)){_COMPRESSED}") _INDEX =
+    re.compile(r"\.(idx|index|lst|md5|sha\d+|ya?ml|md|py|ipynb|log|lock)$|(^|/)stoker\.json$") _SIDECAR =
+    re.compile( r"(^|/)(meta(data)?|labels?|annotations?|index|classes|captions?|manifest|stats)\.[^/]*$" )
+    _LANCE = re.compile(r"(^|/)_versions/[^/]*\.manifest$") #: So many images settle the matter, and a folder
+    of millions is not listed twice. _PLENTY = 2000 #: Fewer images than this beside shards are a dataset
+    card's figures. _FIGURES = 16
 
 
 def read(path: Paths, **options: Any) -> Dataset:
@@ -86,7 +82,9 @@ def format_of(path: Paths, **options: Any) -> str:
     """The name of the reader that `read` would call, without its `read_`: "images", "parquet" and so on."""
     if isinstance(path, str | os.PathLike) and display(path).rstrip("/").endswith(".lance"):
         return "lance"
-    storage = StorageOptions(options.get("storage_options"), options.get("cache_dir"), options.get("cache_size"))
+    storage = StorageOptions(
+        options.get("storage_options"), options.get("cache_dir"), options.get("cache_size")
+    )
     images = 0
 
     def keep(name: str) -> bool:

@@ -18,7 +18,25 @@ from stoker.storage import Listing, parallel_map
 from stoker.storage.packing import data_and_offsets, pack, take
 
 IMAGE_SUFFIXES = tuple(
-    f".{suffix}" for suffix in ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm", "jp2"]
+    f".{suffix}"
+    for suffix in [
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "png",
+        "webp",
+        "avif",
+        "bmp",
+        "gif",
+        "tif",
+        "tiff",
+        "ppm",
+        "pgm",
+        "pbm",
+        "pnm",
+        "jp2",
+    ]
 )
 #: Files that describe a dataset and are no part of it.
 is_paperwork = re.compile(

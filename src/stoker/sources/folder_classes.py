@@ -84,14 +84,15 @@ def _refuse_splits(name: str, folders: list[str]) -> None:
     # "train" is also a vehicle, and "test" a word, so a few such names among many others are classes.
     if len(splits) == len(folders) or (len(splits) > 1 and 3 * len(splits) >= len(folders)):
         raise ConfigError(
-            f"{name}: the folders {quoted(splits)} look like splits, not like classes. Read each on its own, and "
+            f"{name}: the folders {quoted(splits)} look like splits, not like classes. Read each on "
+            "its own, and "
             f"pass classes=train.classes to number them alike. Or {_NO_LABELS}; or, if they are classes, "
             "list them in classes=."
         )
 
 
 def _all_classes(name: str, found: list[str], folders: Sequence[str]) -> list[str]:
-    """A folder with nothing to read keeps its number, or a thin validation set would shift every later label."""
+    """An empty folder keeps its number, or a thin validation set would shift every later label."""
     if empty := sorted(set(folders).difference(found)):
         warn(
             f"{name}: the folders {quoted(empty)} give no rows but still count as classes. "
@@ -102,7 +103,8 @@ def _all_classes(name: str, found: list[str], folders: Sequence[str]) -> list[st
 
 def _report_strays(name: str, listing: Listing, strays: NDArray[np.intp], folders: list[str]) -> None:
     what = (
-        f"{name}: {len(strays):,} of {len(listing):,} files, such as {quoted([listing.name(int(strays[0]))])}, "
+        f"{name}: {len(strays):,} of {len(listing):,} files, such as "
+        f"{quoted([listing.name(int(strays[0]))])}, "
         f"lie beside the folders {quoted(folders, 3)} and so have no class"
     )
     if 2 * len(strays) >= len(listing):

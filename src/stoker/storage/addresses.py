@@ -1,4 +1,4 @@
-"""An address is a local path or a URL, credentials included. Only its `display` form may be shown or stored."""
+"""An address is a local path or a URL, credentials included. Only its `display` form may be shown."""
 
 from __future__ import annotations
 

@@ -92,7 +92,8 @@ class File:
     def open(self, preload: Sequence[tuple[int, int]] = ()) -> FileReader:
         """A seekable, unbuffered file object, as pyarrow takes.
 
-        Each read is a request, unless it lies in the (start, length) ranges of `preload`, fetched here at once.
+        Each read is a request, unless it lies in the (start, length) ranges of `preload`, fetched here at
+        once.
         """
         return FileReader(self, preload)
 

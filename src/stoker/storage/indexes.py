@@ -23,7 +23,8 @@ from stoker.storage.home import cache_home, write_atomically
 #: Each value is a NumPy array of numbers, bytes, or anything that JSON holds (tuples come back as lists).
 Index = dict[str, Any]
 
-#: True while an index is built. The disk cache gives such bytes up first: this rank may never read them again.
+#: True while an index is built. The disk cache gives such bytes up first: this rank may never read them
+#: again.
 scanning = ContextVar("scanning", default=False)
 
 _MAGIC = b"stoker index 1\n"

@@ -1,6 +1,7 @@
 """Reads from a disk.
 
-They copy rather than map: mapped pages count as memory, and a mapped file that is cut short kills the process.
+They copy rather than map: mapped pages count as memory, and a mapped file that is cut short kills the
+process.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ from stoker.storage.home import cache_home
 
 @dataclass(frozen=True)
 class StorageOptions:
-    """A reader's `storage_options`, `cache_dir` and `cache_size`. Make one for each dataset that is opened."""
+    """A reader's `storage_options`, `cache_dir` and `cache_size`. Make one for each opened dataset."""
 
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     cache_dir: str | os.PathLike[str] | None = None

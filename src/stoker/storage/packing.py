@@ -1,6 +1,7 @@
 """Many names in one Arrow array. They are bytes, since a name on a disk need not be valid UTF-8.
 
-Arrays are built from buffers here because `pyarrow.array` imports pandas, which takes longer than most listings.
+Arrays are built from buffers here because `pyarrow.array` imports pandas, which takes longer than most
+listings.
 """
 
 from __future__ import annotations

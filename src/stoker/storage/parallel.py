@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int = 32) -> list[R]:
-    """`function` of each item, in order. The first item's error is raised, and no thread outlives the call."""
+    """`function` of each item, in order. The first error is raised, and no thread outlives the call."""
     every = list(items)
     if len(every) < 2 or threads < 2:
         return [function(item) for item in every]

@@ -23,7 +23,7 @@ def read_files(
     largest: int,
     allocate: Callable[[int], Bytes],
 ) -> tuple[Bytes, Ints, dict[int, int]]:
-    """The files `prefix + names[row]` end to end, where each begins, and the outcomes of those that failed."""
+    """The files `prefix + names[row]` end to end, where each begins, and the outcomes of the failures."""
     paths = [prefix + names[name_offsets[row] : name_offsets[row + 1]].tobytes() for row in rows]
     found: dict[int, os.stat_result] = {}
     outcomes: dict[int, int] = {}
@@ -46,7 +46,7 @@ def read_files(
 
 
 def read_ranges(path: bytes, size: int, modified_ns: int, starts: Ints, lengths: Ints, out: Bytes) -> int:
-    """Lays ranges of one file end to end in `out`, provided that it still has this size and modification time."""
+    """Lays ranges of one file end to end in `out`, if it still has this size and modification time."""
     return _fill(path, size, modified_ns, zip(starts.tolist(), lengths.tolist(), strict=True), out)
 
 

@@ -47,7 +47,7 @@ def with_suffix(*suffixes: str) -> Keep:
 
 
 def list_files(path: Paths, options: StorageOptions, keep: Keep | None = None) -> Listing:
-    """The files that `path` stands for. A missing path, or a glob that matches nothing, is a FileNotFoundError.
+    """The files that `path` stands for. A missing path, or a glob without a match, is a FileNotFoundError.
 
     `keep` chooses among the files that a folder or an open-ended glob brings, and may leave none. Files that
     the user named, or chose by their extension as in `*.txt`, are always taken.
@@ -160,9 +160,9 @@ def _find_in_store(address: str, options: StorageOptions, keep: Keep | None, pro
     from stoker.storage.remote.keys import list_keys
 
     parts = [part for part in key.split("/") if part]
-    fixed = next((at for at, part in enumerate(parts) if is_glob(part)), len(parts))
+    cuts = [at for at, part in enumerate(parts) if is_glob(part)] + [len(parts)]
     # As on a disk, a name with brackets is first taken as it is spelled.
-    for at in sorted({fixed, fixed if "*" in key else len(parts)}, reverse=True):
+    for at in reversed([cut for cut in cuts if "*" not in "".join(parts[:cut])]):
         root = "/".join([origin, *parts[:at], ""])
         if len(lines := list_keys(root, Glob(parts[at:]), options)):
             lines = _chosen(address, each(lines), parts[at:], keep)

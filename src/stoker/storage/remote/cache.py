@@ -1,8 +1,9 @@
 """The disk cache of remote bytes: what an entry is, and how one is found.
 
-Under `stoker-1/<dataset>/`, a file that is one row lies at `<xx>/<file>`. Any other is kept as the extents that were
-fetched, at `<file>/<version>-<region>/<start>-<end>`: so a later read hits however its ranges were merged, and a rank
-stores only its own share. An entry is its CRC-32, the length of a label, the label (a version), and the bytes.
+Under `stoker-1/<dataset>/`, a file that is one row lies at `<xx>/<file>`. Any other is kept as the extents
+that were fetched, at `<file>/<version>-<region>/<start>-<end>`: so a later read hits however its ranges were
+merged, and a rank stores only its own share. An entry is its CRC-32, the length of a label, the label (a
+version), and the bytes.
 """
 
 from __future__ import annotations
@@ -108,7 +109,7 @@ class DiskCache:
         return CachedFile(self.room, f"{self.room.own}/{digest(key)}", version, scanning.get())
 
     def read_whole(self, key: str, stamp: tuple[int, str] | None) -> Whole | None:
-        """Without a listing's stamp, an entry is current once it has been used since the dataset was opened."""
+        """Without a listing's stamp, an entry is current if it has been used since the dataset was opened."""
         path = self._path(key)
         entry = _load(path)
         if entry is None:

@@ -1,6 +1,7 @@
 """What the two clients share: their protocol, and failures in words that hold no credentials.
 
-A library's own exceptions quote signed URLs and servers' replies, which echo keys. So they are never shown or chained.
+A library's own exceptions quote signed URLs and servers' replies, which echo keys. So they are never shown or
+chained.
 """
 
 from __future__ import annotations
@@ -65,7 +66,8 @@ def failure_for(status: int, detail: str = "") -> Exception:
     if status in (401, 403):
         return PermissionError(
             errno.EACCES,
-            f"Access is denied: {answer}. Check the credentials in storage_options, the environment or the URL",
+            f"Access is denied: {answer}. Check the credentials in storage_options, the environment "
+            "or the URL",
         )
     if status in (429, 503):
         return Throttled(answer)
@@ -79,7 +81,8 @@ def network_failure(text: str) -> Exception:
     text = re.sub(r"\w+://\S+", "", text).lower()
     if "certificate" in text:
         return DataError(
-            "the server's certificate is not trusted. Give its authority's in storage_options, as root_certificate."
+            "the server's certificate is not trusted. Give its authority's in storage_options, as "
+            "root_certificate."
         )
     if "refused" in text:
         return Unreachable("the connection was refused")

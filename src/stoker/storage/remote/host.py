@@ -84,7 +84,8 @@ class Host:
                 hopeless = isinstance(failure, Unreachable) and not self._reached and tries > 3
                 if hopeless or tries > self._retries:
                     raise DataError(
-                        f"{failure}, on the last of {tries} tries. Check the URL, the server and the network; "
+                        f"{failure}, on the last of {tries} tries. Check the URL, the server and "
+                        "the network; "
                         "max_retries and read_timeout in storage_options allow for more."
                     ) from None
                 if isinstance(failure, Throttled):

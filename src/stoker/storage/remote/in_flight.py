@@ -1,4 +1,4 @@
-"""The threads that wait for replies, shared by the whole process. There are as many as the latency calls for."""
+"""The threads that wait for replies, shared by the whole process: as many as the latency calls for."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ R = TypeVar("R")
 #: Requests a second to aim for. By Little's law it takes this many, times the latency, in flight.
 _RATE = 4000
 _FEWEST, _MOST = 16, 256
+#: Busy cores look like latency too, and there more requests only cost switches and each connection's buffers.
+_MOST_FOR_A_CORE = 40
 _REST_SECONDS = 1.0
 
 
@@ -46,7 +48,10 @@ class InFlight:
         self._latency = 0.016
         # Each request holds a socket, and the user's code needs descriptors too.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most = _MOST if descriptors < 0 else min(_MOST, descriptors // 4)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._most = min(
+            _MOST, _MOST_FOR_A_CORE * max(cores, 2), descriptors // 4 if descriptors > 0 else _MOST
+        )
         self._allowed = float(self._most)
 
     @property
@@ -54,7 +59,8 @@ class InFlight:
         return int(min(max(_RATE * self._latency, _FEWEST), self._allowed))
 
     def note_reply(self, seconds: float) -> None:
-        # Settles on the lower quartile: slower replies mostly tell of queues, which more requests would lengthen.
+        # Settles on the lower quartile: slower replies mostly tell of queues, which more requests would
+        # lengthen.
         self._latency = min(max(self._latency * (0.97 if seconds < self._latency else 1.01), 0.002), 0.1)
         self._allowed = min(self._allowed + 0.25, self._most)
 

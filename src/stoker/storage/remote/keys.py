@@ -45,7 +45,7 @@ class _Search:
                 yield f"{key[len(self.root) :]}\0{size} {version}"
 
     def scan(self, folder: str, may_split: bool) -> tuple[list[str], list[pa.Array]]:
-        """Pages follow one another, so a large tree is handed back as its folders, to be listed in parallel."""
+        """Pages follow one another, so a large tree comes back as its folders, to list in parallel."""
         states: dict[str, frozenset[int]] = {}
         found: list[pa.Array] = []
         for page in self.client.pages(folder):
@@ -61,7 +61,7 @@ class _Search:
 
 
 def list_keys(root: str, glob: Glob, options: StorageOptions) -> pa.LargeBinaryArray:
-    """For each file under `root`, which ends in a slash: its relative name, a NUL, its size, a space, its version."""
+    """For each file under `root`: its relative name, a NUL, its size, a space and its version."""
     host = host_of(root, options)
     search = _Search(host.objects, split_url(root)[1], glob)
     pending, found = [search.root.rstrip("/")], [pack([])]

@@ -62,7 +62,8 @@ def read_ranges(
         except RangesIgnored:
             host.ignores_ranges = True
             warn(
-                f"{printable(display(split_url(address)[0]))} ignores Range, so its files are fetched whole and "
+                f"{printable(display(split_url(address)[0]))} ignores Range, so its files are "
+                "fetched whole and "
                 "kept in the disk cache. A server that supports Range is faster."
             )
     if host.ignores_ranges:

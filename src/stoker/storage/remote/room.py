@@ -1,7 +1,8 @@
 """The disk cache's bound, and who makes way for whom.
 
-Every epoch wants every byte once, so any entry of the dataset is as good as any other, and replacing one by another
-only loses a hit: least-recently-used gets almost none. A full cache therefore keeps what it has, and gives up only
+Every epoch wants every byte once, so any entry of the dataset is as good as any other, and replacing one by
+another only loses a hit: least-recently-used gets almost none. A full cache therefore keeps what it has, and
+gives up only
 
 - what a scan for an index brought and no epoch has used;
 - other datasets that nobody has read since this one was opened, or for an hour;
@@ -98,13 +99,14 @@ class Room:
             if not self._resume_at:
                 cause = "another process keeps it locked" if isinstance(error, Timeout) else error.strerror
                 warn(
-                    f"The cache in {printable(self._folder.parent)} cannot be written ({cause}), so what it lacks "
+                    f"The cache in {printable(self._folder.parent)} cannot be written ({cause}), so "
+                    "what it lacks "
                     "is fetched in every epoch. Free some space, or choose another cache_dir."
                 )
             self._resume_at = time.monotonic() + _REST_AFTER_FAILURE
 
     def _open_ledger(self) -> None:
-        """The ledger is blank while a writer works, so that after a killed one the total is counted afresh."""
+        """The ledger is blank while a writer works, so after a killed one the total is counted afresh."""
         try:
             self._used = int((self._folder / "used").read_bytes())
         except (FileNotFoundError, ValueError):

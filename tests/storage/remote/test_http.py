@@ -1,0 +1,209 @@
+import base64
+import subprocess
+import sys
+import threading
+import time
+import traceback
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker import ConfigError, DataError
+from stoker.storage import StorageOptions, list_files, open_file, release
+from stoker.storage.remote.in_flight import InFlight
+from stoker.storage.remote.spans import requests_for, without
+from tests.storage.trees import make_tree, noise
+
+# obstore fetches plain URLs, and the standard library those with a query.
+either_client = pytest.mark.parametrize("query", ["", "?X-Amz-Signature=s3cret"])
+
+
+@either_client
+def test_ranges_are_right_merged_and_fetch_little_else(server, query):
+    data = noise(server.root / "f", 12_000_000)
+    file = open_file(server.url("f") + query, StorageOptions())
+    rng = np.random.default_rng(0)
+    for count, longest in [(1, 1), (200, 50_000), (3, 2_000_000)]:
+        starts, lengths = rng.integers(0, 9_000_000, count), rng.integers(1, longest + 1, count)
+        server.take_count()
+        expected = b"".join(data[at : at + length] for at, length in zip(starts, lengths, strict=True))
+        assert file.read_ranges(starts, lengths).tobytes() == expected
+        assert server.take_count() <= 1.05 * len(expected)
+    server.requests.clear()
+    file.read_ranges(np.arange(100) * 51_000, np.full(100, 50_000))
+    assert file.read() == data
+    assert len(server.requests) == 1 + 2
+
+
+spans = st.lists(st.tuples(st.integers(0, 60), st.integers(1, 9)).map(lambda pair: (pair[0], sum(pair))))
+
+
+@given(st.sets(st.integers(0, 60)), spans)
+def test_what_is_requested_covers_what_is_wanted_and_not_held(edges, held):
+    def points(some):
+        return {at for start, end in some for at in range(start, end)}
+
+    wanted = list(zip(sorted(edges)[::2], sorted(edges)[1::2], strict=False))
+    lacking = list(without(wanted, held))
+    assert points(lacking) == points(wanted) - points(held)
+    assert points(requests_for(lacking)) >= points(lacking)
+
+
+@either_client
+@pytest.mark.parametrize("fault", ["reset", "short", "429", "503", "500", "stall", "stall-body"])
+def test_a_passing_fault_is_retried(server, query, fault):
+    data = noise(server.root / "f", 3_000_000)
+    listing = list_files(server.url("f") + query, StorageOptions({"read_timeout": 0.15}))
+    file = listing.file(0)
+    server.fail("f", fault)
+    assert file.read(5) == data[5:]
+    server.fail("f", fault)
+    array, faults = listing.read(np.array([0]))
+    assert (array.to_pylist() == [data], faults, len(server.faults["f"])) == (True, {}, 0)
+
+
+@either_client
+@pytest.mark.parametrize(
+    ("fault", "kind", "tries"),
+    [
+        ("403", PermissionError, 1),
+        ("404", FileNotFoundError, 1),
+        ("400", DataError, 1),
+        ("503", DataError, 3),
+        ("reset", DataError, 3),
+    ],
+)
+def test_a_lasting_fault_names_the_file_and_no_credentials(server, query, fault, kind, tries):
+    noise(server.root / "f", 10)
+    url = server.url("f").replace("//", "//me:s3cret@") + query
+    listing = list_files(url, StorageOptions({"max_retries": 2, "headers": {"X-Key": "s3cret"}}))
+    file = listing.file(0)
+    server.requests.clear()
+    server.fail("f", *[fault] * 9)
+    with pytest.raises(kind, match=server.url("f")) as caught:
+        file.read()
+    assert len(server.requests) == tries
+    assert server.requests[0].headers["x-key"] == "s3cret"
+    assert base64.b64decode(server.requests[0].headers["authorization"].split()[1]) == b"me:s3cret"
+    error = caught.value
+    shown = [
+        traceback.format_exception(error),
+        error.__context__,
+        listing,
+        file,
+        file.cache_key,
+        listing.names(),
+    ]
+    assert "s3cret" not in repr(shown)
+
+
+def test_a_server_that_is_not_there_is_reported(server):
+    url = server.url("f")
+    server.__exit__()
+    with pytest.raises(DataError, match="refused, on the last of 4 tries"):
+        open_file(url, StorageOptions())
+
+
+@either_client
+@pytest.mark.parametrize(
+    "lacks", ["ranges", "etags", "etags dates", "lengths", "heads", "ranges lengths heads"]
+)
+@pytest.mark.filterwarnings("ignore:.*ignores Range")
+def test_a_poor_server_gives_the_right_bytes(server, query, lacks):
+    data = noise(server.root / "f", 2_000_000)
+    noise(server.root / "empty", 0)
+    for feature in lacks.split():
+        setattr(server, feature, False)
+    listing = list_files([server.url("f") + query, server.url("empty") + query], StorageOptions())
+    file, empty = listing.files()
+    assert (file.size, empty.size, file.read(7, 9)) == (len(data), 0, data[7:16])
+    server.take_count()
+    assert file.read_ranges([1_500_000, 3], [5, 5]).tobytes() == data[1_500_000:][:5] + data[3:8]
+    assert server.take_count() <= 10
+    assert listing.read(np.array([1, 0]))[0].to_pylist() == [b"", data]
+
+
+@either_client
+def test_a_changed_file_is_noticed(server, query):
+    noise(server.root / "f", 100)
+    file = open_file(server.url("f") + query, StorageOptions())
+    time.sleep(0.02)
+    noise(server.root / "f", 100, seed=1)
+    with pytest.raises(DataError, match="/f: the file changed"):
+        file.read(0, 5)
+
+
+def test_the_files_of_one_read_go_together_with_one_request_each(server):
+    names = [f"{at}.x" for at in range(60)] + ["a b/é[1]#?%20+.x", "gone.x"]
+    make_tree(server.root, names[:-1])
+    server.delay = 0.05
+    listing = list_files([server.url(name) for name in names], StorageOptions())
+    array, faults = listing.read(np.arange(62))
+    assert listing.names() == names
+    assert array.to_pylist() == [name.encode() for name in names[:-1]] + [b""]
+    assert (list(faults), type(faults[61])) == ([61], FileNotFoundError)
+    assert [request.method for request in server.requests] == ["GET"] * 62
+    assert server.most_at_once >= 8
+    release(listing.options)
+    for thread in threading.enumerate():
+        if thread.name == "stoker-fetch":
+            thread.join(10)
+            assert not thread.is_alive()
+
+
+def test_requests_in_flight_follow_the_latency_and_back_off_when_asked():
+    pool, limits = InFlight(), []
+    for latency in (0.001, 0.02, 0.2):
+        for _ in range(1000):
+            pool.note_reply(latency)
+        limits.append(pool.limit)
+    assert limits[0] < 20 < 60 < limits[1] < 100
+    assert limits[2] >= limits[1]
+    for _ in range(50):
+        pool.note_throttling()
+    assert pool.limit == 4
+
+
+def test_a_list_may_mix_disks_and_servers(server):
+    make_tree(server.root, "a b")
+    listing = list_files([server.url("a"), server.root / "b", server.url("c")], StorageOptions())
+    array, faults = listing.read(np.array([1, 2, 0]))
+    assert (array.to_pylist(), list(faults)) == ([b"b", b"", b"a"], [1])
+
+
+def test_a_cache_key_survives_a_new_signature_but_not_another_query(server):
+    make_tree(server.root, "get")
+    keys = [
+        open_file(server.url("get") + query, StorageOptions()).key
+        for query in ("?id=1&sig=a", "?id=1&sig=b", "?id=2")
+    ]
+    assert keys[0] == keys[1] != keys[2]
+
+
+@pytest.mark.parametrize("path", ["photos/", "photos/*.jpg"])
+def test_http_cannot_list(server, path):
+    with pytest.raises(ConfigError, match="cannot list"):
+        list_files(server.url() + path, StorageOptions())
+
+
+def test_without_obstore_the_error_names_the_extra(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    with pytest.raises(ConfigError, match=r"stoker\[cloud\]"):
+        open_file(server.url("f"), StorageOptions())
+
+
+def test_the_interpreter_exits_cleanly_while_replies_arrive(server):
+    make_tree(server.root, "f")
+    server.delay = 0.005
+    script = f"""
+import threading, time, numpy
+from stoker.storage import StorageOptions, list_files
+listing = list_files({server.url("f")!r}, StorageOptions())
+listing.read(numpy.zeros(2, int))
+threading.Thread(target=listing.read, args=(numpy.zeros(9999, int),), daemon=True).start()
+time.sleep(0.1)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+import stoker
+from stoker import ConfigError, DataError
+from tests.storage.faulty_http import FaultyServer
+from tests.storage.trees import make_tree
+
+
+def loaded(table, template, **options):
+    dataset = stoker.from_table(table).load_files("data", template).select("data")
+    with stoker.Loader(dataset, 16, output="numpy", **options) as loader:
+        return [data.decode() for batch in loader for data in batch["data"]]
+
+
+@pytest.mark.parametrize("ids", [[7, 12], np.array([7, 12], np.uint8), [7.0, 12.0]])
+def test_columns_fill_the_template_with_their_formats(tmp_path, monkeypatch, ids):
+    monkeypatch.chdir(make_tree(tmp_path, "a/007.x b/012.x"))
+    assert loaded({"id": ids, "the kind": ["a", "b"]}, "{the kind}/{id:03d}.x") == ["a/007.x", "b/012.x"]
+
+
+def test_rows_may_name_paths_and_urls(tmp_path):
+    names = ["a #1?.x", "b.x"]
+    with FaultyServer(make_tree(tmp_path, names)) as server:
+        assert loaded({"name": names}, server.url("{name}")) == names
+        places = [server.url(names[0]), str(tmp_path / "b.x"), (tmp_path / names[0]).as_uri()]
+        assert loaded({"place": places}, "{place}") == [*names, names[0]]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [("gone", "gone: there is no such file"), (None, '"id" is null'), ("a\0b", "no such file")],
+)
+def test_a_bad_row_names_its_file_and_fails_alone(tmp_path, bad, cause):
+    table, template = {"id": ["a"] * 30 + [bad, "b"]}, f"{make_tree(tmp_path, 'a b')}/{{id}}"
+    with pytest.raises(DataError, match=cause):
+        loaded(table, template)
+    assert loaded(table, template, on_error="skip") == ["a"] * 30 + ["b"]
+
+
+@pytest.mark.parametrize("template", ["a.jpg", "{}.jpg", "{id.jpg", "{idd}.jpg", "{id:99999999d}", None])
+def test_a_bad_template_is_refused_at_once(template):
+    with pytest.raises(ConfigError, match="load_files"):
+        stoker.from_table({"id": [1]}).load_files("data", template)
