@@ -30,7 +30,7 @@ struct Program {
   Size measure(Image& image, uint64_t key) const;
   // Writes the result, which must have the given size, as contiguous CHW.
   bool run(Image& image, uint64_t key, uint8_t* out, Size size) const;
-  // Does only what no loader built on libjpeg-turbo can avoid: Huffman decoding down to the crop's last row.
+  // A yardstick: only libjpeg-turbo's own Huffman decoding, down to the crop's last row.
   bool skim(Image& image, uint64_t key) const;
 };
 

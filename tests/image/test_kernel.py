@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from stoker import image
-from stoker.core.errors import DataError
+from stoker.core.errors import ConfigError, DataError
 from stoker.core.keys import keys_for
 from stoker.image import kernel
 from stoker.image.conversion import Conversion
@@ -228,7 +228,8 @@ def test_corrupt_files_do_no_harm_and_fail_wherever_pillow_fails(kind):
     assert lost
 
 
-def test_skimming_takes_jpegs_only():
-    program = kernel.program_for((image.RandomCrop(8),), 0, None, 3, True, LIMIT)
-    images = kernel.images_of([encoded(scene(40, 40)), encoded(scene(40, 40), "PNG")], 3)
-    assert program.skim(images, keys_for(0, np.arange(2))) == [1]
+def test_skimming_refuses_files_that_it_would_not_measure():
+    step, keys = MapImage([image.RandomCrop(8)]), keys_for(0, np.arange(1))
+    step.skim([encoded(scene(40, 40))], keys)
+    with pytest.raises(ConfigError, match="JPEG files"):
+        step.skim([encoded(scene(40, 40), "PNG")], keys)

@@ -77,6 +77,13 @@ class Fused:
         result = self._natively(value, CHANNELS[self.decoder.mode], key)
         return self.apply(self.decoder.pixels(value), key) if result is None else result
 
+    def skim(self, files: Column, keys: Keys) -> None:
+        program = _program(self, 3)
+        if program is None or program.skim(kernel.images_of(files, 3), keys):
+            raise ConfigError(
+                "Skimming takes a kernel built with libjpeg-turbo, and JPEG files that it accepts."
+            )
+
     def upright_size(self, value: Any, key: Keys) -> Size | None:
         """The size before any step, if the kernel can read it from the header."""
         channels = CHANNELS[self.decoder.mode]

@@ -60,7 +60,7 @@ class MapImage(Transform):
         self.name = f"map_image({', '.join(map(name_of, given))})"
         self.column = column
         self.output = output or column
-        self.masks = (masks,) if isinstance(masks, str) else tuple(masks)
+        self.masks = (masks,) if isinstance(masks, str) else tuple(masks or ())
         self.writes = (self.output, *self.masks)
         self.stages = stages_for(given, Decoder(mode, bool(exif), int(min(max_pixels, 1 << 48))))
 
@@ -127,6 +127,10 @@ class MapImage(Transform):
         return [
             moves_for(steps, size, draws) for size, draws in zip(sizes, draws_for(steps, keys), strict=True)
         ]
+
+    def skim(self, files: Column, keys: Keys) -> None:
+        """For benchmarks: only libjpeg-turbo's Huffman decoding, down to each crop's last row."""
+        self._first.skim(_rows_of(files), keys)
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         images, *masks = (

@@ -32,10 +32,10 @@ def from_tensor(tensor: Any) -> Array:
 
 
 def to_tensor(pixels: Array) -> Any:
-    torch = sys.modules["torch"]
-    if pixels.dtype == BFLOAT16:
-        return torch.from_numpy(pixels.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(pixels)
+    # Imported late: a worker loads torch only if some step is to be given a tensor.
+    from stoker.integrations import tensors
+
+    return tensors.to_tensor(pixels)
 
 
 def from_pil(image: Image.Image) -> Array:
