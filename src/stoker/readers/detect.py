@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
+from stoker.sources.contents import Contents, codec_of
 from stoker.sources.folder import IMAGE_SUFFIXES, is_paperwork
 from stoker.storage import File, Listing, Paths, StorageOptions, call_name, display, list_files
 
@@ -51,15 +52,18 @@ FORMATS = (
 )
 _BY_NAME = {one.name: one for one in FORMATS}
 _COMPRESSED = r"(?:\.(?:gz|gzip|bz2|xz|zst|zstd))?$"
-_EXTENSION = re.compile(
-    rf"\.(?:{'|'.join(f'(?P<{one.name}>{one.extensions})' for one in
-    FORMATS)}|(?P<notes>txt|json)){_COMPRESSED}" ) _TEXT =
-    re.compile(rf"((^|/)[^./]*|\.(txt|json|data?|tab|psv)){_COMPRESSED}") _INDEX =
-    re.compile(r"\.(idx|index|lst|md5|sha\d+|ya?ml|md|py|ipynb|log|lock)$|(^|/)stoker\.json$") _SIDECAR =
-    re.compile( r"(^|/)(meta(data)?|labels?|annotations?|index|classes|captions?|manifest|stats)\.[^/]*$" )
-    _LANCE = re.compile(r"(^|/)_versions/[^/]*\.manifest$") #: So many images settle the matter, and a folder
-    of millions is not listed twice. _PLENTY = 2000 #: Fewer images than this beside shards are a dataset
-    card's figures. _FIGURES = 16
+_KNOWN = "|".join(f"(?P<{one.name}>{one.extensions})" for one in FORMATS)
+_EXTENSION = re.compile(rf"\.(?:{_KNOWN}|(?P<notes>txt|json)){_COMPRESSED}")
+_TEXT = re.compile(rf"((^|/)[^./]*|\.(txt|json|data?|tab|psv)){_COMPRESSED}")
+_INDEX = re.compile(r"\.(idx|index|lst|md5|sha\d+|ya?ml|md|py|ipynb|log|lock)$|(^|/)stoker\.json$")
+_SIDECAR = re.compile(
+    r"(^|/)(meta(data)?|labels?|annotations?|index|classes|captions?|manifest|stats)\.[^/]*$"
+)
+_LANCE = re.compile(r"(^|/)_versions/[^/]*\.manifest$")
+#: So many images settle the matter, and a folder of millions is not listed twice.
+_PLENTY = 2000
+#: Fewer images than this beside shards are a dataset card's figures.
+_FIGURES = 16
 
 
 def read(path: Paths, **options: Any) -> Dataset:
@@ -181,8 +185,6 @@ def _main_kind(asker: str, kinds: dict[str, list[int]], names: Sequence[str]) ->
 
 
 def _head(file: File) -> bytes:
-    from stoker.sources.contents import Contents, codec_of
-
     head = file.read(0, 4096)
     codec = codec_of(head)
     return Contents(file, codec).head(4096) if codec else head

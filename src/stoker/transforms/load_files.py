@@ -125,10 +125,15 @@ def _formatted(value: Any, field: _Field) -> str:
         return format(string.Formatter().convert_field(value, conversion), spec)
     except (ValueError, TypeError) as error:
         raise DataError(
-            f'column {quoted([column])} holds {type(value).__name__}, which the format "{printable(spec)}"
-            does ' 'not take. Text is padded with a format such as "0>6".' ) from error
+            f"column {quoted([column])} holds {type(value).__name__}, which the format "
+            f'"{printable(spec)}" does not take. Text is padded with a format such as "0>6".'
+        ) from error
 
 
-def _named(fault: Exception, address: str) -> DataError: cause = describe(fault) if isinstance(fault, OSError)
-and fault.errno == errno.ENOENT: cause = 'there is no such file. Check the template, or pass on_error="skip".'
-error = DataError(f"{printable(display(address))}: {cause}") error.__cause__ = fault return error
+def _named(fault: Exception, address: str) -> DataError:
+    cause = describe(fault)
+    if isinstance(fault, OSError) and fault.errno == errno.ENOENT:
+        cause = 'there is no such file. Check the template, or pass on_error="skip".'
+    error = DataError(f"{printable(display(address))}: {cause}")
+    error.__cause__ = fault
+    return error
