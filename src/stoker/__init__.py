@@ -1,5 +1,49 @@
-"""Stoker feeds PyTorch training from data where it already lies."""
+"""Stoker feeds PyTorch training from data where it already lies.
 
+What this module, `stoker.image` and `stoker.integrations` export is public. Everything else is private.
+"""
+
+from stoker import image
+from stoker.combine import concat, mix, zip
+from stoker.core.batch import Ragged
 from stoker.core.errors import ConfigError, DataError, StokerError, WorkerError
+from stoker.core.rng import rng
+from stoker.dataset import Dataset
+from stoker.loader import Loader
+from stoker.packing import pack
+from stoker.readers.detect import read
+from stoker.readers.folders import read_files, read_images
+from stoker.readers.objects import from_dataset
+from stoker.readers.packed import read_recordio, read_tar, read_tfrecord
+from stoker.readers.tables import from_table, read_arrow, read_lance, read_numpy, read_parquet
+from stoker.readers.text import read_csv, read_jsonl
 
-__all__ = ["ConfigError", "DataError", "StokerError", "WorkerError"]
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "Dataset",
+    "Loader",
+    "Ragged",
+    "StokerError",
+    "WorkerError",
+    "concat",
+    "from_dataset",
+    "from_table",
+    "image",
+    "mix",
+    "pack",
+    "read",
+    "read_arrow",
+    "read_csv",
+    "read_files",
+    "read_images",
+    "read_jsonl",
+    "read_lance",
+    "read_numpy",
+    "read_parquet",
+    "read_recordio",
+    "read_tar",
+    "read_tfrecord",
+    "rng",
+    "zip",
+]

@@ -14,10 +14,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from stoker.core.errors import missing_column
 from stoker.core.keys import Ints
@@ -35,13 +36,18 @@ class Marked:
     """A column whose final form depends on the batch, as padding to the longest row does."""
 
     column: Column
+    #: Whether a later function sees a row as `finish` leaves it, not as it is in `column`.
+    alters_rows: ClassVar[bool] = False
 
-    def finish(self, name: str, batch: Column) -> Any:
-        """What the batch holds, given its rows of `column`."""
+    def finish(self, name: str) -> Any:
+        """What the batch holds, when `column` is that batch's rows."""
         raise NotImplementedError
 
     def __len__(self) -> int:
         return row_count(self.column)
+
+    def size(self) -> int:
+        return size_in_bytes(self.column)
 
 
 def row_count(column: Column) -> int:
@@ -60,19 +66,23 @@ def take_rows(column: Column, rows: Ints | slice) -> Column:
         return column[rows]
     if isinstance(column, list):
         return [column[row] for row in rows.tolist()]
-    return column.take(rows)
+    return column.take(arrow_numbers(rows))
+
+
+def arrow_numbers(values: NDArray[Any]) -> pa.Array:
+    """A view of a 1-D array of numbers. `pyarrow.array` would import pandas, which takes up to seconds."""
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
 def size_in_bytes(column: Column) -> int:
     """The memory that a column or any value in one holds. Long lists are sampled."""
-    if isinstance(column, np.ndarray):
-        return column.nbytes
-    if isinstance(column, ARROW):
+    if isinstance(column, (np.ndarray, *ARROW)):
         return column.nbytes
     if isinstance(column, dict):
         return sum(map(size_in_bytes, column.values()))
     if isinstance(column, Marked):
-        return size_in_bytes(column.column)
+        return column.size()
     if isinstance(column, list | tuple):
         sample: Sequence[Any] = column[:: len(column) // 64 + 1]
         return 8 * len(column) + sum(map(size_in_bytes, sample)) * len(column) // max(len(sample), 1)

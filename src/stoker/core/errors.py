@@ -43,7 +43,9 @@ def missing_column(name: str, present: Iterable[str], asker: str) -> ConfigError
     names = list(present)
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {quoted(close)}?" if close else ""
-    return ConfigError(f"{asker}: there is no column {quoted([name])}. The columns are {quoted(names)}.{hint}")
+    return ConfigError(
+        f"{asker}: there is no column {quoted([name])}. The columns are {quoted(names)}.{hint}"
+    )
 
 
 def describe(error: BaseException) -> str:

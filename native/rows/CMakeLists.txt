@@ -1,0 +1,2 @@
+pybind11_add_module(_rows gather.cpp)
+install(TARGETS _rows DESTINATION stoker)

@@ -1,0 +1,83 @@
+"""`stoker.zip`, `stoker.concat` and `stoker.mix`."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+
+import pyarrow as pa
+
+from stoker.core.errors import ConfigError, quoted
+from stoker.core.flat import simplify, widened
+from stoker.dataset import Dataset, node_of
+from stoker.graph.chain import Step
+from stoker.graph.node import Node
+from stoker.graph.union import Concat, Mix
+from stoker.graph.zipped import Zip
+from stoker.sources.tables.schemas import widen
+from stoker.transforms.columnar import Cast
+
+
+def zip(datasets: Mapping[str, Dataset], aligned: bool = True) -> Dataset:
+    """Rows side by side: `batch["content"]["image"]`, which later steps call `"content.image"`.
+
+    Aligned parts must be equally long. With `aligned=False` an epoch is as long as the shortest part, and a
+    shuffling loader draws from all of each part on its own.
+    """
+    if (
+        not isinstance(datasets, Mapping)
+        or not datasets
+        or not all(k and isinstance(k, str) for k in datasets)
+    ):
+        raise ConfigError('zip() needs a dict of named datasets, as in zip({"content": a, "style": b}).')
+    return Dataset(Zip({name: node_of(part, "zip()") for name, part in datasets.items()}, bool(aligned)))
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """One dataset after another. They must have the same columns."""
+    return Dataset(Concat(_parts(datasets, "concat()")))
+
+
+def mix(datasets: Iterable[Dataset], weights: Sequence[float], length: int | None = None) -> Dataset:
+    """Datasets interleaved in exact proportion to `weights`.
+
+    A part repeats only after all of its rows were used, and carries on in the next epoch where it stopped.
+    An epoch has `length` rows, or ends as soon as one part has been used once.
+    """
+    parts, shares = _parts(datasets, "mix()"), list(weights) if isinstance(weights, Iterable) else []
+    valid = all(isinstance(share, numbers.Real) and 0 <= share < math.inf for share in shares)
+    if len(shares) != len(parts) or not valid or not any(shares):
+        raise ConfigError(
+            f"mix() needs a weight for each of its {len(parts)} parts: not negative, and not all 0."
+        )
+    if length is not None and (not isinstance(length, numbers.Integral) or length < 1):
+        raise ConfigError(f"mix(): length={length!r} must be a whole number from 1, or None.")
+    return Dataset(Mix(parts, [float(share) for share in shares], length and int(length)))
+
+
+def _parts(datasets: Iterable[Dataset], asker: str) -> list[Node]:
+    """The parts, with columns widened where their stored types differ, so that every batch has one type."""
+    parts = [] if isinstance(datasets, Dataset | Mapping) else [node_of(part, asker) for part in datasets]
+    if not parts:
+        raise ConfigError(f"{asker} needs a list of datasets, with at least one in it.")
+    types = [{name: _delivered(kind) for name, kind in part.types().items()} for part in parts]
+    common: dict[str, pa.DataType] = {}
+    for each in types:
+        for name, kind in each.items():
+            wider = widen(common.get(name, kind), kind)
+            if wider is None:
+                raise ConfigError(
+                    f"{asker}: column {quoted([name])} is {common[name]} in one part and {kind} in another. "
+                    "Give it one type, with the reader's types= or with .map()."
+                )
+            common[name] = wider
+    casts = ({name: common[name] for name, kind in each.items() if kind != common[name]} for each in types)
+    return [
+        Step(part, Cast(cast)) if cast else part for part, cast in builtins.zip(parts, casts, strict=True)
+    ]
+
+
+def _delivered(kind: pa.DataType) -> pa.DataType:
+    return widened(simplify(pa.nulls(0, kind)).type)

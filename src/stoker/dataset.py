@@ -1,0 +1,211 @@
+"""`stoker.Dataset`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from stoker import queries
+from stoker.core.errors import ConfigError, quoted
+from stoker.core.source import Source
+from stoker.core.transform import Transform
+from stoker.graph import subset
+from stoker.graph.chain import Leaf, Numbered, Step, refuse_random
+from stoker.graph.node import Node
+from stoker.transforms.columnar import Encode, FillNull, Stack
+from stoker.transforms.functions import Keep, Map, MapBatches
+from stoker.transforms.lengths import MakeRagged, Pad
+from stoker.transforms.load_files import LoadFiles
+from stoker.transforms.names import Rename, Select
+from stoker.transforms.where import Where
+
+
+class Dataset:
+    """Rows, and the steps that will be applied to them. Open one with `stoker.read` or its like.
+
+    A dataset is lazy and immutable: each method returns a new one and reads no rows.
+    """
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise ConfigError(
+                "Open a dataset with stoker.read(), stoker.from_table() or stoker.from_dataset()."
+            )
+        self._node = node
+
+    def __len__(self) -> int:
+        """The number of rows, counting those that a `map` will drop. After a `filter`, this runs it."""
+        return len(self._node)
+
+    def __getitem__(self, index: int) -> Any:
+        """One finished row, as epoch 0 with seed 0 gives it, or None if it is dropped. Meant for a look."""
+        try:
+            row, count = operator.index(index), len(self)
+        except TypeError:
+            raise TypeError(
+                f"A dataset is indexed by a row number, not by {index!r}. Use .take() or .select()."
+            ) from None
+        if not -count <= row < count:
+            raise IndexError(f"There is no row {row}: the dataset has {count:,} rows.")
+        return queries.look_at(self._node, row % count)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The rows one by one, slowly. A `Loader` is the quick way."""
+        return (row for index in range(len(self)) if (row := self[index]) is not None)
+
+    def __repr__(self) -> str:
+        facts = [f"{len(self):,} rows" if self._node.length_is_known() else "rows not counted yet"]
+        if (columns := self.columns) is not None:
+            facts.append(f"columns {quoted(columns)}")
+        if self.classes is not None:
+            facts.append(f"{len(self.classes):,} classes")
+        return f"<Dataset {self._node.describe()}: {'; '.join(facts)}>"
+
+    @property
+    def columns(self) -> list[str] | None:
+        """The names of the columns, or None after a user's function."""
+        names = self._node.names()
+        return None if names is None else list(names)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names that `label` numbers, if the data has them."""
+        classes = self._node.classes()
+        return None if classes is None else list(classes)
+
+    def _then(self, step: Transform) -> Dataset:
+        return Dataset(Step(self._node, step))
+
+    def select(self, *names: str) -> Dataset:
+        """Keeps these columns, in this order. The others are not read."""
+        if len(names) == 1 and isinstance(names[0], list | tuple):
+            names = tuple(names[0])
+        return self._then(Select(names))
+
+    def rename(self, names: Mapping[str, str]) -> Dataset:
+        """Renames columns: `rename({"jpg": "image"})`."""
+        return self._then(Rename(names))
+
+    def with_row_index(self, name: str = "row") -> Dataset:
+        """Adds an int64 column with each row's position in this dataset."""
+        return Dataset(Numbered(self._node, name))
+
+    def take(self, n_or_indices: int | ArrayLike) -> Dataset:
+        """The first `n` rows, or the rows at some indices, in their order."""
+        return Dataset(subset.take(self._node, n_or_indices))
+
+    def split(self, *fractions: float, seed: int = 0) -> tuple[Dataset, ...]:
+        """Random parts that are disjoint, complete and the same on every machine: `split(0.9, 0.1)`."""
+        return tuple(map(Dataset, subset.split(self._node, fractions, seed)))
+
+    def filter(self, predicate: Any) -> Dataset:
+        """Keeps the rows for which a `pyarrow.compute` expression, or a function of a row, is true.
+
+        It runs once over every row when a length is first needed, so `len` is exact and batches are full.
+        To drop rows as they come, return None from `map`.
+        """
+        node = self._node
+        refuse_random(node, "filter()")
+        test: Transform
+        if type(predicate).__name__ == "Expression" and type(predicate).__module__.startswith("pyarrow"):
+            test = Where(predicate, node.names(), node.types())
+        elif callable(predicate):
+            test = Keep("filter", predicate)
+        else:
+            raise ConfigError(
+                'filter() needs a function of a row, or an expression such as pc.field("a") > 0.'
+            )
+        return Dataset(subset.Subset(node, test.name, partial(queries.passing_rows, node, test), scans=True))
+
+    def map(self, fn: Callable[[Any], Any], merge: bool = False) -> Dataset:
+        """Replaces each row by `fn(row)`, or with `merge` adds that to it. None drops the row.
+
+        Python floats become float32, unless the input column of that name was float64.
+        """
+        return self._then(Map("map", fn, merge))
+
+    def map_batches(self, fn: Callable[[dict[str, Any]], Any], merge: bool = False) -> Dataset:
+        """Like `map`, for the rows of one batch: `fn` gets and returns a dict of NumPy arrays and lists."""
+        return self._then(MapBatches("map_batches", fn, merge))
+
+    def map_image(
+        self,
+        *steps: Any,
+        column: str = "image",
+        output: str | None = None,
+        masks: Sequence[str] = (),
+        exif: bool = True,
+        mode: str = "RGB",
+        max_pixels: int = 250_000_000,
+        device: Any = None,
+    ) -> Dataset:
+        """Decodes a column of images and applies the steps. The result is CHW uint8 unless a step converts it.
+
+        Args:
+            steps: Those of `stoker.image`, torchvision transforms, or functions of a PIL image.
+            output: Writes a new column and keeps the input, for several views of one image.
+            masks: Columns that get the same crops and flips, with nearest resampling, as HW int64.
+            exif: Turns images upright first, by their EXIF orientation.
+            mode: "RGB", or "L" for one grey channel.
+            max_pixels: An image that claims more is an error.
+            device: "cuda" decodes JPEGs on the GPU.
+        """
+        from stoker.image.map_image import MapImage
+
+        return self._then(MapImage(steps, column, output, masks, exif, mode, max_pixels))
+
+    def load_files(
+        self,
+        name: str,
+        template: str,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Any = None,
+        cache_size: int | str | None = None,
+    ) -> Dataset:
+        """Adds a bytes column, read from the path or URL that each row fills in: `"train/{id}.jpg"`."""
+        return self._then(LoadFiles(name, template, storage_options, cache_dir, cache_size))
+
+    def unique(self, column: str) -> list[Any]:
+        """Reads a column and returns its distinct values, sorted, without nulls. Lists give their items."""
+        return queries.distinct_values(self._node, column)
+
+    def encode(self, values: Mapping[str, Iterable[Any]], unknown: int | None = None) -> Dataset:
+        """Replaces each column by int64 positions in its list of values.
+
+        An unlisted value is a `DataError`, unless `unknown` gives its code.
+        """
+        return self._then(Encode(values, unknown))
+
+    def stack(self, name: str, columns: Sequence[str], dtype: DTypeLike | None = None) -> Dataset:
+        """Replaces numeric columns by one 2-D column: float32 if any is floating, else int64."""
+        return self._then(Stack(name, columns, dtype))
+
+    def fill_null(self, value_or_dict: Any) -> Dataset:
+        """Replaces nulls: by column with a dict, or with one value in every column of that value's kind."""
+        return self._then(FillNull(value_or_dict))
+
+    def pad(self, column: str, length: int | None = None, value: float = 0, axis: int = 0) -> Dataset:
+        """Pads to the batch's longest row, or pads and cuts to `length`. Adds `<column>_length`."""
+        return self._then(Pad(column, length, value, axis))
+
+    def ragged(self, column: str) -> Dataset:
+        """Delivers a column of varying length as `stoker.Ragged(values, offsets)`."""
+        return self._then(MakeRagged(column))
+
+
+def dataset_of(source: Source) -> Dataset:
+    return Dataset(Leaf(source))
+
+
+def node_of(dataset: object, asker: str) -> Node:
+    if not isinstance(dataset, Dataset):
+        raise ConfigError(
+            f"{asker} needs a stoker.Dataset, not {type(dataset).__name__}. Open a path with stoker.read(), a "
+            "table with stoker.from_table(), or anything with __len__ and __getitem__ with stoker.from_dataset()."
+        )
+    return dataset._node

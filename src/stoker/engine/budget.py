@@ -1,0 +1,94 @@
+"""The byte budget, and the size of tasks, which follows from it and from what earlier tasks cost."""
+
+from __future__ import annotations
+
+from stoker.core.buffers import BufferPool
+from stoker.core.errors import ConfigError, warn
+from stoker.core.sizes import format_bytes
+from stoker.engine.pipeline import Pipeline
+from stoker.plan.layout import ROW_OVERHEAD
+
+#: The shares of the budget. What admission leaves free is for blocks being decoded, and for rows that turn
+#: out larger than those before them.
+ADMITTED, READ_AHEAD, SCRATCH = 0.8, 0.6, 0.2
+#: Long enough to hide a task's Python, short enough to keep every core busy at an epoch's start and end.
+TASK_SECONDS = 0.04
+#: A batch that the caller keeps holds on to the buffers of the batches made with it.
+GROUP_BYTES = 16 << 20
+GROUP_BATCHES = 256
+
+
+class Budget:
+    """Only the planner's thread uses it."""
+
+    def __init__(self, memory: int, buffers: BufferPool) -> None:
+        self.memory, self._buffers = memory, buffers
+        self.used = 0
+        self._warned = False
+
+    def admits(self, size: int) -> bool:
+        return self.used + size <= ADMITTED * self.memory
+
+    def charge(self, size: int) -> None:
+        self.used += size
+        self._buffers.most_idle_bytes = max(self.memory - self.used, 0)
+
+    def warn_if_oversized(self, size: int) -> None:
+        if size > self.memory and not self._warned:
+            self._warned = True
+            warn(
+                f"one batch takes {format_bytes(size)}, more than memory={format_bytes(self.memory)}. It is "
+                "made all the same, but nothing can be read ahead. Raise `memory` or lower `batch_size`."
+            )
+
+
+def check_window(pipeline: Pipeline, window_rows: int, memory: int) -> None:
+    """Refuses a shuffle whose window cannot be held."""
+    row_bytes = pipeline.held_row_bytes + ROW_OVERHEAD
+    needed = int(window_rows * row_bytes / ADMITTED)
+    if pipeline.held_row_bytes and needed > memory:
+        raise ConfigError(
+            f"memory={format_bytes(memory)} is too small to shuffle this data, whose window of "
+            f'{window_rows:,} rows needs memory="{(needed >> 20) + 1}MiB". Raise it, or mix fewer rows at a '
+            f"time with shuffle_window={max(int(memory * READ_AHEAD / row_bytes / 2.5), 1)}."
+        )
+
+
+class Sizer:
+    """Learns what a row costs. Task sizes never change what is in a batch, so they may follow timing."""
+
+    def __init__(self, pipeline: Pipeline, batch_size: int, workers: int, memory: int) -> None:
+        self._pipeline, self._batch_size, self._workers, self._memory = pipeline, batch_size, workers, memory
+        self.row_bytes = pipeline.held_row_bytes + pipeline.direct_row_bytes + ROW_OVERHEAD
+        self._row_seconds = 0.0
+        self._most_batches = 1
+        #: How many tasks are made ahead of the loop.
+        self.depth = 2 * workers + 4
+
+    @property
+    def has_learned(self) -> bool:
+        return self._row_seconds > 0
+
+    def learn(self, rows: int, size: int, seconds: float) -> None:
+        row_bytes, row_seconds = size / rows + ROW_OVERHEAD, max(seconds / rows, 1e-12)
+        # Quick to expect more bytes, and slow to expect fewer.
+        self.row_bytes = max(row_bytes, 0.9 * self.row_bytes + 0.1 * row_bytes if self.has_learned else 0)
+        self._row_seconds = min(row_seconds * 2, 0.7 * self._row_seconds + 0.3 * row_seconds)
+        self._most_batches = min(max(self._most_batches, 4 * rows // self._batch_size), GROUP_BATCHES)
+
+    def batches_in_a_group(self) -> int:
+        if not self.has_learned:
+            return 1
+        most_bytes = min(GROUP_BYTES, self._memory / (4 * self.depth))
+        rows = min(TASK_SECONDS / self._row_seconds, most_bytes / self.row_bytes)
+        return max(1, min(int(rows / self._batch_size), self._most_batches))
+
+    def tasks_in_a_batch(self, rows: int) -> int:
+        if self._pipeline.whole_batches:
+            return 1
+        if not self.has_learned:
+            return min(self._workers, rows)
+        by_time = round(rows * self._row_seconds / TASK_SECONDS / 1.25)
+        # Where the budget holds only a few batches, those must still fill every core.
+        by_room = int(self._workers * rows * self.row_bytes * 2 / self._memory) if by_time else 0
+        return max(1, min(max(by_time, min(by_room, self._workers)), rows))

@@ -1,0 +1,145 @@
+"""The ordered loop: hands the planner's groups to the caller, step by step."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from functools import partial
+from queue import Empty
+from typing import TypeVar
+
+from stoker.core.buffers import read_buffers
+from stoker.core.errors import ConfigError, WorkerError, warn
+from stoker.core.executor import Executor
+from stoker.engine.cut import Delivery
+from stoker.engine.group import Epoch, Group
+from stoker.engine.pipeline import Pipeline
+from stoker.engine.planner import Planner
+from stoker.engine.shop import Settings, Shop
+
+T = TypeVar("T")
+
+#: Without a timeout, a wait of this many seconds gets a warning.
+PATIENCE = 60.0
+_CLOSE_SECONDS = 1.0
+
+
+class Run:
+    """Goes through `first`, and reads on into the epochs that `following` gives, until it is closed."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        settings: Settings,
+        executor: Executor | None,
+        first: Epoch,
+        following: Callable[[Epoch], Epoch] | None = None,
+    ) -> None:
+        self._shop = Shop(pipeline, settings, executor)
+        #: The epoch that `deliveries` goes through next.
+        self.epoch = first
+        self._chain = _Chain(first, following)
+        self._planner = Planner(self._shop, self._chain.epochs(), first.plan.batching.batch_size)
+        self._pid = os.getpid()
+        self._thread: threading.Thread | None = None
+        if settings.workers:
+            self._thread = threading.Thread(target=self._plan, name="stoker-plan", daemon=True)
+            self._thread.start()
+
+    def _plan(self) -> None:
+        while not self._shop.stopped:
+            self._planner.inbox.get()()
+            self._planner.advance()
+
+    def deliveries(self) -> Iterator[Delivery]:
+        """The steps of `epoch`, which moves on to the next one as the last step is handed over."""
+        epoch, planner = self.epoch, self._planner
+        planner.inbox.put(partial(planner.begin, epoch))
+        step = epoch.first_step
+        while step < epoch.plan.steps:
+            asked = time.perf_counter()
+            if self._thread is None:
+                planner.advance()
+            group = self._wait(lambda seconds: planner.outbox.get(timeout=seconds), asked)
+            if not isinstance(group, Group):
+                raise group
+            steps = self._steps_of(group, asked)
+            epoch.stats.waited_for_reads += max(group.loaded_at - asked, 0)
+            step += len(group.bounds) - 1
+            del group
+            while len(steps) > 1:
+                yield steps.pop()
+                self._check_open()
+            planner.inbox.put(planner.consumed)
+            if step == epoch.plan.steps:
+                self.epoch = self._chain.after(epoch) or epoch
+            yield steps.pop()
+
+    def _steps_of(self, group: Group, asked: float) -> list[Delivery]:
+        self._wait(group.result.exception, asked)
+        steps: list[Delivery] = group.result.result()
+        steps.reverse()
+        return steps
+
+    def _wait(self, wait: Callable[[float], T], since: float) -> T:
+        shop, warned = self._shop, False
+        limit = shop.settings.timeout or PATIENCE
+        while True:
+            self._check_open()
+            try:
+                return wait(min(limit / 4, 0.25))
+            except (Empty, futures.TimeoutError):
+                pass
+            if shop.settings.timeout and shop.executor and shop.executor.is_starting():
+                since = time.perf_counter()
+            if time.perf_counter() - since > limit and not warned:
+                message = (
+                    f"no batch has come for {limit:g} s: {shop.slowest_step() or 'a step'} is still running."
+                )
+                if shop.settings.timeout:
+                    raise WorkerError(
+                        f"{message[0].upper()}{message[1:]} If it is just slow, raise `timeout`."
+                    )
+                warn(f"{message} To make a hang an error, pass `timeout`.")
+                warned = True
+
+    def _check_open(self) -> None:
+        if self._shop.stopped:
+            raise ConfigError("The loader was closed during this loop. Start a new loop to use it again.")
+
+    def close(self) -> None:
+        """May be called from any thread, and by the garbage collector."""
+        if self._shop.stopped or os.getpid() != self._pid:
+            return
+        threads = self._shop.close()
+        self._planner.inbox.put(lambda: None)
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in [self._thread, *threads]:
+            if thread is not None and thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+        self._planner.forget()
+        self._shop.pipeline.release()
+        read_buffers.clear()
+
+
+class _Chain:
+    """The epochs in turn, each made once for both the planner and the loop."""
+
+    def __init__(self, first: Epoch, following: Callable[[Epoch], Epoch] | None) -> None:
+        self._first, self._following = [first], following
+        self._lock = threading.Lock()
+
+    def after(self, epoch: Epoch) -> Epoch | None:
+        with self._lock:
+            if epoch.next is None and self._following is not None:
+                epoch.next = self._following(epoch)
+        return epoch.next
+
+    def epochs(self) -> Iterator[Epoch]:
+        epoch: Epoch | None = self._first.pop()
+        while epoch is not None:
+            yield epoch
+            epoch = self.after(epoch)

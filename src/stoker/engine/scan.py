@@ -1,0 +1,62 @@
+"""Runs a dataset outside any loader: over all of its rows once, or for a few of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stoker.core.keys import Ints
+from stoker.core.transform import Wanted
+from stoker.engine.blocks import BlockReader
+from stoker.engine.group import Epoch, Group, Outcome
+from stoker.engine.pipeline import Pipeline
+from stoker.engine.run import Run
+from stoker.engine.shop import Settings, Shop
+from stoker.engine.span import Span
+from stoker.engine.stats import Stats
+from stoker.executors.choose import choose_executor
+from stoker.executors.cores import share_of_cores
+from stoker.executors.threads import start
+from stoker.graph.node import Node
+from stoker.plan.batches import Batching
+from stoker.plan.epoch import EpochPlan, Leg, Recipe
+
+_SCAN_MEMORY = 512 << 20
+
+
+def _plan(node: Node, batch_size: int) -> EpochPlan:
+    return EpochPlan(Recipe(node.layout()), 0, (Leg(Batching(1, batch_size, False)),), 0)
+
+
+def scan(node: Node, wanted: Wanted, frozen_by: str | None = None) -> Iterator[Outcome]:
+    """Every row in order, a few thousand at a time, made in parallel. Slots are row numbers."""
+    if not len(node):
+        return
+    pipeline = Pipeline.of(node, wanted, frozen_by)
+    heavy = pipeline.user_code or any(p.step.stage != "transform" for p in pipeline.program.steps.values())
+    row_bytes = pipeline.held_row_bytes + pipeline.direct_row_bytes + 1
+    batch_size = int(np.clip((2 << 20) / row_bytes, 1, 64 if heavy else 8192))
+    cores = share_of_cores()
+    executor = choose_executor("auto", pipeline.program, pipeline.user_code, cores)
+    run = Run(pipeline, Settings(_SCAN_MEMORY, cores), executor, Epoch(_plan(node, batch_size), 0, Stats()))
+    try:
+        for delivery in run.deliveries():
+            yield Outcome(delivery.batch, list(delivery.faults))
+    finally:
+        run.close()
+        if executor:
+            executor.close()
+
+
+def evaluate(pipeline: Pipeline, rows: Ints) -> Outcome:
+    """Some rows as one batch of epoch 0 with seed 0, made in the caller. Slots are indices into `rows`."""
+    shop = Shop(pipeline, Settings(_SCAN_MEMORY, 0), None)
+    shop.buffers.most_idle_bytes = 0
+    epoch = Epoch(_plan(pipeline.root, len(rows)), 0, Stats())
+    span = Span.routed(pipeline, 0, rows, rows, epoch.plan.draw)
+    BlockReader(shop).read(span, epoch.stats)
+    group = Group(shop, epoch, 0, np.array([0, len(rows)]), [span], 1, 0)
+    group.turn.set_result(None)
+    group.epoch_turn.set_result(None)
+    return start(group.make()).result()

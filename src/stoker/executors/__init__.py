@@ -1,0 +1,1 @@
+"""Where work runs: in the caller, on threads, in worker processes or on a Ray cluster."""

@@ -1,0 +1,131 @@
+"""Pools of threads, and the coroutines that hop between them.
+
+`await pool` carries a coroutine on in one of the pool's threads, and `await finished(future)` in the thread
+that completes the future. So a task reads as one function, and no scheduler stands between its stages.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future
+from queue import SimpleQueue
+from types import coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+#: Takes the function that resumes a coroutine, and sees to it that it is called.
+Resumer = Callable[[Callable[[], None]], None]
+
+
+def start(routine: Coroutine[Resumer, None, T]) -> Future[T]:
+    """Runs `routine` up to its first hop."""
+    future: Future[T] = Future()
+    _Driver(routine, future).resume()
+    return future
+
+
+class _Driver:
+    def __init__(self, routine: Coroutine[Resumer, None, Any], future: Future[Any]) -> None:
+        self._routine, self._future = routine, future
+
+    def resume(self, _: object = None) -> None:
+        try:
+            resumer = self._routine.send(None)
+        except StopIteration as stop:
+            self._future.set_result(stop.value)
+        except BaseException as error:
+            self._future.set_exception(error)
+        else:
+            resumer(self.resume)
+
+
+@coroutine
+def finished(future: Future[T]) -> Generator[Resumer, None, T]:
+    if not future.done():
+        yield future.add_done_callback  # type: ignore[misc]
+    return future.result()
+
+
+class Pool:
+    """Runs whatever hops to it in the caller. Its subclasses have threads."""
+
+    limit = 1
+
+    def __await__(self) -> Generator[Resumer, None, None]:
+        yield from ()
+
+    def close(self) -> list[threading.Thread]:
+        """Returns the threads that are still to be joined."""
+        return []
+
+
+class ThreadPool(Pool):
+    """Starts threads as they are needed, up to `limit`.
+
+    They are daemons, unlike those of `concurrent.futures`, so that a stuck read cannot keep Python alive.
+    """
+
+    def __init__(self, name: str, limit: int) -> None:
+        self.limit, self._name = limit, name
+        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.RLock()
+        self._unfinished = 0
+        self._closed = False
+
+    def __await__(self) -> Generator[Resumer, None, None]:
+        yield self.post
+
+    def post(self, call: Callable[[], None]) -> None:
+        self._queue.put(call)
+        self._count(1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._unfinished += change
+            while len(self._threads) < min(self._unfinished, self.limit) and not self._closed:
+                thread = threading.Thread(target=self._serve, name=f"stoker-{self._name}", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+
+    def _serve(self) -> None:
+        while (call := self._queue.get()) is not None:
+            if not self._closed:
+                self._run(call)
+                self._count(-1)
+            del call
+
+    def _run(self, call: Callable[[], None]) -> None:
+        call()
+
+    def close(self) -> list[threading.Thread]:
+        with self._lock:
+            self._closed = True
+        for _ in self._threads:
+            self._queue.put(None)
+        return self._threads
+
+
+class IoPool(ThreadPool):
+    """Grows for as long as reads queue up while cores stand idle: that is, with the storage's latency."""
+
+    def __init__(self, name: str, cores: int, most: int = 64) -> None:
+        super().__init__(name, max(cores, 2))
+        self._cores, self.most = cores, most
+
+    def keep_below(self, most: int) -> None:
+        self.most, self.limit = most, min(self.limit, most)
+
+    def _run(self, call: Callable[[], None]) -> None:
+        started, own, everyone = time.perf_counter(), time.thread_time(), time.process_time()
+        call()
+        elapsed = time.perf_counter() - started
+        waited = elapsed > 0.002 and time.thread_time() - own < elapsed / 2
+        if (
+            waited
+            and not self._queue.empty()
+            and time.process_time() - everyone < 0.8 * self._cores * elapsed
+        ):
+            self.limit = min(self.limit + 1, self.most)

@@ -1,0 +1,310 @@
+"""A task's work: a small picklable tree, with stored rows at its leaves, that any worker can run."""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.core.batch import WHOLE, Objects
+from stoker.core.columns import Columns, size_in_bytes, take_rows, with_column
+from stoker.core.errors import ConfigError, DataError
+from stoker.core.executor import Monitor
+from stoker.core.items import Items, RowTransform
+from stoker.core.join import join
+from stoker.core.keys import Ints, derive
+from stoker.core.source import Source, Stored
+from stoker.core.transform import Context, Transform
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of a task that are still there. `slots`, ascending, says which of the task's they are."""
+
+    data: Columns | Items
+    slots: Ints
+
+    def columns(self) -> Columns:
+        if isinstance(self.data, Items):
+            return self.data.columns() if len(self.slots) else {}
+        return self.data
+
+    def take(self, indices: Ints) -> Rows:
+        if isinstance(self.data, Items):
+            return Rows(replace(self.data, rows=take_rows(self.data.rows, indices)), self.slots[indices])
+        return Rows(take_rows(self.data, indices), self.slots[indices])
+
+
+def merge(parts: list[Rows]) -> Rows:
+    """Rows with different slots, in the order of their slots."""
+    parts = [part for part in parts if len(part.slots)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    slots = np.concatenate([part.slots for part in parts])
+    items = [part.data for part in parts if isinstance(part.data, Items) and part.data.foreign]
+    if len(items) == len(parts):
+        rows = Rows(Items([row for part in items for row in part.rows], foreign=True), slots)
+    else:
+        rows = Rows(join([part.columns() for part in parts]), slots)
+    return rows if np.all(slots[1:] > slots[:-1]) else rows.take(np.argsort(slots))
+
+
+class Failure(NamedTuple):
+    slot: int
+    #: The number of the node at which the row failed.
+    node: int
+    error: BaseException
+
+
+class Timing(NamedTuple):
+    """One step's turn on one task, for the report."""
+
+    name: str
+    stage: str
+    start: float
+    seconds: float
+    cpu_seconds: float
+    rows: int
+    thread: int
+
+
+@contextmanager
+def timed(timings: list[Timing], name: str, stage: str, rows: int) -> Iterator[None]:
+    start, cpu = time.perf_counter(), time.thread_time()
+    try:
+        yield
+    finally:
+        seconds, cpu = time.perf_counter() - start, time.thread_time() - cpu
+        timings.append(Timing(name, stage, start, seconds, cpu, rows, threading.get_native_id()))
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A step in its place in a pipeline."""
+
+    step: Transform
+    #: How many steps that may draw random numbers come before it. Others do not change the draws.
+    place: int
+    frozen_by: str | None
+
+
+@dataclass
+class Program:
+    """What all tasks of a pipeline share, by node number."""
+
+    steps: dict[int, Placed] = field(default_factory=dict)
+    sources: dict[int, Source] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Made:
+    rows: Rows
+    failures: list[Failure]
+    timings: list[Timing]
+
+
+@dataclass(frozen=True)
+class Task:
+    work: Work
+    #: Each slot's id and batch.
+    ids: Ints
+    batches: Ints
+    key: int
+    #: Rows that are known to kill a worker: (node, slot) to the error that they fail with.
+    barred: dict[tuple[int, int], Exception] = field(default_factory=dict)
+
+    def run(self, program: Program, monitor: Monitor) -> Made:
+        bench = Bench(program, self, monitor)
+        return Made(self.work.run(bench), bench.failures, bench.timings)
+
+    def without(self, step: int, slot: int, error: Exception) -> Task:
+        return replace(self, barred={**self.barred, (step, slot): error})
+
+
+@dataclass
+class Bench:
+    """A task while it runs."""
+
+    program: Program
+    task: Task
+    monitor: Monitor
+    failures: list[Failure] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+
+    def apply(self, node: int, rows: Rows) -> Rows:
+        placed = self.program.steps[node]
+        step = placed.step
+        if self.task.barred:
+            rows = self._without_barred(node, rows, step.whole_batches)
+        slots = rows.slots
+        if not len(slots):
+            return rows
+        context = Context(
+            self.task.ids[slots],
+            derive(self.task.key, "step", placed.place),
+            self.task.batches[slots],
+            self.monitor.allocator(node),
+            placed.frozen_by,
+            self.monitor.on_row,
+        )
+        self.monitor.enter(node, slots)
+        data: Columns | Items
+        with timed(self.timings, step.name, step.stage, len(slots)):
+            try:
+                data = _call(step, rows, context)
+            except ConfigError:
+                raise
+            except Exception as error:
+                data, context.lost = {}, dict.fromkeys(range(len(slots)), error)
+        if not context.lost:
+            return Rows(data, slots)
+        lost = context.lost.items()
+        self.failures += [Failure(int(slots[at]), node, error) for at, error in lost if error is not None]
+        return Rows(data, slots[context.kept()])
+
+    def _without_barred(self, node: int, rows: Rows, whole_batches: bool) -> Rows:
+        for (at, slot), error in self.task.barred.items():
+            if at == node:
+                batches = self.task.batches
+                hit = batches[rows.slots] == batches[slot] if whole_batches else rows.slots == slot
+                self.failures += [Failure(other, node, error) for other in rows.slots[hit].tolist()]
+                rows = rows.take(np.flatnonzero(~hit))
+        return rows
+
+
+def _call(step: Transform, rows: Rows, context: Context) -> Columns | Items:
+    data = rows.data
+    if isinstance(step, RowTransform):
+        return step.on_items(data if isinstance(data, Items) else Items.of(data, context), context)
+    if isinstance(data, Items) and data.foreign and step.takes_foreign_rows:
+        return step({WHOLE: Objects(data.rows)}, context)
+    return step(rows.columns(), context)
+
+
+class Work(ABC):
+    parts: tuple[Work, ...] = ()
+
+    @abstractmethod
+    def run(self, bench: Bench) -> Rows: ...
+
+    def size(self) -> int:
+        """The bytes of stored rows that it holds."""
+        return sum(part.size() for part in self.parts)
+
+    def steps(self) -> Iterator[int]:
+        for part in self.parts:
+            yield from part.steps()
+
+
+@dataclass(frozen=True)
+class Loaded(Work):
+    rows: Rows
+    failures: tuple[Failure, ...] = ()
+
+    @staticmethod
+    def of(node: int, stored: Stored, slots: Ints) -> Loaded:
+        rows = Rows(stored.columns, slots)
+        if stored.faults:
+            rows = rows.take(np.delete(np.arange(len(slots)), list(stored.faults)))
+        return Loaded(rows, tuple(Failure(int(slots[at]), node, why) for at, why in stored.faults.items()))
+
+    def run(self, bench: Bench) -> Rows:
+        bench.failures += self.failures
+        return self.rows
+
+    def size(self) -> int:
+        data = self.rows.data
+        return size_in_bytes(data.rows if isinstance(data, Items) else data)
+
+
+def read_rows(source: Source, block: int, rows: Ints, columns: tuple[str, ...]) -> Stored:
+    """A read whose failure is that of each of its rows."""
+    try:
+        return source.read(block, rows, columns)
+    except ConfigError:
+        raise
+    except Exception as error:
+        return Stored({}, dict.fromkeys(range(len(rows)), error))
+
+
+@dataclass(frozen=True)
+class Read(Work):
+    """Rows of a direct source, which are read where this runs."""
+
+    node: int
+    rows: Ints
+    columns: tuple[str, ...]
+    slots: Ints
+
+    def run(self, bench: Bench) -> Rows:
+        source = bench.program.sources[self.node]
+        bench.monitor.enter(self.node, self.slots)
+        with timed(bench.timings, source.name, "storage", len(self.rows)):
+            stored = read_rows(source, 0, self.rows, self.columns)
+        return Loaded.of(self.node, stored, self.slots).run(bench)
+
+
+@dataclass(frozen=True)
+class Applied(Work):
+    node: int
+    parts: tuple[Work]
+
+    def run(self, bench: Bench) -> Rows:
+        return bench.apply(self.node, self.parts[0].run(bench))
+
+    def steps(self) -> Iterator[int]:
+        yield from super().steps()
+        yield self.node
+
+
+@dataclass(frozen=True)
+class Added(Work):
+    """Adds a column that is known beforehand for all of `slots`."""
+
+    name: str
+    values: Ints
+    slots: Ints
+    parts: tuple[Work]
+
+    def run(self, bench: Bench) -> Rows:
+        rows = self.parts[0].run(bench)
+        values, columns = self.values[np.searchsorted(self.slots, rows.slots)], rows.columns()
+        if WHOLE in columns:
+            raise ConfigError(f'with_row_index("{self.name}") needs rows that are dicts. Use .map() first.')
+        return Rows(with_column(columns, self.name, values), rows.slots)
+
+
+@dataclass(frozen=True)
+class Merged(Work):
+    parts: tuple[Work, ...]
+
+    def run(self, bench: Bench) -> Rows:
+        parts = [part.run(bench) for part in self.parts]
+        try:
+            return merge(parts)
+        except (ValueError, TypeError) as error:
+            raise DataError(f"The parts of a concat or mix give columns that do not fit: {error}") from error
+
+
+@dataclass(frozen=True)
+class Zipped(Work):
+    """A row is lost if any part loses it."""
+
+    names: tuple[str, ...]
+    parts: tuple[Work, ...]
+
+    def run(self, bench: Bench) -> Rows:
+        parts = [part.run(bench) for part in self.parts]
+        slots = min((part.slots for part in parts), key=len)
+        if len(slots) < len(bench.task.ids):
+            slots = reduce(np.intersect1d, (part.slots for part in parts))
+            parts = [part.take(np.searchsorted(part.slots, slots)) for part in parts]
+        columns = {name: part.columns() for name, part in zip(self.names, parts, strict=True)}
+        return Rows({name: part.get(WHOLE, part) for name, part in columns.items() if part}, slots)

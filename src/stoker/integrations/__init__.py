@@ -1,0 +1,1 @@
+"""Stoker inside training frameworks. Only this package imports torch."""

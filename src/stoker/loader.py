@@ -1,0 +1,229 @@
+"""`stoker.Loader`."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+from numpy.typing import ArrayLike
+
+from stoker.core.errors import ConfigError
+from stoker.dataset import Dataset, node_of
+from stoker.engine.crew import Crew
+from stoker.engine.progress import ProgressBar
+from stoker.engine.report import Report
+from stoker.engine.stats import Stats
+from stoker.engine.tally import account_for_faults
+from stoker.integrations.ranks import find_rank
+from stoker.loading.assemble import assemble
+from stoker.loading.options import Options, whole_number
+from stoker.loading.recipe import identity_of, recipe_for
+from stoker.plan import state as states
+from stoker.plan.batches import Batching
+from stoker.plan.epoch import EpochPlan, Leg, Recipe
+from stoker.plan.state import Position
+
+
+class Loader:
+    """Delivers a dataset in batches. Each `for` loop over it is the next epoch.
+
+    Args:
+        batch_size: The rows in a batch of one rank.
+        shuffle: A new order in each epoch, fixed by `seed`.
+        drop_last: Leave out the rows that do not fill a batch on every rank.
+        seed: The same on all ranks. `torch.manual_seed` does not set it.
+        shuffle_window: The rows mixed at a time in block formats. By default, about 256 MiB of them.
+        fixed_shares: A rank keeps the same rows in every epoch, so that its machine can cache them.
+        weights: A column, an array or "balanced" (by `label`). An epoch is `len(dataset)` draws with
+            replacement, in random order.
+        bucket_by: A list column or a column of lengths. Rows of like length share a batch.
+        on_error: "raise", or "skip" to drop bad rows and list them in the report.
+        max_error_rate: With "skip", stop once clearly more than this share of a rank's rows has failed.
+        refill: Replace dropped rows by other rows, so that every batch is full.
+        memory: The budget for rows and batches in flight, in bytes or as in "512MiB".
+        num_workers: By default this process's share of the cores. 0 runs everything in the caller.
+        executor: Where steps run. "auto" is threads, and worker processes for users' functions.
+        collate_fn: Gets a batch's list of rows, arrays as tensors. The loop gets its result.
+        output: "torch" for tensors or "numpy" for arrays.
+        device: Where tensors are delivered.
+        rank, world_size: By default from torch.distributed, else torchrun's variables, else one rank.
+        timeout: The seconds to wait for a batch before raising `WorkerError`.
+        progress: Show a progress bar on standard error.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        seed: int = 0,
+        shuffle_window: int | None = None,
+        fixed_shares: bool = False,
+        weights: str | ArrayLike | None = None,
+        bucket_by: str | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_error_rate: float = 0.05,
+        refill: bool = False,
+        memory: int | str = "1GiB",
+        num_workers: int | None = None,
+        executor: Literal["auto", "threads", "processes", "ray"] = "auto",
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        output: Literal["torch", "numpy"] = "torch",
+        device: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout: float | None = None,
+        progress: bool = False,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name not in ("self", "dataset")}
+        self._options = Options(**given).checked()
+        self._dataset = dataset
+        self._node = node_of(dataset, "Loader")
+        #: Where the next loop starts, and the plan and step that the latest one has reached.
+        self._upcoming = Position(0)
+        self._reached: tuple[EpochPlan, int] | None = None
+        #: Set by `load_state_dict` until the next loop, and whether `set_epoch` has confirmed its epoch.
+        self._restored = self._confirmed = False
+        self._stats = Stats()
+        if self._node.length_is_known():
+            self._crew  # noqa: B018  (refuses bad settings now rather than in the first loop)
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self._options.batch_size
+
+    def __repr__(self) -> str:
+        return (
+            f"Loader({self._node.describe()}, batch_size={self.batch_size}, shuffle={self._options.shuffle})"
+        )
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch, which are the same on every rank."""
+        return self._batching()[1].steps(self._recipe.layout.rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator takes its epoch at the first `next`, so frameworks may call `iter` as a probe.
+        plan, step = self._begin_epoch()
+        if step == plan.steps:
+            return
+        options, crew, clock = self._options, self._crew, time.perf_counter
+        most_rate = options.max_error_rate if options.on_error == "skip" else None
+        asked = clock()
+        run = crew.run_for(plan, step)
+        epoch = run.epoch
+        self._stats = stats = epoch.stats
+        stats.started = asked
+        bar = ProgressBar(f"epoch {plan.epoch}", plan.steps, step) if options.progress else None
+        try:
+            for delivery in run.deliveries():
+                if delivery.faults or delivery.error:
+                    account_for_faults(delivery, epoch, most_rate)
+                step += 1
+                self._reached = (plan, step)
+                if step == plan.steps:
+                    # Frameworks stop at `len`, without asking for more.
+                    crew.keep(run)
+                stats.rows += delivery.rows
+                stats.repeated += delivery.repeated
+                if bar:
+                    bar.update(step, stats.rows)
+                if delivery.rows:
+                    stats.steps += 1
+                    stats.latest = clock()
+                    stats.waited += stats.latest - asked
+                    yield delivery.batch
+                    stats.latest = asked = clock()
+        finally:
+            if step < plan.steps:
+                crew.discard(run)
+            if bar:
+                bar.close()
+
+    def _begin_epoch(self) -> tuple[EpochPlan, int]:
+        (rank, batching), recipe, position = self._batching(), self._recipe, self._upcoming
+        legs = position.continued(batching)
+        plan = EpochPlan(recipe, position.epoch, legs, rank)
+        complete = position.is_complete(recipe.layout.rows) or (position.legs and not plan.steps)
+        if complete and not self._confirmed:
+            plan, complete = EpochPlan(recipe, position.epoch + 1, (Leg(batching),), rank), False
+        step = plan.steps if complete else plan.legs[-1].done
+        self._upcoming, self._restored, self._confirmed = Position(plan.epoch + 1), False, False
+        self._reached = None if complete else (plan, step)
+        return plan, step
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next loop epoch number `epoch`. After a restore, that epoch's number keeps the position."""
+        epoch = whole_number("epoch", epoch, least=0)
+        self._confirmed = self._restored and epoch == self._upcoming.epoch
+        if not self._confirmed:
+            self._upcoming, self._reached, self._restored = Position(epoch), None, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered: a small JSON-able dict, equal on all ranks."""
+        position = self._upcoming
+        if self._reached:
+            plan, step = self._reached
+            position = Position(plan.epoch, (*plan.legs[:-1], Leg(plan.batching, step)))
+        return states.save(position, self._identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next loop finish the saved epoch, under any world size and batch size."""
+        self._upcoming = states.restore(state, self._identity)
+        self._reached, self._restored, self._confirmed = None, True, False
+
+    def report(self) -> Report:
+        """Where the time of the current or last epoch went, and which rows were skipped."""
+        return Report.of(self._stats)
+
+    def close(self) -> None:
+        """Stops all threads and workers. Dropping the loader does too. A later loop starts them again."""
+        if "_crew" in vars(self):
+            self._crew.close()
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_crew", "_stats")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _stats=Stats())
+
+    def _batching(self) -> tuple[int, Batching]:
+        options = self._options
+        rank, world_size = (
+            find_rank() if options.world_size is None else (options.rank or 0, options.world_size)
+        )
+        batching = Batching(world_size, options.batch_size, options.drop_last)
+        if not batching.steps(rows := self._recipe.layout.rows):
+            raise ConfigError(
+                f"The dataset's {rows:,} rows do not fill one batch of {options.batch_size} on each of "
+                f"{world_size} rank(s), and drop_last=True drops them all. Lower batch_size, or unset drop_last."
+            )
+        return rank, batching
+
+    @cached_property
+    def _recipe(self) -> Recipe:
+        return recipe_for(self._node, self._options)
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        return identity_of(self._node, self._recipe, self._options)
+
+    @cached_property
+    def _crew(self) -> Crew:
+        crew = assemble(self._node, self._recipe, self._options, self._batching()[1].world_size)
+        weakref.finalize(self, crew.close)
+        return crew

@@ -1,0 +1,1 @@
+"""From the arguments of a `Loader` to a plan and an engine."""

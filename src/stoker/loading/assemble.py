@@ -1,0 +1,60 @@
+"""Puts a loader's pipeline, settings and executor together."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker.core.batch import Uncollated
+from stoker.core.columns import BFLOAT16
+from stoker.core.errors import ConfigError
+from stoker.engine.budget import check_window
+from stoker.engine.crew import Crew
+from stoker.engine.pipeline import Pipeline, Settle
+from stoker.engine.shop import Settings
+from stoker.executors.choose import choose_executor
+from stoker.executors.cores import share_of_cores
+from stoker.graph.chain import Step
+from stoker.graph.node import Node
+from stoker.loading.collate import Collate
+from stoker.loading.options import Options
+from stoker.plan.epoch import Recipe
+
+
+def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> Crew:
+    last = Collate(options.collate_fn, options.output == "torch") if options.collate_fn else Settle()
+    pipeline = Pipeline.of(Step(node, last))
+    if recipe.shuffle:
+        check_window(pipeline, min(recipe.window, -(-recipe.layout.rows // world_size)), options.memory)
+    deliver, deliver_array = _as_numpy, np.asarray
+    if options.output == "torch":
+        from stoker.integrations import tensors
+
+        deliver, deliver_array = tensors.to_tensors, tensors.from_numpy
+    workers = share_of_cores() if options.num_workers is None else options.num_workers
+    settings = Settings(
+        options.memory,
+        workers,
+        options.on_error == "skip",
+        bool(options.refill),
+        options.timeout or None,
+        deliver,
+        deliver_array,
+        options.executor in ("processes", "ray"),
+    )
+    hire = partial(choose_executor, options.executor, pipeline.program, pipeline.user_code, workers)
+    return Crew(pipeline, settings, hire)
+
+
+def _as_numpy(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _as_numpy(member) for name, member in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype == BFLOAT16:
+        raise ConfigError('NumPy has no bfloat16. Use dtype="float16" or "float32", or output="torch".')
+    if isinstance(value, Uncollated):
+        from stoker.integrations.tensors import collate_to_numpy
+
+        return collate_to_numpy(value)
+    return value

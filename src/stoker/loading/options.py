@@ -1,0 +1,90 @@
+"""The arguments of a `Loader`, checked."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stoker.core.errors import ConfigError, quoted
+from stoker.core.sizes import parse_bytes
+from stoker.executors.choose import NAMES
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    shuffle_window: int | None
+    fixed_shares: bool
+    weights: Any
+    bucket_by: str | None
+    on_error: str
+    max_error_rate: float
+    refill: bool
+    memory: int
+    num_workers: int | None
+    executor: str
+    collate_fn: Callable[[list[Any]], Any] | None
+    output: str
+    device: Any
+    rank: int | None
+    world_size: int | None
+    timeout: float | None
+    progress: bool
+
+    def checked(self) -> Options:
+        """These options with plain Python types, or a ConfigError."""
+        _one_of("on_error", self.on_error, "raise", "skip")
+        _one_of("output", self.output, "torch", "numpy")
+        _one_of("executor", self.executor, *NAMES)
+        if not (isinstance(self.max_error_rate, numbers.Real) and 0 <= self.max_error_rate <= 1):
+            raise ConfigError(f"max_error_rate={self.max_error_rate!r} must be a share from 0 to 1.")
+        if self.timeout is not None and not (isinstance(self.timeout, numbers.Real) and self.timeout >= 0):
+            raise ConfigError(f"timeout={self.timeout!r} must be a number of seconds, or None.")
+        if self.collate_fn is not None and not callable(self.collate_fn):
+            raise ConfigError(f"collate_fn={self.collate_fn!r} must be a function of a list of rows.")
+        if self.device is not None and self.output == "numpy":
+            raise ConfigError('Only tensors can be on a device. Leave out `device`, or output="numpy".')
+        if self.weights is not None and (self.bucket_by is not None or self.fixed_shares):
+            other = "fixed_shares" if self.fixed_shares else "bucket_by"
+            raise ConfigError(f"`weights` cannot be combined with `{other}`. Leave one of them out.")
+        counts = {"shuffle_window": 1, "num_workers": 0, "rank": 0, "world_size": 1}
+        given = {name: getattr(self, name) for name in counts if getattr(self, name) is not None}
+        numbers_: dict[str, Any] = {name: whole_number(name, n, counts[name]) for name, n in given.items()}
+        if (self.rank is None) != (self.world_size is None) and self.world_size != 1:
+            raise ConfigError("Pass both `rank` and `world_size`, or neither to have them found.")
+        if self.rank is not None and self.world_size is not None and self.rank >= self.world_size:
+            raise ConfigError(
+                f"rank={self.rank} must be below world_size={self.world_size}: ranks count from 0."
+            )
+        return replace(
+            self,
+            batch_size=whole_number("batch_size", self.batch_size, least=1),
+            seed=whole_number("seed", self.seed),
+            shuffle=bool(self.shuffle) or self.weights is not None,
+            drop_last=bool(self.drop_last),
+            fixed_shares=bool(self.fixed_shares),
+            memory=parse_bytes(self.memory, "memory"),
+            **numbers_,
+        )
+
+
+def whole_number(name: str, value: Any, least: int | None = None) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or (least is not None and value < least)
+    ):
+        raise ConfigError(
+            f"{name}={value!r} must be a whole number{'' if least is None else f' from {least}'}."
+        )
+    return int(value)
+
+
+def _one_of(name: str, value: object, *allowed: str) -> None:
+    if value not in allowed:
+        raise ConfigError(f"{name}={value!r} must be one of {quoted(allowed)}.")

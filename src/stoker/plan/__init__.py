@@ -1,0 +1,1 @@
+"""Pure arithmetic on row numbers: which rows go in which batch. Nothing here reads data."""

@@ -1,0 +1,150 @@
+"""The plan of one epoch on one rank: the entry point of this package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.core.keys import Ints, derive
+from stoker.plan.batches import Batching
+from stoker.plan.buckets import Bucketed
+from stoker.plan.layout import Layout
+from stoker.plan.orders import FullShuffle, InOrder, LaneShuffle, Order, Remainder
+from stoker.plan.weights import draw_weighted
+from stoker.plan.windows import WindowShuffle
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What a mix or an unaligned zip needs in order to turn its positions into its parts' rows."""
+
+    #: Inside a mix, a part's epoch is the pass that it is on, which differs from row to row.
+    epoch: int | Ints = 0
+    #: None without shuffling.
+    key: int | None = None
+    window: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """Everything that decides the order, apart from the epoch and the batching."""
+
+    layout: Layout
+    seed: int = 0
+    shuffle: bool = False
+    shuffle_window: int | None = None
+    fixed_shares: bool = False
+    weights: NDArray[np.float64] | None = None
+    #: The length of each row, to bucket by.
+    lengths: Callable[[Ints, Draw], Ints] | None = None
+    #: Of data that draws its own rows: which of them may trade places.
+    lanes: Callable[[Ints, Draw], Ints] | None = None
+
+    @property
+    def window(self) -> int:
+        return self.shuffle_window or self.layout.default_window()
+
+
+@dataclass(frozen=True)
+class Leg:
+    """A stretch of an epoch: `done` steps under one batching. Each change of batching starts a new leg."""
+
+    batching: Batching
+    done: int = 0
+
+
+class EpochPlan:
+    """The steps of the last leg. A step covers a range of positions, and a position holds a row."""
+
+    def __init__(self, recipe: Recipe, epoch: int, legs: tuple[Leg, ...], rank: int) -> None:
+        self.recipe, self.epoch, self.legs, self.rank = recipe, epoch, legs, rank
+        self.batching = legs[-1].batching
+        self.key = derive(recipe.seed, epoch)
+        self.draw = Draw(epoch, derive(recipe.seed, "parts") if recipe.shuffle else None, recipe.window)
+        self._total = rows_left(recipe.layout.rows, legs[:-1])
+        self.steps = self.batching.steps(self._total)
+        self.share = int(_shares(self._total, self.batching.world_size)[rank])
+        #: Positions from `share` on repeat a row.
+        self.end = int(self.bounds(self.steps, self.steps)[0])
+
+    @property
+    def shuffles_fully(self) -> bool:
+        return isinstance(self._order, FullShuffle)
+
+    @cached_property
+    def cuts(self) -> Ints:
+        """The positions at which windows start, and `end`."""
+        return np.unique(np.append(np.minimum(self._order.cuts(self.rank), self.end), self.end))
+
+    def bounds(self, first: int, last: int) -> Ints:
+        """The positions at which the steps from `first` to `last`, both included, start."""
+        return self.batching.bounds(self._total, self.share, np.arange(first, last + 1))
+
+    def ids(self, start: int, stop: int) -> Ints:
+        """What stands at some positions. An id is the row's number, or with weights that of the draw."""
+        order = self._order
+        parts = [order.rows(self.rank, start, min(stop, self.share))] if start < self.share else []
+        if stop > self.share:
+            lender = self.rank if self.share else self.rank % self._total
+            parts.append(order.rows(lender, order.size(lender) - 1, order.size(lender)))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def rows_of(self, ids: Ints) -> Ints:
+        return ids if self.recipe.weights is None else self._weighted[0][ids]
+
+    @cached_property
+    def _weighted(self) -> tuple[Ints, Layout]:
+        assert self.recipe.weights is not None
+        return draw_weighted(self.recipe.layout, self.recipe.weights, derive(self.key, "weights"))
+
+    @cached_property
+    def _order(self) -> Order:
+        order = self._first_order(self.legs[0].batching.world_size)
+        for index, leg in enumerate(self.legs):
+            if index:
+                order = Remainder(order, _done(order.total, self.legs[index - 1]), leg.batching.world_size)
+            if self.recipe.lengths:
+                lengths = partial(_at, self.recipe.lengths, self.draw)
+                key = derive(self.key, index) if self.recipe.shuffle else None
+                order = Bucketed(order, leg.batching.batch_size, lengths, key)
+        return order
+
+    def _first_order(self, world_size: int) -> Order:
+        recipe = self.recipe
+        layout = recipe.layout if recipe.weights is None else self._weighted[1]
+        key = derive(self.key, "order")
+        if not recipe.shuffle or (recipe.lanes and layout.direct):
+            return InOrder(layout, world_size)
+        if recipe.lanes:
+            lanes = partial(_at, recipe.lanes, self.draw)
+            return LaneShuffle(layout.rows, world_size, key, recipe.window, lanes)
+        share_key = derive(recipe.seed, "shares") if recipe.fixed_shares and world_size > 1 else None
+        if layout.direct or (layout.rows <= recipe.window and share_key is None):
+            return FullShuffle(layout, world_size, key, share_key)
+        return WindowShuffle(layout, world_size, recipe.window, key, key if share_key is None else share_key)
+
+
+def rows_left(total: int, legs: tuple[Leg, ...]) -> int:
+    """The rows of an epoch that `legs` have not reached, over all ranks."""
+    for leg in legs:
+        total -= int(_done(total, leg).sum())
+    return total
+
+
+def _at(measure: Callable[[Ints, Draw], Ints], draw: Draw, rows: Ints) -> Ints:
+    return measure(rows, draw)
+
+
+def _shares(total: int, world_size: int) -> Ints:
+    return total // world_size + (np.arange(world_size) < total % world_size)
+
+
+def _done(total: int, leg: Leg) -> Ints:
+    """How many rows of its share each rank has had."""
+    shares, step = _shares(total, leg.batching.world_size), np.array([leg.done])
+    larger, smaller = (int(leg.batching.bounds(total, int(share), step)[0]) for share in shares[[0, -1]])
+    return np.minimum(np.where(shares == shares[0], larger, smaller), shares)

@@ -1,0 +1,76 @@
+"""A loader's position, and the dict that a checkpoint keeps of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.core.errors import ConfigError
+from stoker.plan.batches import Batching
+from stoker.plan.epoch import Leg, rows_left
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Position:
+    epoch: int
+    #: The stretches of the epoch that have been run. Empty at its start.
+    legs: tuple[Leg, ...] = ()
+
+    def continued(self, batching: Batching) -> tuple[Leg, ...]:
+        """The legs with which the epoch goes on under `batching`."""
+        if self.legs and self.legs[-1].batching == batching:
+            return self.legs
+        return (*self.legs, Leg(batching))
+
+    def is_complete(self, total: int) -> bool:
+        if not self.legs:
+            return False
+        return self.legs[-1].done >= self.legs[-1].batching.steps(rows_left(total, self.legs[:-1]))
+
+
+def save(position: Position, identity: Mapping[str, Any]) -> dict[str, Any]:
+    """`identity` holds whatever must be equal for the position to mean the same rows."""
+    legs = [{**vars(leg.batching), "steps": leg.done} for leg in position.legs if leg.done]
+    return {"version": VERSION, **identity, "epoch": position.epoch, "progress": legs}
+
+
+def restore(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Position:
+    if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
+        raise ConfigError("This is not a loader's state. Pass the dict that Loader.state_dict() returned.")
+    if state["version"] > VERSION:
+        raise ConfigError(
+            f"The state has version {state['version']}, and this Stoker reads up to {VERSION}. Upgrade it."
+        )
+    try:
+        for name, value in identity.items():
+            if state[name] != value:
+                raise ConfigError(_mismatch(name, state[name], value))
+        legs: tuple[Leg, ...] = ()
+        for leg in state["progress"]:
+            batching = Batching(_count(leg["world_size"], 1), _count(leg["batch_size"], 1), leg["drop_last"])
+            if _count(leg["steps"], 1) > batching.steps(rows_left(identity["rows"], legs)):
+                raise TypeError(f"step {leg['steps']} is past the epoch's end")
+            legs += (Leg(batching, leg["steps"]),)
+        return Position(_count(state["epoch"], 0), legs)
+    except (KeyError, TypeError) as error:
+        raise ConfigError(
+            f"The loader's state is damaged ({error!r}). Load an earlier checkpoint."
+        ) from error
+
+
+def _count(value: object, least: int) -> int:
+    if not isinstance(value, int) or value < least:
+        raise TypeError(f"{value!r} is not a count")
+    return value
+
+
+def _mismatch(name: str, saved: object, current: object) -> str:
+    anew = "or start a new epoch with set_epoch() instead of loading the state"
+    if name == "rows":
+        return f"The state is from other data: it had {saved} rows, and this has {current}. Use that, {anew}."
+    if name == "data":
+        return f"The state is from other data, or another subset of it. Use the same data, {anew}."
+    return f"The state was saved with {name}={saved!r}, but this loader has {current!r}. Match it, {anew}."

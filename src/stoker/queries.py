@@ -1,0 +1,143 @@
+"""Questions about a dataset that take a pass over its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from stoker.core.batch import WHOLE
+from stoker.core.columns import Column, get_column, require_column
+from stoker.core.dense import dense
+from stoker.core.errors import ConfigError, DataError, quoted
+from stoker.core.flat import flatten, is_list, is_numeric, simplify, validity, widened
+from stoker.core.items import Items
+from stoker.core.keys import Ints
+from stoker.core.transform import Context, Transform
+from stoker.core.values import is_picture, picture_array, plain, python_values
+from stoker.engine.pipeline import Pipeline
+from stoker.engine.scan import evaluate, scan
+from stoker.graph.chain import Step
+from stoker.graph.node import Node
+from stoker.graph.subset import Choice
+from stoker.transforms.columnar import as_arrow
+from stoker.transforms.lengths import row_lengths, sequences
+from stoker.transforms.names import Select
+
+
+def look_at(node: Node, row: int) -> Any:
+    """One finished row, or None if a step drops it."""
+    pipeline = Pipeline.of(node)
+    try:
+        outcome = evaluate(pipeline, np.array([row]))
+    finally:
+        pipeline.release()
+    if outcome.faults:
+        raise outcome.faults[0].error()
+    data = outcome.rows.data
+    if not len(outcome.rows.slots):
+        return None
+    if isinstance(data, Items) and data.foreign:
+        return data.rows[0]
+    columns = outcome.rows.columns()
+    values = Items.of(columns, Context(np.array([row]))).rows[0]
+    if WHOLE in columns:
+        return values
+    return type(values)({name: picture_array(v) if is_picture(v) else v for name, v in values.items()})
+
+
+def passing_rows(node: Node, test: Transform) -> Choice:
+    """The rows that `test` does not drop, and those that fail before they reach it."""
+    kept, errors = [np.zeros(0, np.int64)], {}
+    for outcome in scan(Step(node, test), frozenset(), "filter()"):
+        kept.append(outcome.rows.slots)
+        for fault in outcome.faults:
+            if fault.step is test:
+                raise fault.error()
+            errors[fault.position] = DataError(fault.record.cause)
+            errors[fault.position].__cause__ = fault.cause
+    return Choice(np.sort(np.concatenate([*kept, np.array(list(errors), np.int64)])), dict(errors))
+
+
+def column_parts(node: Node, column: str, asker: str) -> Iterator[tuple[Ints, Column]]:
+    """Row numbers and their values. Bad rows are passed over: a loader reports them when it meets them."""
+    require_column(node.names(), column, asker)
+    first_fault, found = None, False
+    for outcome in scan(Step(node, Select((column,))), None):
+        first_fault = first_fault or next(iter(outcome.faults), None)
+        if len(outcome.rows.slots):
+            found = True
+            yield outcome.rows.slots, get_column(outcome.rows.columns(), column, asker)
+    if first_fault and not found:
+        raise first_fault.error()
+
+
+def distinct_values(node: Node, column: str) -> list[Any]:
+    values: set[Any] = set()
+    for _, part in column_parts(node, column, "unique()"):
+        array = as_arrow(part)
+        while is_list(array.type):
+            array = simplify(array.flatten())
+        try:
+            values.update(
+                value for value in python_values(array.unique()) if value is not None and value == value
+            )
+        except (pa.ArrowException, TypeError) as error:
+            raise ConfigError(
+                f"unique(): column {quoted([column])} is {array.type}, which has no order."
+            ) from error
+    return sorted(values)
+
+
+def numbers_of(node: Node, column: str, asker: str) -> NDArray[np.float64]:
+    """A column of numbers, with NaN for a null and 0 for a row that was dropped."""
+    numbers = np.zeros(len(node))
+    for rows, part in column_parts(node, column, asker):
+        array = as_arrow(part)
+        if not is_numeric(array.type) or is_list(array.type):
+            raise ConfigError(f"{asker}: column {quoted([column])} is {array.type}, but must hold numbers.")
+        valid = validity(array)
+        numbers[rows] = dense(array) if valid is None else np.where(valid, dense(array), np.nan)
+    return numbers
+
+
+def balancing_weights(node: Node, column: str) -> NDArray[np.float64]:
+    """Weights under which every value of `column` is drawn equally often."""
+    codes: dict[Any, int] = {}
+    coded = np.zeros(len(node), np.int64)
+    for rows, part in column_parts(node, column, 'weights="balanced"'):
+        array = as_arrow(part)
+        if pa.types.is_nested(array.type):
+            raise ConfigError(f'weights="balanced" needs one {column} a row, but it is {array.type}.')
+        encoded = array.dictionary_encode(null_encoding="encode")
+        values = (value if value == value else None for value in python_values(encoded.dictionary))
+        coded[rows] = np.array([codes.setdefault(v, len(codes) + 1) for v in values])[dense(encoded.indices)]
+    return np.where(coded > 0, 1 / np.bincount(coded)[coded], 0)
+
+
+def lengths_of(node: Node, column: str, asker: str = "bucket_by") -> NDArray[np.uint32]:
+    """The length of each list or text in a column, or the column itself if it holds numbers."""
+    lengths = np.zeros(len(node), np.uint32)
+    for rows, part in column_parts(node, column, asker):
+        lengths[rows] = np.clip(np.nan_to_num(_lengths(column, part, asker)), 0, 2**32 - 1)
+    return lengths
+
+
+def _lengths(name: str, column: Column, asker: str) -> NDArray[Any]:
+    column = plain(column)
+    if isinstance(column, list) and all(isinstance(value, str | bytes | list | None) for value in column):
+        return np.array([len(value or ()) for value in column])
+    if isinstance(column, np.ndarray) and column.ndim == 1:
+        return column
+    if isinstance(column, pa.Array):
+        if is_list(column.type):
+            return row_lengths(column)
+        if is_numeric(column.type):
+            valid = validity(column)
+            return dense(column) * (1 if valid is None else valid)
+        if widened(column.type) in (pa.large_string(), pa.large_binary()) and (flat := flatten(column)):
+            return np.diff(flat.offsets)
+    return row_lengths(sequences(name, column, asker))

@@ -1,0 +1,1 @@
+"""The public `read_*` functions: each opens a source and wraps it in a Dataset."""

@@ -1,0 +1,1 @@
+"""Steps on columns and rows. Each implements `stoker.core.transform.Transform`."""

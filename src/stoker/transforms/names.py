@@ -1,0 +1,144 @@
+"""Steps that only choose and name columns: `select` and `rename`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from stoker.core.columns import (
+    Columns,
+    find_column,
+    get_column,
+    members,
+    overlaps,
+    require_column,
+    with_column,
+)
+from stoker.core.errors import ConfigError, quoted
+from stoker.core.transform import Context, Names, Transform, Types, Wanted, is_wanted
+
+
+def _narrowest(name: str, wanted: Wanted) -> set[str]:
+    """What is wanted of a column: all of it, or some members."""
+    return (
+        {name} if wanted is None else {max(name, other, key=len) for other in wanted if overlaps(name, other)}
+    )
+
+
+class Select(Transform):
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.name, self.names = f"select({quoted(names, 4)})", tuple(dict.fromkeys(names))
+
+    def __call__(self, columns: Columns, context: Context) -> Columns:
+        chosen: Columns = {}
+        for name in self.names:
+            get_column(columns, name, self.name)
+            _copy(columns, chosen, name)
+        return chosen
+
+    def names_after(self, before: Names) -> Names:
+        if not self.names or not all(isinstance(name, str) for name in self.names):
+            raise ConfigError('select() needs the names of columns, as in select("image", "label").')
+        known = set(before or ())
+        for name in self.names:
+            if name not in known:
+                require_column(before, name, self.name)
+        parts = (
+            [name] if name in known else [k for k in before or () if k.startswith(f"{name}.")]
+            for name in self.names
+        )
+        return tuple(
+            dict.fromkeys(k for name, part in zip(self.names, parts, strict=True) for k in part or [name])
+        )
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return frozenset(part for name in self.names for part in _narrowest(name, wanted))
+
+    def narrowed(self, wanted: Wanted) -> Transform:
+        return Select(tuple(name for name in self.names if is_wanted(name, wanted)))
+
+    def types_after(self, before: Types) -> Types:
+        names = frozenset(self.names)
+        return {name: kind for name, kind in before.items() if is_wanted(name, names)}
+
+
+def _copy(source: Columns, target: Columns, name: str) -> None:
+    """Copies a column, inside the same structs as in `source`."""
+    if name in source:
+        target[name] = source[name]
+        return
+    for outer, column in source.items():
+        inner = members(column) if name.startswith(f"{outer}.") else None
+        if inner and find_column(inner, name[len(outer) + 1 :]) is not None:
+            target[outer] = dict(members(target.get(outer)) or {})
+            _copy(inner, target[outer], name[len(outer) + 1 :])
+            return
+
+
+class Rename(Transform):
+    def __init__(self, names: Mapping[str, str]) -> None:
+        if not isinstance(names, Mapping) or not all(
+            n and isinstance(n, str) for p in names.items() for n in p
+        ):
+            raise ConfigError(
+                'rename() needs a dict of old names to new ones, as in rename({"jpg": "image"}).'
+            )
+        self.name, self.names = f"rename({quoted(names, 4)})", dict(names)
+        self._optional: frozenset[str] = frozenset()
+
+    def __call__(self, columns: Columns, context: Context) -> Columns:
+        moved = {old: get_column(columns, old, self.name) for old in self.names if old not in self._optional}
+        inner = [old for old in moved if old not in columns]
+        for old in inner:
+            columns = with_column(columns, old, None)
+        self._refuse_clash(
+            [*(self.names.get(name, name) for name in columns), *map(self.names.__getitem__, inner)]
+        )
+        columns = {self.names.get(name, name): column for name, column in columns.items()}
+        for old in inner:
+            columns = with_column(columns, self.names[old], moved[old])
+        return columns
+
+    def _refuse_clash(self, names: list[str]) -> None:
+        if len(set(names)) < len(names):
+            twice = {name for name in names if names.count(name) > 1}
+            raise ConfigError(
+                f"{self.name}: two columns would be called {quoted(twice)}. Rename or drop the other."
+            )
+
+    def _new(self, name: str) -> str:
+        return _renamed(name, self.names)
+
+    def names_after(self, before: Names) -> Names:
+        for old in self.names:
+            require_column(before, old, self.name)
+        if before is None:
+            return None
+        from_structs = [
+            new for old, new in self.names.items() if any(old.startswith(f"{k}.") for k in before)
+        ]
+        self._refuse_clash(after := [*map(self._new, before), *from_structs])
+        return tuple(after)
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        if wanted is None:
+            return None
+        back = {new: old for old, new in self.names.items()}
+        kept = (name for name in wanted if name not in self.names or name in back)
+        return frozenset(
+            [*(_renamed(name, back) for name in kept), *(o for n, o in back.items() if is_wanted(n, wanted))]
+        )
+
+    def narrowed(self, wanted: Wanted) -> Transform:
+        # An unused column that keeps its old name could collide with a new one, so it is renamed if it is there.
+        step = Rename(self.names)
+        step._optional = frozenset(old for old, new in self.names.items() if not is_wanted(new, wanted))
+        return step
+
+    def types_after(self, before: Types) -> Types:
+        return {self._new(name): kind for name, kind in before.items()}
+
+
+def _renamed(name: str, names: Mapping[str, str]) -> str:
+    if name in names:
+        return names[name]
+    return next((new + name[len(old) :] for old, new in names.items() if name.startswith(f"{old}.")), name)
