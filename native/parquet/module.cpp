@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+#include <array>
 #include <string_view>
 #include <tuple>
 
@@ -13,10 +15,15 @@ using namespace stoker::parquet;
 
 namespace {
 
+Bytes bytes_in(std::string_view data) {
+  const auto* const first = reinterpret_cast<const uint8_t*>(data.data());
+  return {first, first + data.size()};
+}
+
 // Fields 2 to 4 of FileMetaData are the schema, the rows and the row groups. Field 3 of a RowGroup is its rows.
 py::tuple find_row_groups(std::string_view footer) {
-  const auto* const first = reinterpret_cast<const uint8_t*>(footer.data());
-  Bytes in{first, first + footer.size()};
+  Bytes in = bytes_in(footer);
+  const uint8_t* const first = in.at;
   size_t schema_end = 0, start = 0;
   std::vector<size_t> bounds;
   std::vector<int64_t> rows;
@@ -43,6 +50,32 @@ py::tuple find_row_groups(std::string_view footer) {
     require(!bounds.empty());
   }
   return py::make_tuple(schema_end, start, bounds, rows);
+}
+
+// Field 1 of a RowGroup is its column chunks, and field 3 of each of those its ColumnMetaData.
+std::vector<std::array<int64_t, 6>> find_chunks(std::string_view row_group) {
+  constexpr std::array kWanted{4, 5, 6, 7, 9, 11};
+  Bytes in = bytes_in(row_group);
+  std::vector<std::array<int64_t, 6>> chunks;
+  const auto read_number = [&](int id, int type) {
+    const auto found = std::find(kWanted.begin(), kWanted.end(), id);
+    if (found == kWanted.end() || (type != thrift::kI32 && type != thrift::kI64)) return false;
+    chunks.back()[found - kWanted.begin()] = thrift::integer(in);
+    return true;
+  };
+  thrift::fields(in, [&](int id, int type) {
+    if (id != 1 || type != thrift::kList) return false;
+    for (uint64_t left = thrift::list(in).count; left; --left) {
+      chunks.emplace_back().fill(-1);
+      thrift::fields(in, [&](int member, int kind) {
+        if (member != 3 || kind != thrift::kStruct) return false;
+        thrift::fields(in, read_number);
+        return true;
+      });
+    }
+    return true;
+  });
+  return chunks;
 }
 
 using Request = std::tuple<py::buffer, bool, unsigned, unsigned, bool, py::buffer, py::buffer>;
@@ -85,5 +118,6 @@ std::vector<int64_t> decode_chunks(size_t rows, const std::vector<Request>& requ
 
 PYBIND11_MODULE(_parquet, module) {
   module.def("find_row_groups", &find_row_groups);
+  module.def("find_chunks", &find_chunks);
   module.def("decode_chunks", &decode_chunks);
 }

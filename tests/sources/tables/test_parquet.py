@@ -161,6 +161,19 @@ def test_damage_names_the_file_and_the_row_group(tmp_path):
         opened(path)
 
 
+def test_a_damaged_footer_gives_an_error_or_rows_and_never_a_crash(tmp_path):
+    path = write(tmp_path / "a.parquet", {"t": ["a", None], "n": [1, 2]}, store_schema=False)
+    data, failures = path.read_bytes(), []
+    for at in range(len(data) - 8 - pq.read_metadata(path).serialized_size, len(data) - 8):
+        path.write_bytes(data[:at] + b"\0" + data[at + 1 :])
+        try:
+            read_rows(opened(path))
+        except (ConfigError, DataError) as error:
+            failures.append(str(error))
+    assert len(failures) > 50
+    assert all("a.parquet" in failure for failure in failures)
+
+
 def test_the_cached_footer_keeps_its_format():
     index = build_index(open_file(GOLDEN / "small.parquet", LOCAL))
     found = {"version": FOOTER_VERSION, **index, "footer": index["footer"].hex()}

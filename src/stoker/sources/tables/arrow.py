@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.core.columns import Columns
-from stoker.core.errors import ConfigError, warn
+from stoker.core.errors import ConfigError, DataError, quoted, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Stored
 from stoker.sources.tables import huggingface
@@ -37,7 +37,7 @@ from stoker.sources.tables.files import (
     is_bare,
     locate,
 )
-from stoker.sources.tables.schemas import conform, unify
+from stoker.sources.tables.schemas import conform, type_name, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
 from stoker.storage import (
     File,
@@ -53,6 +53,7 @@ from stoker.storage.packing import offsets_of
 
 SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream")
 _FORMAT = "Arrow IPC data"
+_OLD_INTERVALS = ("month_interval", "day_time_interval")
 #: A local file is indexed in less time than a cache would save, up to this size.
 _CACHED_FROM = 64 << 20
 #: A compressed batch that inflates to more is streamed.
@@ -118,6 +119,12 @@ class ArrowSource(FileTableSource):
         self.schema, self.classes = self._features.schema, self._features.classes
         self.fingerprint = digest("arrow", self._file_starts, [index["digest"] for index in indexes])
         self._arrange(indexes, headers)
+        self._valueless = {
+            name
+            for family in self._families
+            for name, field in family.fields.items()
+            if any(str(one.stored) in _OLD_INTERVALS for one in field.walk())
+        }
         self._measure()
         self.direct = self.row_bytes >= DIRECT_ROW_BYTES and not self._compressed.any()
         self.blocks = self._file_starts[-1:] if self.direct else self._cut()
@@ -178,6 +185,11 @@ class ArrowSource(FileTableSource):
         return np.array(blocks, np.int64)
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
+        for name in self._valueless.intersection(columns):
+            raise DataError(
+                f"column {quoted([name])} is {type_name(self.schema.field(name).type)}, which has no value in "
+                "Python. Leave it out with columns=, or store it as month_day_nano_interval."
+            )
         start = int(self._block_starts[block])
         if self.direct:
             found = self._read_direct(rows, columns)

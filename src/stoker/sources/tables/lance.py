@@ -58,7 +58,10 @@ class LanceSource(TableSource):
     ) -> None:
         self.name, self._address, self._version = name, address, version
         self._location = printable(display(address))
-        self._options = {key: str(value) for key, value in (options.storage_options or {}).items()}
+        self._options = {
+            key: str(value).lower() if isinstance(value, bool) else str(value)
+            for key, value in (options.storage_options or {}).items()
+        }
         self.release()
         dataset = self._open_version()
         self._version = dataset.version

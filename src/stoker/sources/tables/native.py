@@ -21,7 +21,8 @@ except ImportError:
     kernel = None
 
 _PHYSICAL = {"INT32": pa.int32(), "INT64": pa.int64(), "FLOAT": pa.float32(), "DOUBLE": pa.float64()}
-_SNAPPY = {"UNCOMPRESSED": False, "SNAPPY": True}
+#: The numbers of parquet.thrift.
+_UNCOMPRESSED, _SNAPPY = 0, 1
 _MOST_VALUES = 1 << 27
 
 
@@ -52,12 +53,12 @@ def numbers_of(kind: pa.DataType, physical: str, max_definition: int, max_repeti
     return None
 
 
-def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, Any, Any]]) -> dict[str, pa.Array]:
-    """From each column's description, chunk metadata and stored bytes. Declined columns are left out."""
+def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, int, int, Any]]) -> dict[str, pa.Array]:
+    """From each column's description, codec, number of values and stored bytes. It may leave some out."""
     requests = {}
-    for name, (numbers, chunk, data) in chunks.items():
-        snappy, count, width = _SNAPPY.get(chunk.compression), chunk.num_values, numbers.stored.byte_width
-        if snappy is not None and rows <= count <= _MOST_VALUES:
+    for name, (numbers, codec, count, data) in chunks.items():
+        snappy, width = codec == _SNAPPY, numbers.stored.byte_width
+        if codec in (_UNCOMPRESSED, _SNAPPY) and rows <= count <= _MOST_VALUES:
             values = pa.allocate_buffer(count * width)
             shape = pa.allocate_buffer(8 * (rows + 1) if numbers.is_list else (rows + 7) // 8)
             requests[name] = data, snappy, width, numbers.max_definition, numbers.is_list, values, shape

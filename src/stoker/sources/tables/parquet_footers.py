@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from stoker.core.keys import Ints, digest
-from stoker.sources.tables import native
+from stoker.sources.tables import native, parquet_thrift
 from stoker.sources.tables.files import decoding
 from stoker.storage import File, Index, cached_index, parallel_map
 
@@ -32,6 +30,16 @@ class Leaf:
     #: The bytes of a stored value; 0 where they vary.
     width: int
     repeated: bool
+
+
+class Chunk(NamedTuple):
+    """What one row group holds of one leaf."""
+
+    codec: int
+    values: int
+    uncompressed_size: int
+    start: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -58,37 +66,32 @@ class Footer:
     #: The rows of each row group.
     rows: Ints
     digest: str
-    #: Compressed. With the native module: what lies before and after the list of row groups, then each row
-    #: group, so that a read parses only its own. Without it: the whole footer.
+    #: What lies before and after the list of row groups, then each row group, so a read parses only its own.
     pieces: Sequence[bytes]
 
-    def metadata(self, group: int) -> tuple[Any, int]:
-        """pyarrow's FileMetaData for some row groups, and the number of `group` among them."""
-        if len(self.pieces) == 1:
-            return _parsed.get(self.digest, self.pieces[0]), group
+    def metadata(self, group: int) -> Any:
+        """pyarrow's FileMetaData for a file of this row group alone."""
         head, tail, own = (_unpack(self.pieces[at]) for at in (0, 1, 2 + group))
         # In Thrift's compact protocol, this byte starts a list of one struct.
-        return _parse(head + b"\x1c" + own + tail).metadata, 0
+        return _parse(head + b"\x1c" + own + tail).metadata
+
+    def chunks(self, group: int) -> list[Chunk]:
+        """One for each leaf."""
+        chunks = []
+        for codec, values, size, length, data, dictionary in _walker().find_chunks(
+            _unpack(self.pieces[2 + group])
+        ):
+            start = dictionary if 0 < dictionary < data else data
+            if min(values, size, length, start) < 0:
+                raise ValueError("a column has no place or size")
+            chunks.append(Chunk(codec, values, size, start, length))
+        if len(chunks) != sum(map(len, self.columns.leaves.values())):
+            raise ValueError("a row group does not have the columns of its schema")
+        return chunks
 
 
-class _ParsedFooters:
-    """The footers that were parsed last, up to a few MiB of their stored bytes."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._held: OrderedDict[str, Any] = OrderedDict()
-
-    def get(self, key: str, packed: bytes) -> Any:
-        with self._lock:
-            if key not in self._held:
-                while sum(one.serialized_size for one in self._held.values()) > 4 << 20:
-                    self._held.popitem(last=False)
-                self._held[key] = _parse(_unpack(packed)).metadata
-            self._held.move_to_end(key)
-            return self._held[key]
-
-
-_parsed = _ParsedFooters()
+def _walker() -> Any:
+    return native.kernel or parquet_thrift
 
 
 def _pack(data: bytes) -> bytes:
@@ -152,21 +155,15 @@ def build_index(file: File) -> Index:
 
 def _footer(index: Index, shared: dict[object, FileColumns]) -> Footer:
     data = index["footer"]
-    if native.kernel is None:
-        reader, pieces = _parse(data), [data]
-        rows = [reader.metadata.row_group(number).num_rows for number in range(reader.num_row_groups)]
-        columns = _shared_columns(reader, shared)
-    else:
-        schema_end, start, bounds, rows = native.kernel.find_row_groups(data)
-        pieces = [data[:start], data[bounds[-1] :], *(data[a:b] for a, b in pairwise(bounds))]
-        key = digest(data[: schema_end or start], pieces[1])
-        if key not in shared:
-            # This byte is an empty list of structs.
-            shared[key] = _shared_columns(_parse(pieces[0] + b"\x0c" + pieces[1]), shared)
-        columns = shared[key]
+    schema_end, start, bounds, rows = _walker().find_row_groups(data)
+    pieces = [data[:start], data[bounds[-1] :], *(data[a:b] for a, b in pairwise(bounds))]
+    key = digest(data[: schema_end or start], pieces[1])
+    if key not in shared:
+        # This byte is an empty list of structs.
+        shared[key] = _shared_columns(_parse(pieces[0] + b"\x0c" + pieces[1]), shared)
     if min(rows, default=0) < 0 or sum(rows) >> 62:
         raise ValueError("a row group has an impossible number of rows")
-    return Footer(columns, np.array(rows, np.int64), index["digest"], [_pack(piece) for piece in pieces])
+    return Footer(shared[key], np.array(rows, np.int64), index["digest"], [_pack(piece) for piece in pieces])
 
 
 def _shared_columns(reader: Any, shared: dict[object, FileColumns]) -> FileColumns:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from stoker.core.columns import Columns
 from stoker.sources.tables import native
-from stoker.sources.tables.parquet_footers import Footer, open_reader
+from stoker.sources.tables.parquet_footers import Chunk, Footer, open_reader
 from stoker.storage import File
 
 #: From a disk, columns are read and decoded about this much at a time, in memory that is used again.
@@ -27,58 +27,55 @@ class RowGroup:
         self._rows = int(footer.rows[number])
 
     @cached_property
-    def _metadata(self) -> tuple[Any, int]:
+    def _metadata(self) -> Any:
         return self._footer.metadata(self._number)
 
     @cached_property
-    def _chunks(self) -> Any:
-        metadata, number = self._metadata
-        return metadata.row_group(number)
+    def _chunks(self) -> list[Chunk]:
+        return self._footer.chunks(self._number)
 
     def decoded_bytes(self, name: str) -> tuple[int, bool]:
         """A column's size by the footer, and whether that is all: encoded text may be much larger."""
         leaves = self.columns.leaves[name]
         size = 8 * self._rows * any(leaf.repeated for leaf in leaves)
         for leaf in leaves:
-            chunk = self._chunks.column(leaf.number)
-            size += chunk.num_values * leaf.width or chunk.total_uncompressed_size
+            chunk = self._chunks[leaf.number]
+            size += chunk.values * leaf.width or chunk.uncompressed_size
         return size, all(leaf.width for leaf in leaves)
 
     def _leaves(self, names: Sequence[str]) -> list[int]:
         return [leaf.number for name in names for leaf in self.columns.leaves[name]]
 
     def decode(self, names: Sequence[str]) -> Columns:
-        chunks = {leaf: self._chunks.column(leaf) for leaf in self._leaves(names)}
-        extents = {leaf: _extent(chunk) for leaf, chunk in chunks.items()}
         found: Columns = {}
         held: list[str] = []
         size = 0
         for name in names:
             held.append(name)
-            size += sum(extents[leaf.number][1] for leaf in self.columns.leaves[name])
+            size += sum(self._chunks[leaf.number].length for leaf in self.columns.leaves[name])
             if name == names[-1] or (size >= _LOCAL_READ_BYTES and not self.file.remote):
-                source = self.file.open([extents[leaf] for leaf in self._leaves(held)])
-                numbers = {}
-                for one in held if native.kernel else ():
-                    if one in self.columns.numbers:
-                        leaf = self.columns.leaves[one][0].number
-                        source.seek(extents[leaf][0])
-                        numbers[one] = (
-                            self.columns.numbers[one],
-                            chunks[leaf],
-                            source.read_buffer(extents[leaf][1]),
-                        )
-                found |= native.decode_numbers(self._rows, numbers)
-                if rest := [one for one in held if one not in found]:
-                    found |= self._decode_in_pyarrow(source, rest)
+                found |= self._decode_together(held)
                 held, size = [], 0
         return found
 
+    def _decode_together(self, names: Sequence[str]) -> Columns:
+        chunks = [self._chunks[leaf] for leaf in self._leaves(names)]
+        source = self.file.open([(chunk.start, chunk.length) for chunk in chunks])
+        numbers = {}
+        for name in names if native.kernel else ():
+            if name in self.columns.numbers:
+                chunk = self._chunks[self.columns.leaves[name][0].number]
+                source.seek(chunk.start)
+                data = source.read_buffer(chunk.length)
+                numbers[name] = self.columns.numbers[name], chunk.codec, chunk.values, data
+        found = native.decode_numbers(self._rows, numbers)
+        rest = [name for name in names if name not in found]
+        return found | self._decode_in_pyarrow(source, rest) if rest else found
+
     def _decode_in_pyarrow(self, source: Any, names: Sequence[str]) -> Columns:
-        metadata, number = self._metadata
-        reader = open_reader(pa.PythonFile(source, "r"), metadata)
+        reader = open_reader(pa.PythonFile(source, "r"), self._metadata)
         try:
-            table = reader.read_row_group(number, self._leaves(names), use_threads=False)
+            table = reader.read_row_group(0, self._leaves(names), use_threads=False)
         except pa.ArrowNotImplementedError:
             # A nested column cannot be split into chunks, as over 2 GiB of text must be. Steps are smaller.
             steps = list(self.stream(names, max(self._rows // 64, 1), 1 << 20))
@@ -89,14 +86,6 @@ class RowGroup:
 
     def stream(self, names: Sequence[str], rows: int, buffer: int) -> Iterator[Columns]:
         """Steps of `rows` rows. Each column holds a page and `buffer` bytes of the file at a time."""
-        metadata, number = self._metadata
-        reader = open_reader(pa.PythonFile(self.file.open(), "r"), metadata, buffer)
-        for batch in reader.iter_batches(rows, [number], self._leaves(names), use_threads=False):
+        reader = open_reader(pa.PythonFile(self.file.open(), "r"), self._metadata, buffer)
+        for batch in reader.iter_batches(rows, [0], self._leaves(names), use_threads=False):
             yield dict(zip(batch.schema.names, batch.columns, strict=True))
-
-
-def _extent(chunk: Any) -> tuple[int, int]:
-    start = chunk.data_page_offset
-    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
-        start = chunk.dictionary_page_offset
-    return start, chunk.total_compressed_size
