@@ -130,7 +130,9 @@ def range_forms(low: int, high: int) -> Iterator[str]:
 def _whole_forms(cells: pa.Array) -> list[str]:
     for to in (pa.int64(), pa.uint64()):
         if (numbers := _try_cast(cells, to)) is not None:
-            return list(range_forms(*pc.min_max(numbers).as_py().values()))
+            found = list(range_forms(*pc.min_max(numbers).as_py().values()))
+            # "-0" is zero, but no boolean.
+            return ["whole"] if "bit" in found and pc.max(pc.binary_length(cells)).as_py() > 1 else found
     return []
 
 

@@ -30,6 +30,7 @@ INDEX_VERSION = 1
 DEEPEST = 64
 MOST_COLUMNS = 4096
 
+_MOST_CELLS = 4 << 20
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -104,8 +105,10 @@ def _inspect(shape: Shape, piece: Piece) -> tuple[int, bool]:
         return 0, True
     shape.add_values(_load_all(records, rows[:32])[0], MOST_COLUMNS)
     to = shape.type()
-    if to is not None and _one_object_a_line(records) and is_utf8(records.data):
-        parsed = _parse(records.data, list(to), "error")
+    # Arrow keeps room for every key in every row, which in a file of rare keys is far more than its text.
+    fits = to is not None and shape.places() * len(rows) < _MOST_CELLS
+    if fits and _one_object_a_line(records) and is_utf8(records.data):
+        parsed = _parse(records.data, list(to or ()), "error")
         if parsed is not None and len(parsed) == len(rows) and shape.add_array(parsed):
             return len(rows), True
     sound = True

@@ -96,6 +96,9 @@ class Shape:
             return None if any(member is None for member in members.values()) else pa.struct(members)
         return pa.string() if kinds == {"text"} else pa.bool_() if kinds == {"truth"} else None
 
+    def places(self) -> int:
+        return 1 + sum(member.places() for member in [*self.fields.values(), self.item] if member)
+
     def to_json(self) -> list[Any]:
         fields = {key: member.to_json() for key, member in self.fields.items()}
         return [sorted(self.kinds), fields, self.item and self.item.to_json()]
