@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,13 +34,12 @@ class Feature:
 @functools.cache
 def _native() -> Any:
     try:
-        from stoker import _records
+        return importlib.import_module("stoker._records")
     except ImportError:
         warn(
             "TFRecord files are read in Python, slowly. Reinstall Stoker with a C++ compiler for full speed."
         )
         return None
-    return _records
 
 
 def masked_checksums(data: NDArray[np.uint8], starts: Ints, sizes: Ints) -> NDArray[np.uint32]:
