@@ -41,7 +41,10 @@ class Executor(ABC):
 
     @abstractmethod
     def submit(self, job: Job, buffers: BufferPool) -> Future[Any]:
-        """Never blocks. The result's arrays are writable. The future may be cancelled until it is done."""
+        """Never blocks. The result's arrays are writable. The future may be cancelled until it is done.
+
+        A result of None hands the job back, to be run on a thread.
+        """
 
     @abstractmethod
     def close(self) -> None:

@@ -135,11 +135,11 @@ class Group:
         if user_code:
             await finished(self.epoch_turn)
         executor = shop.executor
-        made: Made
+        made: Made | None = None
         if executor and (shop.settings.always_remote or (user_code and executor.is_worthwhile())):
             made = await finished(shop.submit(task))
             await shop.cpu
-        else:
+        if made is None:
             if hop:
                 await shop.cpu
             with monitor:

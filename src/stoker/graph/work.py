@@ -102,6 +102,10 @@ class Program:
     steps: dict[int, Placed] = field(default_factory=dict)
     sources: dict[int, Source] = field(default_factory=dict)
 
+    def without_sources(self) -> Program:
+        """For workers that are sent their rows."""
+        return replace(self, sources={})
+
 
 @dataclass(frozen=True)
 class Made:

@@ -44,7 +44,8 @@ def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> C
         deliver_array,
         options.executor in ("processes", "ray"),
     )
-    hire = partial(choose_executor, options.executor, pipeline.program, pipeline.user_code, workers)
+    asked = options.num_workers is not None
+    hire = partial(choose_executor, options.executor, pipeline.program, pipeline.user_code, workers, asked)
     return Crew(pipeline, settings, hire)
 
 

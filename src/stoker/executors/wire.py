@@ -1,0 +1,37 @@
+"""Parcels over a socket. Large arrays go from one process's memory into the other's batch buffers."""
+
+from __future__ import annotations
+
+import socket
+import struct
+from typing import Any
+
+import numpy as np
+
+from stoker.core.buffers import BufferPool
+from stoker.executors.parcels import Parcel
+
+
+def send(channel: socket.socket, parcel: Parcel) -> None:
+    sizes = [len(parcel.data), *map(len, parcel.buffers)]
+    channel.sendall(struct.pack(f"<{len(sizes) + 1}q", len(sizes), *sizes) + parcel.data)
+    for buffer in parcel.buffers:
+        channel.sendall(buffer)
+
+
+def receive(channel: socket.socket, buffers: BufferPool) -> Parcel:
+    """Raises EOFError if the other side has gone."""
+    (count,) = struct.unpack("<q", _fill(channel, bytearray(8)))
+    first, *others = struct.unpack(f"<{count}q", _fill(channel, bytearray(8 * count)))
+    data = _fill(channel, bytearray(first))
+    return Parcel(data, [_fill(channel, buffers.empty((size,), np.uint8)) for size in others])
+
+
+def _fill(channel: socket.socket, buffer: Any) -> Any:
+    view = memoryview(buffer)
+    while len(view):
+        count = channel.recv_into(view, min(len(view), 1 << 30), socket.MSG_WAITALL)
+        if not count:
+            raise EOFError
+        view = view[count:]
+    return buffer
