@@ -17,12 +17,6 @@ from stoker.core.keys import Ints
 from stoker.storage.packing import offsets_of, take
 
 
-def from_numpy(values: NDArray[Any]) -> pa.Array:
-    """A flat array of numbers, without a copy."""
-    buffer = pa.py_buffer(np.ascontiguousarray(values))
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
-
-
 def view_of(array: pa.Array, dtype: DTypeLike, extra: int = 0) -> NDArray[Any]:
     """The values of a flat array, or with `extra=1` the offsets of a list or of text."""
     if not len(array):

@@ -187,8 +187,8 @@ class ArrowSource(FileTableSource):
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         for name in self._valueless.intersection(columns):
             raise DataError(
-                f"column {quoted([name])} is {type_name(self.schema.field(name).type)}, which has no value in "
-                "Python. Leave it out with columns=, or store it as month_day_nano_interval."
+                f"column {quoted([name])} is {type_name(self.schema.field(name).type)}, which has no value "
+                "in Python. Leave it out with columns=, or store it as month_day_nano_interval."
             )
         start = int(self._block_starts[block])
         if self.direct:

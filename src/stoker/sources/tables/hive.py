@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from stoker.sources.tables.arrays import from_numpy
+from stoker.core.columns import arrow_numbers
 from stoker.storage.packing import binary_array
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -31,7 +31,7 @@ class Partitions:
         if value is None:
             return pa.nulls(rows, self.types[name])
         if isinstance(value, int):
-            return from_numpy(np.full(rows, value, np.int64))
+            return arrow_numbers(np.full(rows, value, np.int64))
         text = value.encode(errors="replace")
         return binary_array(text * rows, np.arange(rows + 1) * len(text)).view(pa.large_string())
 
