@@ -113,7 +113,9 @@ class Planner {
   }
 
   void center_crop(const Step& step) {
-    auto at = [](int have, int want) { return want > have ? (have - want) / 2 : rounded((have - want) / 2.0); };
+    auto at = [](int have, int want) {
+      return want > have ? (have - want) / 2 : rounded((have - want) / 2.0);
+    };
     auto [height, width] = step.size;
     crop({at(pass().y.size, height), at(pass().x.size, width), height, width}, step);
   }
@@ -175,7 +177,8 @@ bool plan(const std::vector<Step>& steps, Size stored, int orientation, uint64_t
   Planner planner(passes);
   for (const Step& step : steps)
     if (!planner.apply(step, {key, step.first_draw})) return false;
-  return std::all_of(passes.begin(), passes.end(), [&](const Pass& p) { return p.size().area() <= max_pixels; });
+  return std::all_of(passes.begin(), passes.end(),
+                     [&](const Pass& p) { return p.size().area() <= max_pixels; });
 }
 
 }  // namespace stoker

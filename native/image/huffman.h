@@ -18,14 +18,14 @@ class HuffmanTable {
   static constexpr int kLookup = 10;
   static constexpr int kEndOfBlock = 64, kLongCode = 255;
 
-  // What kLookup bits stand for: a symbol, whose value may reach past them, and perhaps a whole one before it.
-  // It is one word, so that it takes one load and one register.
+  // What kLookup bits stand for: a symbol, whose value may reach past them, and perhaps a whole one before
+  // it. It is one word, so that it takes one load and one register.
   struct Entry {
     uint64_t word = kLongCode << 8;
 
-    unsigned bits() const { return word & 63; }               // of both, with their values
-    unsigned advance() const { return uint8_t(word >> 8); }   // of both, in zigzag order; or kLongCode
-    unsigned mask() const { return uint32_t(word) >> 16; }    // of the last value, which ends `bits`
+    unsigned bits() const { return word & 63; }              // of both, with their values
+    unsigned advance() const { return uint8_t(word >> 8); }  // of both, in zigzag order; or kLongCode
+    unsigned mask() const { return uint32_t(word) >> 16; }   // of the last value, which ends `bits`
     int16_t first_value() const { return int16_t(word >> 32); }
     unsigned first_bits() const { return uint8_t(word >> 48); }  // 0 where there is no first symbol
     unsigned first_advance() const { return unsigned(word >> 56); }
@@ -88,7 +88,7 @@ class HuffmanDecoder {
   int interval_ = 0, left_in_interval_ = 0, restarts_ = 0;
   bool interval_wanted_ = true, at_marker_ = false;
 
-  const uint8_t *next_ = nullptr, *end_ = nullptr;  // in the file
+  const uint8_t *next_ = nullptr, *end_ = nullptr;   // in the file
   uint8_t data_[kWindowBytes + kMostMcuBytes] = {};  // some of the interval, without its stuffed zeros
   size_t filled_ = 0, position_ = 0;                 // in bytes; in bits
 };

@@ -59,7 +59,8 @@ struct JpegDecoder::State {
   // rows that smoothing and upsampling look at, show libjpeg its end: it then passes over the rest.
   void end_scan_early() {
     int rows_per_step = jpeg.max_v_samp_factor * DCTSIZE;
-    if (jpeg.restart_interval || jpeg.unread_marker || int(jpeg.input_iMCU_row) != rows_needed / rows_per_step + 4)
+    if (jpeg.restart_interval || jpeg.unread_marker ||
+        int(jpeg.input_iMCU_row) != rows_needed / rows_per_step + 4)
       return;
     const uint8_t* end = jpeg.src->next_input_byte + jpeg.src->bytes_in_buffer;
     jpeg.src->next_input_byte = end_of_scan(jpeg.src->next_input_byte, end);
@@ -73,9 +74,11 @@ struct JpegDecoder::State {
     int mcu_width = across * DCTSIZE / shrink, mcu_height = down * DCTSIZE / shrink;
     int context = down > 1 ? down : 0;  // upsampling blends in the rows on either side
     int top = std::max(rect.top - context, 0) / mcu_height, left = rect.left / mcu_width;
-    int bottom = (rect.top + rect.height - 1 + context) / mcu_height, right = (rect.left + rect.width - 1) / mcu_width;
+    int bottom = (rect.top + rect.height - 1 + context) / mcu_height,
+        right = (rect.left + rect.width - 1) / mcu_width;
     if (!huffman.start(jpeg, {top, left, bottom - top + 1, right - left + 1}, shrink)) return;
-    reinterpret_cast<EntropyMethods*>(jpeg.entropy)->decode_mcu = [](j_decompress_ptr j, JBLOCKROW* blocks) -> boolean {
+    reinterpret_cast<EntropyMethods*>(jpeg.entropy)->decode_mcu = [](j_decompress_ptr j,
+                                                                     JBLOCKROW* blocks) -> boolean {
       State& state = of(j->client_data);
       if (state.huffman.decode(blocks)) return TRUE;
       state.irregular = true;
@@ -103,7 +106,9 @@ struct JpegDecoder::State {
 
     int channels = jpeg.output_components;
     ptrdiff_t pitch = round_up(size_t(width) * channels, 32);
-    uint8_t* data = memory.reserve(pitch * rect.height);
+    // libjpeg-turbo writes aligned rows past the cache, and these are about to be read.
+    constexpr int misalignment = 8;
+    uint8_t* data = memory.reserve(pitch * rect.height + misalignment) + misalignment;
     if (rect.top) jpeg_skip_scanlines(&jpeg, rect.top);
     for (int done = 0; done < rect.height;) {
       JSAMPROW rows[16];

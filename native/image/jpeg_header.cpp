@@ -9,14 +9,27 @@ namespace {
 
 using namespace std::string_view_literals;
 
-enum Marker { SOF0 = 0xC0, SOF2 = 0xC2, DHT = 0xC4, EOI = 0xD9, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD, APP0 = 0xE0,
-              APP1 = 0xE1, APP15 = 0xEF, COM = 0xFE };
+enum Marker {
+  SOF0 = 0xC0,
+  SOF2 = 0xC2,
+  DHT = 0xC4,
+  EOI = 0xD9,
+  SOS = 0xDA,
+  DQT = 0xDB,
+  DRI = 0xDD,
+  APP0 = 0xE0,
+  APP1 = 0xE1,
+  APP15 = 0xEF,
+  COM = 0xFE
+};
 
 // Each scan costs a pass over the whole image, however few bytes it has.
 constexpr int kMostScans = 256;
 constexpr int kUnknown = -1, kUnusual = -2;
 
-bool starts_with(std::string_view text, std::string_view prefix) { return text.substr(0, prefix.size()) == prefix; }
+bool starts_with(std::string_view text, std::string_view prefix) {
+  return text.substr(0, prefix.size()) == prefix;
+}
 
 int exif_orientation(std::string_view tiff) {
   bool big = starts_with(tiff, "MM\0*"sv);
@@ -100,7 +113,8 @@ bool read_jpeg_header(Bytes file, Header& header) {
       } else if (starts_with(text, "http://ns.adobe.com/xap/1.0/\0"sv)) {
         xmp = xmp_orientation(text);
       }
-    } else if (marker != DHT && marker != DQT && marker != DRI && marker != COM && (marker < APP0 || marker > APP15)) {
+    } else if (marker != DHT && marker != DQT && marker != DRI && marker != COM &&
+               (marker < APP0 || marker > APP15)) {
       return false;
     }
   }

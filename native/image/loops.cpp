@@ -37,8 +37,8 @@ void to_float(const uint8_t* in, size_t n, float scale, float shift, float* out)
 
 }  // namespace plain
 
-const Loops plain_loops{
-    "plain", plain::blend_rows, plain::blend_columns, plain::to_columns, plain::to_rows, plain::to_float};
+const Loops plain_loops{"plain",           plain::blend_rows, plain::blend_columns,
+                        plain::to_columns, plain::to_rows,    plain::to_float};
 
 std::vector<const Loops*> available_loops() {
   std::vector<const Loops*> found;

@@ -16,7 +16,8 @@ constexpr int kBlock = 16;  // columns that are turned at a time
 struct Loops {
   const char* name;
   // `out` becomes the weighted sum of `taps` runs of `n` bytes, `step` apart.
-  void (*blend_rows)(const uint8_t* in, ptrdiff_t step, const int16_t* weights, int taps, uint8_t* out, int n);
+  void (*blend_rows)(const uint8_t* in, ptrdiff_t step, const int16_t* weights, int taps, uint8_t* out,
+                     int n);
   // The same for every output of `taps`, on columns.
   void (*blend_columns)(const uint8_t* in, ptrdiff_t step, const Taps& taps, uint8_t* out);
   // Turns kStrip rows of `n` bytes into `n` consecutive columns.

@@ -13,7 +13,9 @@
 namespace stoker {
 namespace {
 
-AVX2_INLINE __m256i load(const uint8_t* at) { return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at)); }
+AVX2_INLINE __m256i load(const uint8_t* at) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
+}
 AVX2_INLINE void store(uint8_t* at, __m256i v) { _mm256_storeu_si256(reinterpret_cast<__m256i*>(at), v); }
 
 AVX2_INLINE void add_pair(__m256i a, __m256i b, const int16_t* weights, __m256i* sums) {
@@ -37,7 +39,8 @@ AVX2_INLINE __m256i blend(const uint8_t* in, ptrdiff_t step, const int16_t* weig
   return _mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]), _mm256_packs_epi32(sums[2], sums[3]));
 }
 
-AVX2 void blend_rows(const uint8_t* in, ptrdiff_t step, const int16_t* weights, int taps, uint8_t* out, int n) {
+AVX2 void blend_rows(const uint8_t* in, ptrdiff_t step, const int16_t* weights, int taps, uint8_t* out,
+                     int n) {
   if (n < kStrip) return plain_loops.blend_rows(in, step, weights, taps, out, n);
   for (int next = 0; next < n; next += kStrip) {
     int at = std::min(next, n - kStrip);  // the last vector overlaps, so that nothing is read past the row
@@ -104,7 +107,8 @@ AVX2 void to_float(const uint8_t* in, size_t n, float scale, float shift, float*
   }
   size_t at = 0;
   if (n >= 2048) {
-    // A batch of large images is not in the cache, and an ordinary store would first fetch what it overwrites.
+    // A batch of large images is not in the cache, and an ordinary store would first fetch what it
+    // overwrites.
     _mm256_storeu_ps(out, eight_floats(in, scale, shift));
     for (at = -reinterpret_cast<uintptr_t>(out) % 32 / sizeof(float); at + 8 <= n; at += 8)
       _mm256_stream_ps(out + at, eight_floats(in + at, scale, shift));

@@ -43,7 +43,8 @@ Image image_in(const py::array& array, int axis, const uint8_t* data, int channe
   else if (rank == 3 && shape[2] == channels)
     pixels = {data, {int(shape[0]), int(shape[1])}, channels, steps[0], steps[1], steps[2]};
   if (pixels.size.width == 1) pixels.pixel_step = 1;
-  bool interleaved = pixels.channel_step == 1 && pixels.pixel_step >= pixels.channels && pixels.pixel_step <= 4;
+  bool interleaved =
+      pixels.channel_step == 1 && pixels.pixel_step >= pixels.channels && pixels.pixel_step <= 4;
   return pixels.channels && (pixels.pixel_step == 1 || interleaved) ? Image::of(pixels) : Image{};
 }
 
@@ -64,7 +65,8 @@ struct Images {
   void add_arrow(const py::list& buffers, size_t offset, size_t count, size_t width) {
     std::vector<Bytes> held;
     for (py::handle buffer : buffers) held.push_back(hold(buffer));
-    require(held.size() >= 2 && held[1].size >= (offset + count + (width != 16)) * width, "short Arrow buffer");
+    require(held.size() >= 2 && held[1].size >= (offset + count + (width != 16)) * width,
+            "short Arrow buffer");
     for (size_t row = offset; row < offset + count; ++row) {
       const uint8_t* entry = held[1].data + row * width;
       uint64_t buffer = 2, begin, end;
@@ -119,7 +121,8 @@ Step step_of(const py::dict& fields) {
     member = std::decay_t<decltype(member)>(found - choices.begin());
   };
   choose("kind", step.kind,
-         {"Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomHorizontalFlip", "RandomVerticalFlip"});
+         {"Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomHorizontalFlip",
+          "RandomVerticalFlip"});
   choose("interpolation", step.filter, {"nearest", "bilinear", "bicubic"});
   choose("padding_mode", step.border, {"constant", "edge", "reflect", "symmetric"});
   take("first_draw", step.first_draw);
@@ -184,7 +187,8 @@ py::array_t<int32_t> measure(const Program& program, Images& images, const Keys&
   return sizes;
 }
 
-std::vector<size_t> run(const Program& program, Images& images, const Keys& keys, std::vector<py::array> outs) {
+std::vector<size_t> run(const Program& program, Images& images, const Keys& keys,
+                        std::vector<py::array> outs) {
   const uint64_t* key = keys_of(keys, images);
   std::vector<std::pair<uint8_t*, Size>> targets;
   for (py::array& out : outs) {

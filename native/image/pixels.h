@@ -29,8 +29,12 @@ struct Pixels {
   ptrdiff_t row_step = 0, pixel_step = 0, channel_step = 0;
 
   Pixels part(Rect rect) const {
-    return {data + rect.top * row_step + rect.left * pixel_step, {rect.height, rect.width}, channels,
-            row_step, pixel_step, channel_step};
+    return {data + rect.top * row_step + rect.left * pixel_step,
+            {rect.height, rect.width},
+            channels,
+            row_step,
+            pixel_step,
+            channel_step};
   }
 };
 

@@ -18,7 +18,11 @@ enum ColourType { kGrey = 0, kRgb = 2, kPalette = 3, kGreyAlpha = 4, kRgba = 6 }
 constexpr size_t kSignature = 8, kFirstBody = 16, kFraming = 12;
 
 int samples_of(int type) {
-  return type == kGrey || type == kPalette ? 1 : type == kGreyAlpha ? 2 : type == kRgb ? 3 : type == kRgba ? 4 : 0;
+  return type == kGrey || type == kPalette ? 1
+         : type == kGreyAlpha              ? 2
+         : type == kRgb                    ? 3
+         : type == kRgba                   ? 4
+                                           : 0;
 }
 
 // Calls `each(name, body)` up to the end chunk. False where it does, or the file is cut short.
@@ -38,7 +42,8 @@ bool for_each_chunk(Bytes file, Each each) {
 // Chunks that neither change the pixels nor hold an orientation, and that Pillow takes without complaint.
 bool is_harmless(std::string_view name, Bytes body) {
   std::string_view text(reinterpret_cast<const char*>(body.data), body.size);
-  if (name == "tEXt") return text.substr(0, 3) != "Raw" && text.substr(0, 4) != "exif" && text.substr(0, 3) != "XML";
+  if (name == "tEXt")
+    return text.substr(0, 3) != "Raw" && text.substr(0, 4) != "exif" && text.substr(0, 3) != "XML";
   return name == "tIME" || name == "bKGD" || name == "sBIT" || (name == "gAMA" && body.size == 4) ||
          (name == "cHRM" && body.size == 32) || (name == "sRGB" && body.size == 1) ||
          (name == "pHYs" && body.size == 9);
@@ -54,13 +59,16 @@ inline Samples samples_at(const uint8_t* at) {
   return __builtin_convertvector(bytes, Samples);
 }
 
-inline Samples either(Samples condition, Samples yes, Samples no) { return (condition & yes) | (~condition & no); }
+inline Samples either(Samples condition, Samples yes, Samples no) {
+  return (condition & yes) | (~condition & no);
+}
 inline Samples magnitude(Samples x) { return (x ^ (x >> 15)) - (x >> 15); }
 
 inline Samples paeth(Samples left, Samples above, Samples corner) {
   Samples to_left = magnitude(above - corner), to_above = magnitude(left - corner);
   Samples to_corner = magnitude(left + above - corner - corner);
-  return either((to_left > to_above) | (to_left > to_corner), either(to_above > to_corner, corner, above), left);
+  return either((to_left > to_above) | (to_left > to_corner), either(to_above > to_corner, corner, above),
+                left);
 }
 
 // Reads up to 7 bytes past the rows.
@@ -81,7 +89,8 @@ void unfilter(int filter, uint8_t* row, const uint8_t* above, size_t n) {
   if (filter == 1) add_predictions<kSamples>(row, above, n, [](auto left, auto, auto) { return left; });
   if (filter == 2)
     for (size_t at = 0; at < n; ++at) row[at] += above[at];
-  if (filter == 3) add_predictions<kSamples>(row, above, n, [](auto left, auto up, auto) { return (left + up) >> 1; });
+  if (filter == 3)
+    add_predictions<kSamples>(row, above, n, [](auto left, auto up, auto) { return (left + up) >> 1; });
   if (filter == 4) add_predictions<kSamples>(row, above, n, [](auto... around) { return paeth(around...); });
 }
 
@@ -90,11 +99,13 @@ void unfilter(int filter, uint8_t* row, const uint8_t* above, size_t n) {
 std::string png_library() { return std::string("zlib ") + zlibVersion(); }
 
 bool read_png_header(Bytes file, Header& header) {
-  if (file.size < kFirstBody + 13 || std::memcmp(file.data, "\x89PNG\r\n\x1a\n\0\0\0\rIHDR", kFirstBody)) return false;
+  if (file.size < kFirstBody + 13 || std::memcmp(file.data, "\x89PNG\r\n\x1a\n\0\0\0\rIHDR", kFirstBody))
+    return false;
   const uint8_t* fields = file.data + kFirstBody;
   uint32_t width = big_endian(fields, 4), height = big_endian(fields + 4, 4);
   int type = fields[9];
-  if (std::max(width, height) > (1 << 24) || fields[8] != 8 || !samples_of(type) || big_endian(fields + 10, 3))
+  if (std::max(width, height) > (1 << 24) || fields[8] != 8 || !samples_of(type) ||
+      big_endian(fields + 10, 3))
     return false;
   header.size = {int(height), int(width)};
   bool has_palette = false, data_began = false, data_ended = false;
@@ -121,7 +132,8 @@ PngDecoder::PngDecoder() : state_(new State) {}
 
 bool PngDecoder::decode(Bytes file, Rect rect, Scratch& memory, Pixels& pixels) {
   const uint8_t* fields = file.data + kFirstBody;
-  int width = big_endian(fields, 4), height = big_endian(fields + 4, 4), type = fields[9], samples = samples_of(type);
+  int width = big_endian(fields, 4), height = big_endian(fields + 4, 4), type = fields[9],
+      samples = samples_of(type);
   size_t pitch = size_t(width) * samples + 1, size = pitch * height;
   z_stream& stream = state_->stream;
   if (size > INT_MAX || !state_->ready || inflateReset(&stream) != Z_OK) return false;
@@ -145,7 +157,10 @@ bool PngDecoder::decode(Bytes file, Rect rect, Scratch& memory, Pixels& pixels) 
   });
   if (status != Z_STREAM_END || stream.avail_out != slack) return false;
 
-  auto undo = samples == 1 ? unfilter<1> : samples == 2 ? unfilter<2> : samples == 3 ? unfilter<3> : unfilter<4>;
+  auto undo = samples == 1   ? unfilter<1>
+              : samples == 2 ? unfilter<2>
+              : samples == 3 ? unfilter<3>
+                             : unfilter<4>;
   for (int y = 0; y < height; ++y) {
     uint8_t* row = data + y * pitch + 1;
     if (row[-1] > 4) return false;
@@ -159,7 +174,8 @@ bool PngDecoder::decode(Bytes file, Rect rect, Scratch& memory, Pixels& pixels) 
   uint8_t* colours = state_->colours.reserve(3 * pixels.size.area());
   uint8_t* out = colours;
   for (int y = 0; y < rect.height; ++y)
-    for (int x = 0; x < rect.width; ++x, out += 3) std::memcpy(out, table + 3 * pixels.data[y * pitch + x], 3);
+    for (int x = 0; x < rect.width; ++x, out += 3)
+      std::memcpy(out, table + 3 * pixels.data[y * pitch + x], 3);
   pixels = {colours, pixels.size, 3, 3 * ptrdiff_t(rect.width), 3, 1};
   return true;
 }

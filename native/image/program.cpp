@@ -34,7 +34,9 @@ bool plan_passes(const Program& program, Image& image, uint64_t key, std::vector
 // The DCT is a poor filter, so it shrinks only while twice the output is left for a good one. That goes
 // for colour too, which libjpeg keeps as fine as brightness only where it is subsampled evenly.
 int shrink_for(const Pass& pass, int unevenness) {
-  auto allows = [&](const Axis& axis, int shrink) { return axis.length / (2 * shrink * unevenness) >= axis.resized; };
+  auto allows = [&](const Axis& axis, int shrink) {
+    return axis.length / (2 * shrink * unevenness) >= axis.resized;
+  };
   for (int shrink : {8, 4, 2})
     if (pass.filter != Filter::nearest && allows(pass.y, shrink) && allows(pass.x, shrink)) return shrink;
   return 1;

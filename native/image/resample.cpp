@@ -12,7 +12,8 @@ int row_bytes(const Pixels& in) { return int((in.size.width - 1) * in.pixel_step
 template <class Each>
 void for_each_layer(const Pixels& in, Each each) {
   if (in.pixel_step > 1) return each(in, 0);
-  for (int c = 0; c < in.channels; ++c) each(Pixels{in.data + c * in.channel_step, in.size, 1, in.row_step, 1, 1}, c);
+  for (int c = 0; c < in.channels; ++c)
+    each(Pixels{in.data + c * in.channel_step, in.size, 1, in.row_step, 1, 1}, c);
 }
 
 }  // namespace
@@ -36,8 +37,8 @@ void Resampler::run(const Loops& loops, Pixels in, Target target) {
   // Shrinking downwards first leaves less to turn. But the cubic overshoots and is clipped between the two
   // directions, so there only the order that Pillow 13 chooses gives its result.
   int fewer_rows = pass_.y.length - pass_.y.resized, fewer_columns = pass_.x.length - pass_.x.resized;
-  bool down_first =
-      y_.width == 1 || (fewer_rows > 0 && (pass_.filter == Filter::bilinear || fewer_rows > 2 * fewer_columns));
+  bool down_first = y_.width == 1 ||
+                    (fewer_rows > 0 && (pass_.filter == Filter::bilinear || fewer_rows > 2 * fewer_columns));
   for_each_layer(in, [&](const Pixels& layer, int channel) {
     down_first ? down_then_across(layer, channel) : across_then_down(layer, channel);
   });
@@ -95,8 +96,8 @@ void Resampler::across_then_down(const Pixels& in, int first_channel) {
     for (int top = 0; top < y_.count; top += kStrip) {
       int count = std::min(kStrip, y_.count - top);
       for (int i = 0; i < count; ++i)
-        loops_->blend_rows(planes + c * plane_size + y_.starts[top + i] * pitch_, pitch_, y_.weights_of(top + i),
-                           y_.width, strip + i * pitch_, x_.count);
+        loops_->blend_rows(planes + c * plane_size + y_.starts[top + i] * pitch_, pitch_,
+                           y_.weights_of(top + i), y_.width, strip + i * pitch_, x_.count);
       deliver(first_channel + c, top, count, strip);
     }
   }

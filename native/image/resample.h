@@ -7,9 +7,9 @@ namespace stoker {
 
 // What an 8-bit level becomes in the output.
 struct Conversion {
-  int item_size = 1;                                // 1: itself
+  int item_size = 1;                                  // 1: itself
   std::array<float, kMostChannels> scale{}, shift{};  // 4: level * scale + shift
-  std::vector<uint16_t> table;                      // 2: its entry, of 256 to a channel
+  std::vector<uint16_t> table;                        // 2: its entry, of 256 to a channel
 };
 
 // Contiguous CHW memory of a pass's size. Grey input is repeated in every channel.

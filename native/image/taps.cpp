@@ -34,7 +34,8 @@ void Taps::build(const Axis& axis, const Pass& pass, int shrink) {
   count = axis.size - before - after;
   // Until `pick` or `weigh` has run, `starts` holds positions on the resized axis.
   starts.resize(count);
-  for (int i = 0; i < count; ++i) starts[i] = axis.first + inside(axis.offset + before + i, axis.count, pass.border);
+  for (int i = 0; i < count; ++i)
+    starts[i] = axis.first + inside(axis.offset + before + i, axis.count, pass.border);
   if (axis.flipped) {
     std::reverse(starts.begin(), starts.end());
     std::swap(before, after);

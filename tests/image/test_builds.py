@@ -61,6 +61,7 @@ def test_the_kernels_tests_pass_under_address_sanitizer(tmp_path):
     build("g++", sorted(SOURCES.glob("*.cpp")), tmp_path / "_image.so", *flags)
     script = (
         "import sys, _image; sys.modules['stoker._image'] = _image\n"
+        "sys.modules['pandas'] = None  # pyarrow would import it, which is slow here\n"
         "import pytest; from stoker.image import kernel; assert kernel.native is _image\n"
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
@@ -68,7 +69,6 @@ def test_the_kernels_tests_pass_under_address_sanitizer(tmp_path):
         **os.environ,
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
-        "PYTHONMALLOC": "malloc",
         "PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }

@@ -1,6 +1,5 @@
 """From a folder to batches, as a user goes."""
 
-import numpy as np
 import pytest
 import torch
 from torchvision import datasets, transforms
@@ -57,8 +56,6 @@ def test_images_of_different_sizes_are_refused_naming_a_resize(folder):
         epoch(stoker.read(folder).map_image())
 
 
-def test_cached_pixels_give_the_batches_of_uncached_ones(folder):
-    small, crop = stoker.read(folder).map_image(image.Resize(40)), image.CenterCrop(32)
-    cached = small.cache().map_image(crop)
-    for _ in range(2):
-        np.testing.assert_array_equal(epoch(cached), epoch(small.map_image(crop)))
+def test_decoded_pixels_of_any_size_go_through_a_second_map_image(folder):
+    photos, resize, crop = stoker.read(folder), image.Resize(40), image.CenterCrop(32)
+    assert torch.equal(epoch(photos.map_image(resize).map_image(crop)), epoch(photos.map_image(resize, crop)))

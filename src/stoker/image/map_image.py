@@ -253,7 +253,8 @@ def _gathered(result: Array | list[Any], name: str, context: Context) -> Column:
     forms = {(array.shape, array.dtype) for array in kept.values()}
     if len(forms) != 1:
         return [
-            np.require(kept[row], requirements="CW") if row in kept else None for row in range(len(result))
+            np.require(kept[row], requirements=["C", "W"]) if row in kept else None
+            for row in range(len(result))
         ]
     out = context.allocate(name, *forms.pop())
     for row, array in kept.items():
