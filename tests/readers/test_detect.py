@@ -117,7 +117,9 @@ def test_public_files_are_told_even_without_their_names(public_data, tmp_path):
         "tables": "csv",
         "exif": "images",
     }.items():
-        paths = [path for path in (public_data / folder).rglob("*.*") if path.suffix != ".md"]
+        paths = [
+            path for path in (public_data / folder).rglob("*.*") if path.stem not in ("LICENSE", "README")
+        ]
         assert paths
         for path in paths:
             shutil.copy(path, tmp_path / "data")

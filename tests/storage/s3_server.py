@@ -30,7 +30,9 @@ class Bucket:
         from obstore.store import S3Store
 
         store = S3Store("data", client_options={"allow_http": True}, **self.options)
-        parallel_map(lambda key: store.put(key, files[key], use_multipart=False), files, 8)
+        parallel_map(
+            lambda key: store.put(key, files[key], use_multipart=False), files, 1 if len(files) < 100 else 8
+        )
 
 
 def _free_ports(count):

@@ -101,4 +101,6 @@ def test_links_are_followed_once(tmp_path):
 def test_a_call_is_named_without_credentials_or_control_characters():
     urls = ["https://me:pw@127.0.0.1/a\x1b?sig=s", "b"]
     assert call_name("read", urls) == 'read(["https://127.0.0.1/a\\x1b", and 1 more])'
+    assert call_name("read", "http://me:p/w?#@127.0.0.1:1/a") == 'read("http://127.0.0.1:1/a")'
+    assert call_name("read", "http://127.0.0.1:1/a@2x.png") == 'read("http://127.0.0.1:1/a@2x.png")'
     assert call_name("read", "s3://id:se/cret@data/a@b") == 'read("s3://data/a@b")'

@@ -38,6 +38,17 @@ def test_a_bad_row_names_its_file_and_fails_alone(tmp_path, bad, cause):
     assert loaded(table, template, on_error="skip") == ["a"] * 30 + ["b"]
 
 
+def test_links_to_many_hosts_are_read_and_a_malformed_one_is_a_bad_row(tmp_path):
+    with FaultyServer(make_tree(tmp_path, "a")) as server:
+        # Each login counts as a host of its own.
+        urls = [server.url("a").replace("//", f"//user{at}:pw@") for at in range(40)]
+        malformed = ["htp://127.0.0.1/a", "http://127.0.0.1:port/a"]
+        assert (
+            loaded({"url": [malformed[1], *urls, *malformed]}, "{url}", on_error="skip", max_error_rate=0.5)
+            == ["a"] * 40
+        )
+
+
 @pytest.mark.parametrize("template", ["a.jpg", "{}.jpg", "{id.jpg", "{idd}.jpg", "{id:99999999d}", None])
 def test_a_bad_template_is_refused_at_once(template):
     with pytest.raises(ConfigError, match="load_files"):

@@ -15,7 +15,7 @@ import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.sources.contents import Contents, codec_of
-from stoker.sources.folder import IMAGE_SUFFIXES, is_paperwork
+from stoker.sources.folder import IMAGE_SUFFIXES
 from stoker.storage import File, Listing, Paths, StorageOptions, call_name, display, list_files
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def format_of(path: Paths, **options: Any) -> str:
         images += name.lower().endswith(IMAGE_SUFFIXES)
         if images > _PLENTY:
             raise _PlentyOfImages
-        return not is_paperwork(name)
+        return True
 
     with contextlib.suppress(_PlentyOfImages):
         listing = list_files(path, storage, keep)

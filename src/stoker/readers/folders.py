@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.core.errors import ConfigError
 from stoker.dataset import Dataset, dataset_of
-from stoker.sources.folder import IMAGE_SUFFIXES, FolderSource, is_paperwork
+from stoker.sources.folder import IMAGE_SUFFIXES, FolderSource
 from stoker.sources.folder_classes import Classes, label_files
 from stoker.storage import Paths, StorageOptions, call_name, list_files, with_suffix
 
@@ -53,7 +53,7 @@ def read_files(
     Hidden files, READMEs and licences are left out. A glob such as `"clips/**/*.wav"` picks one kind.
     """
     options = StorageOptions(storage_options, cache_dir, cache_size)
-    listing = list_files(path, options, lambda file: not is_paperwork(file))
+    listing = list_files(path, options)
     name = call_name("read_files", path)
     if not len(listing):
         raise ConfigError(f"{name}: there are no files there, apart from hidden ones, READMEs and licences.")

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from stoker.core.columns import Columns
-from stoker.core.errors import ConfigError, missing_column
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Source, Stored
 from stoker.sources.folder_classes import Labelled
+from stoker.sources.indexed import chosen_columns
 from stoker.storage import Listing, parallel_map
 from stoker.storage.packing import data_and_offsets, pack, take
 
@@ -38,11 +37,6 @@ IMAGE_SUFFIXES = tuple(
         "jp2",
     ]
 )
-#: Files that describe a dataset and are no part of it.
-is_paperwork = re.compile(
-    r"(.*/)?(readme|licen[cs]e|copying|citation|notice|changelog)(\.(md|txt|rst|html?|pdf|cff))?",
-    re.IGNORECASE,
-).fullmatch
 
 _SAMPLE = 32
 
@@ -63,7 +57,7 @@ class FolderSource(Source):
         types = {content: pa.large_binary(), "path": pa.large_string()}
         if files.labels is not None:
             types["label"] = pa.int64()
-        self.schema = pa.schema([(column, types[column]) for column in _chosen(name, list(types), columns)])
+        self.schema = pa.schema([(column, types[column]) for column in chosen_columns(columns, types, name)])
 
         sizes = _sampled_sizes(files.listing)
         text, offsets = data_and_offsets(self._paths)
@@ -95,18 +89,6 @@ class FolderSource(Source):
 
     def release(self) -> None:
         self._listing.release()
-
-
-def _chosen(name: str, present: list[str], columns: Sequence[str] | None) -> list[str]:
-    if columns is None:
-        return present
-    chosen = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
-    if not chosen:
-        raise ConfigError(f"{name}: columns= is empty. Name at least one, or leave it out.")
-    for column in chosen:
-        if column not in present:
-            raise missing_column(column, present, name)
-    return chosen
 
 
 def _as_text(paths: pa.LargeBinaryArray) -> pa.LargeStringArray:

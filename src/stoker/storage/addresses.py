@@ -10,6 +10,8 @@ from stoker.core.errors import ConfigError
 from stoker.core.keys import digest
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+#: People leave the slashes in a secret unescaped. What follows the colon is a password unless it is a port.
+_LOGIN = re.compile(r"[^/:@?\[]*:(?!\d+[/?])[^@]*@")
 _HTTP = ("http", "https")
 #: The parameters of signed URLs on S3, Google Cloud, CloudFront and Azure.
 _SIGNING = re.compile(
@@ -52,14 +54,13 @@ def address_of(path: object) -> str:
 def split_url(address: str) -> tuple[str, str, str]:
     """(`scheme://user@host`, the path without its first slash, the query). Only HTTP has queries."""
     scheme, _, rest = address.partition("://")
-    query = ""
+    match = _LOGIN.match(rest)
+    login = match[0] if match else ""
+    rest, query = rest[len(login) :], ""
     if scheme.lower() in _HTTP:
         rest, _, query = rest.partition("#")[0].partition("?")
-    # AWS secrets hold slashes, and no bucket's name holds a colon.
-    login = re.match(r"[^/:@]*:[^@]*@", rest) if scheme.lower() in ("s3", "s3a") else None
-    host, _, path = rest[login.end() if login else 0 :].partition("/")
-    host = (login[0] if login else "") + host
-    return f"{scheme.lower()}://{host}", path, query
+    host, _, path = rest.partition("/")
+    return f"{scheme.lower()}://{login}{host}", path, query
 
 
 def display(path: str | os.PathLike[str]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.core.errors import ConfigError
+from stoker.core.sizes import parse_bytes
 from stoker.storage.home import cache_home
 
 
@@ -45,9 +45,6 @@ class StorageOptions:
 
     @property
     def cache_bytes(self) -> int | None:
-        if self.cache_size is None:
-            return None
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(self.cache_size).strip().lower())
-        if not match:
-            raise ConfigError(f'cache_size takes bytes or a size such as "200GB", not {self.cache_size!r}.')
-        return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+        if self.cache_size is None or self.cache_size == 0:
+            return None if self.cache_size is None else 0
+        return parse_bytes(self.cache_size, "cache_size")

@@ -22,6 +22,10 @@ _JUNK = re.compile(
 
 #: Whether a file's or folder's own name marks it as left by an operating system or a tool.
 is_junk = _JUNK.fullmatch
+#: Whether a relative path describes a dataset and is no part of it. Deeper down, "license" may be a sample.
+is_paperwork = re.compile(
+    r"((.*/)?readme|licen[cs]e|copying|citation|changelog)(\.(md|txt|rst|html?|pdf|cff))?", re.IGNORECASE
+).fullmatch
 
 
 def is_glob(text: str) -> bool:

@@ -20,7 +20,7 @@ from stoker.storage.listing import Listing
 from stoker.storage.options import StorageOptions
 from stoker.storage.packing import each, pack
 from stoker.storage.parallel import parallel_map
-from stoker.storage.patterns import Glob, expand_braces, is_glob
+from stoker.storage.patterns import Glob, expand_braces, is_glob, is_paperwork
 from stoker.storage.walk import walk
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -182,7 +182,9 @@ def _chosen(address: str, names: Iterable[str], pattern: Sequence[str], keep: Ke
         nonlocal matched
         matched = True
         name = line.partition("\0")[0]
-        return keep is None or bool(extension and name.endswith(extension)) or keep(name)
+        if extension and name.endswith(extension):
+            return True
+        return (keep is None or keep(name)) and not is_paperwork(name)
 
     packed = pack(filter(wanted, names))
     if pattern and not matched:

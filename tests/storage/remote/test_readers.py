@@ -66,6 +66,12 @@ def test_a_bucket_gives_the_rows_of_the_local_copy(server, s3, shards):
     )
 
 
+def test_signed_urls_that_open_nothing_else_are_enough(server, shards):
+    server.allows = lambda request: request.method == "GET" and request.query == f"sig={request.name}"
+    urls = [f"{server.url(path.name)}?sig={path.name}" for path in sorted(server.root.iterdir())]
+    assert epoch(stoker.read(urls)) == epoch(stoker.read(server.root))
+
+
 def test_once_indexed_an_epoch_fetches_little_more_than_its_bytes(server, shards):
     name, size = shards
     stoker.read(server.url(name))
@@ -90,7 +96,7 @@ def test_a_list_of_urls_is_a_class_folder_and_shows_no_credentials(server):
     dataset = stoker.read([server.url(name).replace("//", "//me:s3cret@") + "?sig=s3cret" for name in names])
     with stoker.Loader(dataset, 64, on_error="skip", output="numpy") as loader:
         (batch,) = loader
-        shown = repr([dataset, loader.state_dict(), loader.report().to_dict(), str(loader.report())])
+        shown = repr([dataset, loader.state_dict(), loader.report().errors, str(loader.report())])
     assert batch["path"] == [data.decode() for data in batch["image"]] == names[:-1]
     assert batch["label"].tolist() == [0] * 20 + [1] * 19
     assert server.url(names[-1]) in shown

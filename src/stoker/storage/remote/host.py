@@ -29,10 +29,11 @@ _jitter = random.SystemRandom()
 
 
 class Host:
-    def __init__(self, origin: str, options: StorageOptions) -> None:
+    def __init__(self, origin: str, options: StorageOptions, one_of_many: bool) -> None:
         settings = settings_for(origin, options.storage_options)
-        self.objects = ObjectClient(origin, settings)
         self._urls = UrlClient(origin, settings) if is_http(origin) else None
+        # Links from all over the web would each pay milliseconds for a store that serves one request.
+        self.objects = None if one_of_many and self._urls else ObjectClient(origin, settings)
         self._retries = settings.max_retries
         self._reached = self._unsized = False
         self.ignores_ranges = False
@@ -93,12 +94,13 @@ class Host:
             time.sleep(min(_FIRST_PAUSE * 2 ** min(tries - 1, 16), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
 
     def _client(self, address: str) -> Client:
-        if self._urls is None:
-            return self.objects
         unusual = _UNUSUAL.search(address) or ("%" in address and not plain_path(address).isprintable())
-        return self._urls if unusual or self._unsized else self.objects
+        client = (self._urls if unusual or self._unsized else None) or self.objects or self._urls
+        assert client
+        return client
 
 
+_MANY_HOSTS = 16
 _MOST_HOSTS = 256
 _hosts: dict[tuple[str, int], Host] = {}
 _lock = threading.Lock()
@@ -110,9 +112,12 @@ def host_of(address: str, options: StorageOptions) -> Host:
     host = _hosts.get(key)
     if host is None:
         with _lock:
-            if len(_hosts) >= _MOST_HOSTS:
-                del _hosts[next(iter(_hosts))]
-            host = _hosts.get(key) or _hosts.setdefault(key, Host(key[0], options))
+            known = list(_hosts)
+            if len(known) >= _MOST_HOSTS:
+                # The first hosts of a dataset keep their stores; the latest are the cheap ones.
+                _hosts.pop(known[-1] if known[0][1] == options.opened else known[0], None)
+            many = sum(opened == options.opened for _, opened in known) >= _MANY_HOSTS
+            host = _hosts.get(key) or _hosts.setdefault(key, Host(key[0], options, many))
     return host
 
 

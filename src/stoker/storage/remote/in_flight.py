@@ -87,10 +87,15 @@ class InFlight:
 
     def release(self) -> None:
         """Ends the idle threads. Busy ones end once there is nothing to do."""
-        with self._lock:
+        # A loader's finalizer may call this on a thread that holds the lock.
+        if not self._lock.acquire(timeout=0.1):
+            return
+        try:
             self._leaving = True
             self._lock.notify_all()
             idle = [] if self._busy or self._calls else list(self._threads)
+        finally:
+            self._lock.release()
         for thread in idle:
             if thread is not threading.current_thread():
                 thread.join(0.05)

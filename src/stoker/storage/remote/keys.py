@@ -63,6 +63,7 @@ class _Search:
 def list_keys(root: str, glob: Glob, options: StorageOptions) -> pa.LargeBinaryArray:
     """For each file under `root`: its relative name, a NUL, its size, a space and its version."""
     host = host_of(root, options)
+    assert host.objects
     search = _Search(host.objects, split_url(root)[1], glob)
     pending, found = [search.root.rstrip("/")], [pack([])]
     while pending:

@@ -32,13 +32,17 @@ _STORES = {
 }
 
 
+class BadUrl(ConfigError):
+    """A wrong argument where the user wrote it, and a bad row where a column holds it."""
+
+
 class ObjectClient:
     """One bucket or server. It tries each request once."""
 
     def __init__(self, origin: str, settings: Settings) -> None:
         shown = display(origin).rstrip("/")
         if scheme_of(origin) not in _STORES:
-            raise ConfigError(f"{printable(shown)}: a URL starts with file, s3, gs, az, http or https.")
+            raise BadUrl(f"{printable(shown)}: a URL starts with file, s3, gs, az, http or https.")
         try:
             import obstore.store
         except ImportError:
@@ -56,7 +60,9 @@ class ObjectClient:
             return
         except Exception as error:
             cause = _without_values(str(error).partition("\n")[0], settings)
-        raise ConfigError(f"{printable(shown)}: {cause}. Check the URL and storage_options.")
+            # obstore parses the URL first, and has classes of its own for all that follows.
+            failure = BadUrl if type(error) is ValueError and not settings.store else ConfigError
+        raise failure(f"{printable(shown)}: {cause}. Check the URL and storage_options.")
 
     def head(self, address: str) -> Reply:
         _, size, version = _entry(_guarded(self._store.head, _key(address)))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.errors import ConfigError, DataError, printable, warn
+from stoker.core.errors import DataError, printable, warn
 from stoker.core.keys import Ints
 from stoker.storage.addresses import display, key_of, split_url
 from stoker.storage.failures import LARGEST_ROW, Changed, too_large
@@ -21,6 +21,7 @@ from stoker.storage.remote.cache import CachedFile, DiskCache, cache_for
 from stoker.storage.remote.client import Passing, RangesIgnored, Reply
 from stoker.storage.remote.host import host_of
 from stoker.storage.remote.in_flight import in_flight
+from stoker.storage.remote.object_client import BadUrl
 from stoker.storage.remote.spans import Gathering, Span, requests_for, without
 
 #: A file's size and version.
@@ -106,9 +107,7 @@ def read_files(
         except (OSError, DataError) as error:
             # Its traceback would keep every body of this call alive.
             faults[at], bodies[at] = error.with_traceback(None), []
-        except ConfigError as error:
-            if len({split_url(one)[0] for one in addresses}) == 1:
-                raise
+        except BadUrl as error:
             faults[at], bodies[at] = DataError(str(error)), []
 
     in_flight.map(fetch, pending)

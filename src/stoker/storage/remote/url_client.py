@@ -31,6 +31,7 @@ from stoker.storage.remote.client import (
 from stoker.storage.remote.settings import Settings, seconds_of
 
 _URL_MARKS = "%/?:@!$&'()*+,;=[]"
+_OPENER_OPTIONS = ("root_certificate", "allow_invalid_certificates", "proxy_url")
 
 
 class UrlClient:
@@ -59,19 +60,6 @@ class UrlClient:
             raise RangesIgnored
         return Reply(_size(response), _version(response), _chunks(response))
 
-    @functools.cached_property
-    def _opener(self) -> urllib.request.OpenerDirector:
-        context = ssl.create_default_context()
-        if authority := self._options.get("root_certificate"):
-            context.load_verify_locations(
-                cadata=authority if isinstance(authority, str) else authority.decode()
-            )
-        if str(self._options.get("allow_invalid_certificates")).lower() == "true":
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        proxy = self._options.get("proxy_url")
-        proxies = urllib.request.ProxyHandler(dict.fromkeys(("http", "https"), proxy) if proxy else None)
-        return urllib.request.build_opener(proxies, urllib.request.HTTPSHandler(context=context))
-
     def _open(self, address: str, span: tuple[int, int] | None, fine: int = 0) -> Any:
         _, path, query = split_url(address)
         target = quote(f"{path}?{query}" if query else path, _URL_MARKS, errors="surrogateescape")
@@ -82,7 +70,8 @@ class UrlClient:
             # A redirect may lead to a server that must not see them.
             request.add_unredirected_header(name, value)
         try:
-            return self._opener.open(request, timeout=self._timeout)
+            opener = _opener(*map(self._options.get, _OPENER_OPTIONS))
+            return opener.open(request, timeout=self._timeout)
         except urllib.error.HTTPError as error:
             if error.code == fine:
                 return error
@@ -93,6 +82,19 @@ class UrlClient:
         except (OSError, http.client.HTTPException) as error:
             failure = network_failure(repr(error))
         raise failure
+
+
+@functools.lru_cache(maxsize=8)
+def _opener(
+    authority: str | bytes | None, unchecked: object, proxy: str | None
+) -> urllib.request.OpenerDirector:
+    context = ssl.create_default_context()
+    if authority:
+        context.load_verify_locations(cadata=authority if isinstance(authority, str) else authority.decode())
+    if str(unchecked).lower() == "true":
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    proxies = urllib.request.ProxyHandler(dict.fromkeys(("http", "https"), proxy) if proxy else None)
+    return urllib.request.build_opener(proxies, urllib.request.HTTPSHandler(context=context))
 
 
 def _size(response: Any) -> int | None:
