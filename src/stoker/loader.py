@@ -14,8 +14,7 @@ from stoker.core.errors import ConfigError
 from stoker.dataset import Dataset, node_of
 from stoker.engine.crew import Crew
 from stoker.engine.progress import ProgressBar
-from stoker.engine.report import Report
-from stoker.engine.stats import Stats
+from stoker.engine.stats import NOTABLE_WAIT, Stats
 from stoker.engine.tally import account_for_faults
 from stoker.integrations.ranks import find_rank
 from stoker.loading.assemble import assemble
@@ -25,6 +24,7 @@ from stoker.plan import state as states
 from stoker.plan.batches import Batching
 from stoker.plan.epoch import EpochPlan, Leg, Recipe
 from stoker.plan.state import Position
+from stoker.reporting import Report, Setup, report_on
 
 
 class Loader:
@@ -90,6 +90,7 @@ class Loader:
         #: Set by `load_state_dict` until the next loop, and whether `set_epoch` has confirmed its epoch.
         self._restored = self._confirmed = False
         self._stats = Stats()
+        self._setup: Setup | None = None
         if self._node.length_is_known():
             self._crew  # noqa: B018  (refuses bad settings now rather than in the first loop)
 
@@ -112,15 +113,16 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         # A generator takes its epoch at the first `next`, so frameworks may call `iter` as a probe.
+        asked = time.perf_counter()
         plan, step = self._begin_epoch()
         if step == plan.steps:
             return
         options, crew, clock = self._options, self._crew, time.perf_counter
         most_rate = options.max_error_rate if options.on_error == "skip" else None
-        asked = clock()
         run = crew.run_for(plan, step)
         epoch = run.epoch
         self._stats = stats = epoch.stats
+        self._setup = Setup(crew.pipeline, options, plan)
         stats.started = asked
         bar = ProgressBar(f"epoch {plan.epoch}", plan.steps, step) if options.progress else None
         try:
@@ -139,7 +141,9 @@ class Loader:
                 if delivery.rows:
                     stats.steps += 1
                     stats.latest = clock()
-                    stats.waited += stats.latest - asked
+                    stats.waited += (waited := stats.latest - asked)
+                    if waited > NOTABLE_WAIT or stats.steps == 1:
+                        stats.add_wait(asked, waited)
                     yield delivery.batch
                     stats.latest = asked = clock()
         finally:
@@ -182,7 +186,7 @@ class Loader:
 
     def report(self) -> Report:
         """Where the time of the current or last epoch went, and which rows were skipped."""
-        return Report.of(self._stats)
+        return report_on(self._stats, self._setup)
 
     def close(self) -> None:
         """Stops all threads and workers. Dropping the loader does too. A later loop starts them again."""
@@ -196,10 +200,12 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_crew", "_stats")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_crew", "_stats", "_setup")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _stats=Stats())
+        vars(self).update(state, _stats=Stats(), _setup=None)
 
     def _batching(self) -> tuple[int, Batching]:
         options = self._options

@@ -46,6 +46,8 @@ class Context:
     on_row: Callable[[Context, int], None] | None = None
     #: The rows given up so far, by index: the error, or None for a row dropped on purpose.
     lost: dict[int, BaseException | None] = field(default_factory=dict)
+    #: For the report: the wall and CPU time spent in each foreign function that the step holds, by name.
+    inner_seconds: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.ids)

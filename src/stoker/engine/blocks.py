@@ -28,7 +28,7 @@ class BlockJob:
         source = program.sources[self.node]
         timings: list[Timing] = []
         monitor.enter(self.node, self.rows[:0])
-        with timed(timings, source.name, "storage", len(self.rows)):
+        with timed(timings, source.name, "storage", len(self.rows), self.node):
             stored = read_rows(source, self.block, self.rows, self.columns)
         return stored, timings
 
@@ -72,7 +72,7 @@ class BlockReader:
                 stored, timings = job.run(shop.pipeline.program, monitor)
         with timed(timings, "batching", "transform", 0):
             held.put(read, stored, slots, SCRATCH * shop.settings.memory, shop.buffers)
-        stats.add(timings)
+        stats.add_block(timings)
 
     async def _seal(self, span: Span, reads: list[Future[None]]) -> None:
         for read in reads:

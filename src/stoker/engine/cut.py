@@ -50,6 +50,14 @@ async def deliveries(group: Group, outcome: Outcome) -> list[Delivery]:
                 least - (end - begin),
             )
 
+    if (
+        isinstance(rows.data, dict)
+        and plan.recipe.shuffle
+        and not (plan.shuffles_fully or plan.recipe.lengths)
+    ):
+        window = int(np.searchsorted(plan.cuts, group.bounds[0], side="right"))
+        inside = int(np.searchsorted(rows.slots, plan.cuts[min(window, len(plan.cuts) - 1)]))
+        group.epoch.stats.add_labels(window, rows.data, inside)
     result = _cut(group, rows, edges)
     for batch, (refill, added) in refills.items():
         try:

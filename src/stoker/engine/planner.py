@@ -245,6 +245,8 @@ class Planner:
 
     def _made(self, group: Group, most_bytes: int, kept_bytes: int) -> None:
         self._sizer.learn(group.rows, most_bytes, sum(group.seconds))
+        group.epoch.stats.made_rows += group.rows
+        group.epoch.stats.made_bytes += kept_bytes
         self._budget.warn_if_oversized(most_bytes)
         self._charge(most_bytes - group.charged)
         self._charge(kept_bytes - most_bytes)

@@ -73,16 +73,20 @@ class Timing(NamedTuple):
     cpu_seconds: float
     rows: int
     thread: int
+    #: The number of the step or source, or -1 for the engine's own work.
+    node: int = -1
+    #: See `Context.inner_seconds`.
+    inner: tuple[tuple[str, tuple[float, float]], ...] = ()
 
 
 @contextmanager
-def timed(timings: list[Timing], name: str, stage: str, rows: int) -> Iterator[None]:
+def timed(timings: list[Timing], name: str, stage: str, rows: int, node: int = -1) -> Iterator[None]:
     start, cpu = time.perf_counter(), time.thread_time()
     try:
         yield
     finally:
         seconds, cpu = time.perf_counter() - start, time.thread_time() - cpu
-        timings.append(Timing(name, stage, start, seconds, cpu, rows, threading.get_native_id()))
+        timings.append(Timing(name, stage, start, seconds, cpu, rows, threading.get_native_id(), node))
 
 
 @dataclass(frozen=True)
@@ -160,13 +164,15 @@ class Bench:
         )
         self.monitor.enter(node, slots)
         data: Columns | Items
-        with timed(self.timings, step.name, step.stage, len(slots)):
+        with timed(self.timings, step.name, step.stage, len(slots), node):
             try:
                 data = _call(step, rows, context)
             except ConfigError:
                 raise
             except Exception as error:
                 data, context.lost = {}, dict.fromkeys(range(len(slots)), error)
+        if context.inner_seconds:
+            self.timings[-1] = self.timings[-1]._replace(inner=tuple(context.inner_seconds.items()))
         if not context.lost:
             return Rows(data, slots)
         lost = context.lost.items()
@@ -250,7 +256,7 @@ class Read(Work):
     def run(self, bench: Bench) -> Rows:
         source = bench.program.sources[self.node]
         bench.monitor.enter(self.node, self.slots)
-        with timed(bench.timings, source.name, "storage", len(self.rows)):
+        with timed(bench.timings, source.name, "storage", len(self.rows), self.node):
             stored = read_rows(source, 0, self.rows, self.columns)
         return Loaded.of(self.node, stored, self.slots).run(bench)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -155,7 +156,9 @@ class MapImage(Transform):
                 scope.move_to(row)
                 try:
                     values = [value_at(mask, row) for mask in masks]
-                    made = self._one(value_at(images, row), values, keys[row : row + 1])
+                    made = self._one(
+                        value_at(images, row), values, keys[row : row + 1], context.inner_seconds
+                    )
                 except ConfigError:
                     raise
                 except Exception as error:
@@ -165,7 +168,9 @@ class MapImage(Transform):
                     result[row] = array
         return results
 
-    def _one(self, value: Any, masks: list[Any], key: Keys) -> list[Array]:
+    def _one(
+        self, value: Any, masks: list[Any], key: Keys, seconds: dict[str, tuple[float, float]]
+    ) -> list[Array]:
         first = self._first
         if masks:
             size = first.upright_size(value, key)
@@ -182,7 +187,11 @@ class MapImage(Transform):
                 masks = [stage.apply_to_mask(mask, key) for mask in masks]
                 ours, tensor = True, tensor or stage.to_tensor or value.dtype != np.uint8
             else:
-                value = stage.function((to_tensor(value) if tensor else to_pil(value)) if ours else value)
+                value = (to_tensor(value) if tensor else to_pil(value)) if ours else value
+                wall, cpu = seconds.get(name := name_of(stage.function), (0.0, 0.0))
+                wall, cpu = wall - time.perf_counter(), cpu - time.thread_time()
+                value = stage.function(value)
+                seconds[name] = (wall + time.perf_counter(), cpu + time.thread_time())
                 ours, tensor = False, is_tensor(value)
         pixels = value if ours else self._pixels_from(value, image=False)
         if any(mask.shape != pixels.shape[-2:] for mask in masks):

@@ -1,0 +1,62 @@
+"""What the report knows of a loader besides its timings."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from stoker.core.source import Source
+from stoker.engine.pipeline import Pipeline
+from stoker.graph.chain import Leaf
+from stoker.graph.node import Node
+from stoker.loading.options import Options
+from stoker.plan.epoch import EpochPlan
+
+Medium = Literal["memory", "disk", "mount", "remote"]
+
+_URL = re.compile(r'(?:^|")(?!file:)[a-z][a-z0-9+.-]*://', re.IGNORECASE)
+#: File systems on which every read that waits is counted among the process's reads from disk.
+_ON_A_DISK = re.compile(r"ext\d|xfs|btrfs|f2fs|tmpfs|ramfs|overlay|vfat|exfat|ntfs3|squashfs|erofs")
+
+
+@dataclass(frozen=True)
+class Setup:
+    pipeline: Pipeline
+    options: Options
+    plan: EpochPlan
+
+    def node(self, number: int) -> Node | None:
+        return self.pipeline.nodes[number] if number >= 0 else None
+
+
+def reads_blocks(node: Node | None) -> bool:
+    return isinstance(node, Leaf) and node.is_held
+
+
+def medium_of(node: Node | None, name: str) -> Medium:
+    """Where a source, or a step that reads, has its bytes. "mount" is any other file system than a disk's."""
+    if not isinstance(node, Leaf):
+        return "remote" if _URL.search(name) else "mount"
+    place = _first_place(node.source)
+    if _URL.match(place):
+        return "remote"
+    if not place.startswith("/"):
+        return "memory"
+    return "disk" if _ON_A_DISK.fullmatch(_file_system(place)) else "mount"
+
+
+def _first_place(source: Source) -> str:
+    return source.place(0) if source.blocks.sum() else ""
+
+
+def _file_system(place: str) -> str:
+    with contextlib.suppress(OSError, RuntimeError):
+        # A place ends in a row's number, which the file's own name, if that is a link, must be without.
+        path = Path(place if Path(place).exists() else place.rpartition(", ")[0] or place).resolve()
+        lines = Path("/proc/self/mounts").read_text(errors="replace").splitlines()
+        kinds = {point.replace("\\040", " "): kind for _, point, kind, *_ in map(str.split, lines)}
+        return next((kinds[str(folder)] for folder in (path, *path.parents) if str(folder) in kinds), "")
+    return ""

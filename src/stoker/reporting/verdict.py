@@ -1,0 +1,49 @@
+"""Names the bottleneck, and works out what removing it would gain."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from stoker.reporting.costs import Cost, Costs
+
+Bottleneck = Literal["storage", "decode", "transform", "training"]
+
+#: A loop that waits less than this share of its time has little to gain from a faster loader.
+TOLERABLE_WAIT = 0.1
+#: Reads run far ahead of the steps, so the loop hardly ever waits for one unless they cannot keep up. Even
+#: then much of its waiting is for the steps, which get their rows late and in bursts.
+_STARVED = 0.3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    bottleneck: Bottleneck
+    #: The step that holds the most of it. For "training", the loader's dearest step.
+    culprit: Cost
+
+
+def verdict_on(costs: Costs) -> Verdict:
+    loop = costs.loop
+    if loop.waited <= TOLERABLE_WAIT * loop.seconds:
+        return Verdict("training", max(costs.steps, key=lambda cost: cost.work))
+    if costs.stall >= _STARVED * loop.waited:
+        return Verdict("storage", max(costs.steps, key=lambda cost: cost.stall))
+    stage = max(
+        sorted({cost.stage for cost in costs.steps}),
+        key=lambda stage: sum(cost.work for cost in costs.steps if cost.stage == stage),
+    )
+    return Verdict(stage, max((c for c in costs.steps if c.stage == stage), key=lambda cost: cost.work))
+
+
+def gain_without_stalls(costs: Costs) -> float:
+    return _gain(costs, max(costs.loop.seconds - costs.stall, costs.work / costs.as_work(1)))
+
+
+def gain_with_work(costs: Costs, work: float) -> float:
+    """How many times faster the loop would run if the loader had only `work` to do."""
+    return _gain(costs, costs.loop.seconds * work / max(costs.work, 1e-9))
+
+
+def _gain(costs: Costs, loader_seconds: float) -> float:
+    return max(costs.loop.seconds / max(loader_seconds, costs.loop.own_seconds, 1e-9), 1.0)
