@@ -3,6 +3,8 @@
 What this module, `stoker.image` and `stoker.integrations` export is public. Everything else is private.
 """
 
+from typing import TYPE_CHECKING
+
 from stoker import image
 from stoker.combine import concat, mix, zip
 from stoker.core.batch import Ragged
@@ -18,9 +20,13 @@ from stoker.readers.packed import read_recordio, read_tar, read_tfrecord
 from stoker.readers.tables import from_table, read_arrow, read_lance, read_numpy, read_parquet
 from stoker.readers.text import read_csv, read_jsonl
 
+if TYPE_CHECKING:
+    from stoker.integrations.dataloader import DataLoader
+
 __all__ = [
     "ConfigError",
     "DataError",
+    "DataLoader",
     "Dataset",
     "Loader",
     "Ragged",
@@ -47,3 +53,17 @@ __all__ = [
     "rng",
     "zip",
 ]
+
+
+if not TYPE_CHECKING:  # a type checker would take this to mean that every name exists
+
+    def __getattr__(name):
+        # DataLoader subclasses torch's, and importing torch takes seconds.
+        if name == "DataLoader":
+            from stoker.integrations.dataloader import DataLoader
+
+            return DataLoader
+        raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
