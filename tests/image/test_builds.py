@@ -61,7 +61,6 @@ def test_the_kernels_tests_pass_under_address_sanitizer(tmp_path):
     build("g++", sorted(SOURCES.glob("*.cpp")), tmp_path / "_image.so", *flags)
     script = (
         "import sys, _image; sys.modules['stoker._image'] = _image\n"
-        "sys.modules['pandas'] = None  # pyarrow would import it, which is slow here\n"
         "import pytest; from stoker.image import kernel; assert kernel.native is _image\n"
         "sys.exit(pytest.main(sys.argv[1:]))"
     )

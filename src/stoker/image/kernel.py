@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 native: Any
 try:
-    import stoker._image as native
+    native = importlib.import_module("stoker._image")
 except ImportError:
     native = None
 
