@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -10,13 +11,15 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
-from stoker.core.errors import ConfigError
+from stoker.core.errors import ConfigError, warn
 from stoker.dataset import Dataset, node_of
 from stoker.engine.crew import Crew
 from stoker.engine.progress import ProgressBar
 from stoker.engine.stats import NOTABLE_WAIT, Stats
 from stoker.engine.tally import account_for_faults
-from stoker.integrations.ranks import find_rank
+from stoker.integrations.agreement import compare_with_other_ranks, warn_if_alone
+from stoker.integrations.ranks import find_rank, local_ranks, process_group
+from stoker.integrations.sampler import Sampler
 from stoker.loading.assemble import assemble
 from stoker.loading.options import Options, whole_number
 from stoker.loading.recipe import identity_of, recipe_for
@@ -102,6 +105,11 @@ class Loader:
     def batch_size(self) -> int:
         return self._options.batch_size
 
+    @property
+    def sampler(self) -> Sampler:
+        """Has only `set_epoch`, which Lightning and scripts written for DistributedSampler call."""
+        return Sampler(self._announce_epoch)
+
     def __repr__(self) -> str:
         return (
             f"Loader({self._node.describe()}, batch_size={self.batch_size}, shuffle={self._options.shuffle})"
@@ -115,8 +123,14 @@ class Loader:
         # A generator takes its epoch at the first `next`, so frameworks may call `iter` as a probe.
         asked = time.perf_counter()
         plan, step = self._begin_epoch()
+        claim = self._claim()
+        if claim:
+            compare_with_other_ranks(claim)
         if step == plan.steps:
             return
+        if "_crew" in vars(self) and self._crew_is_for != (os.getpid(), local_ranks()):
+            # Ranks have been forked or have started since the loader was made.
+            vars(self).pop("_crew").close()
         options, crew, clock = self._options, self._crew, time.perf_counter
         most_rate = options.max_error_rate if options.on_error == "skip" else None
         run = crew.run_for(plan, step)
@@ -134,6 +148,8 @@ class Loader:
                 if step == plan.steps:
                     # Frameworks stop at `len`, without asking for more.
                     crew.keep(run)
+                    if claim:
+                        warn_if_alone(claim)
                 stats.rows += delivery.rows
                 stats.repeated += delivery.repeated
                 if bar:
@@ -163,6 +179,22 @@ class Loader:
         self._upcoming, self._restored, self._confirmed = Position(plan.epoch + 1), False, False
         self._reached = None if complete else (plan, step)
         return plan, step
+
+    def _claim(self) -> dict[str, Any] | None:
+        """What the other ranks must agree on, if there are any to ask."""
+        options = self._options
+        if options.world_size is not None or not process_group():
+            return None
+        return {"batch_size": options.batch_size, "drop_last": options.drop_last, **self.state_dict()}
+
+    def _announce_epoch(self, epoch: int) -> None:
+        if self._reached and len((plan := self._reached[0]).legs) > 1 and self._reached[1] < plan.steps:
+            warn(
+                f"epoch {plan.epoch} ended {plan.steps - self._reached[1]:,} step(s) early, after a resume "
+                "under another world size or batch size. Lightning goes on counting from the old run's "
+                "step, so change these at the end of an epoch."
+            )
+        self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next loop epoch number `epoch`. After a restore, that epoch's number keeps the position."""
@@ -231,5 +263,6 @@ class Loader:
     @cached_property
     def _crew(self) -> Crew:
         crew = assemble(self._node, self._recipe, self._options, self._batching()[1].world_size)
+        self._crew_is_for = (os.getpid(), local_ranks())
         weakref.finalize(self, crew.close)
         return crew

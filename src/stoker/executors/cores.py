@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from stoker.integrations.ranks import local_ranks
+
 #: Where launchers say how many ranks run on this machine: torchrun, Open MPI, MPICH and Slurm.
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 
@@ -17,14 +19,14 @@ def usable_cores() -> int:
     return max(1, min([cores, *(math.ceil(quota) for quota in quotas(Path("/")))]))
 
 
-def share_of_cores(local_ranks: int = 1) -> int:
-    """This rank's share. A launcher's count of local ranks overrides `local_ranks`."""
+def share_of_cores() -> int:
+    """This rank's share."""
     counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
-    ranks = next((int(count) for count in counts if count.isdigit() and int(count)), local_ranks)
+    ranks = next((int(count) for count in counts if count.isdigit() and int(count)), 0)
     cores = usable_cores()
-    # A launcher that pins each rank to its own cores has already divided them.
-    pinned = "LOCAL_WORLD_SIZE" not in os.environ and cores * ranks <= (os.cpu_count() or 1)
-    return cores if pinned else max(1, cores // ranks)
+    # MPI and Slurm may pin each rank to its own cores, which has already divided them.
+    pinned = ranks and "LOCAL_WORLD_SIZE" not in os.environ and cores * ranks <= (os.cpu_count() or 1)
+    return cores if pinned else max(1, cores // (ranks or local_ranks()))
 
 
 def quotas(root: Path) -> Iterator[float]:

@@ -1,0 +1,13 @@
+"""What frameworks find as `loader.sampler`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Lightning, and scripts written for DistributedSampler, announce an epoch here. It samples nothing."""
+
+    set_epoch: Callable[[int], None]

@@ -1,0 +1,138 @@
+"""A loader as Transformers' Trainer goes through it, and the gathering of its uneven batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import recursively_apply
+
+from stoker.core.errors import ConfigError, quoted
+from stoker.loader import Loader
+
+
+class Feed:
+    """Gives batches the form that Transformers' own collators do."""
+
+    def __init__(self, loader: Loader, accepted: list[str] | None) -> None:
+        self.loader, self._accepted = loader, accepted
+        self.dataset, self.batch_size, self.set_epoch = loader.dataset, loader.batch_size, loader.set_epoch
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self.loader:
+            yield self._inputs(batch)
+
+    def _inputs(self, batch: Any) -> Any:
+        if not isinstance(batch, Mapping) or self.loader._options.collate_fn:
+            return batch
+        inputs = {name: v for name, v in batch.items() if self._accepted is None or name in self._accepted}
+        if not inputs:
+            raise ConfigError(
+                f"The model takes none of the loader's columns, {quoted(batch)}. Give them the names of its "
+                f"arguments with .rename(): {quoted(self._accepted or ())}."
+            )
+        for name in ("label", "label_ids"):
+            if name in inputs:
+                inputs.setdefault("labels", inputs.pop(name))
+        return inputs
+
+
+class EvaluationFeed(Feed):
+    """Also gathers results, which Accelerate does only where all ranks' batches are equally large."""
+
+    #: Read by Accelerate's gradient state. -1 tells it to cut nothing off the last batch.
+    end_of_dataloader, remainder = False, -1
+
+    def __init__(self, loader: Loader, accepted: list[str] | None, accelerator: Any) -> None:
+        super().__init__(loader, accepted)
+        self._accelerator = accelerator
+        #: The rows in this process's batch, and how many of them count. Stand-ins, which come last, do not.
+        self._rows = self._counting = 0
+        #: Whether this process is the first with its share. Those of a tensor-parallel group have the same.
+        self._speaks = True
+        #: For each step, the rows that count on each process.
+        self._counts: list[list[int]] = []
+        self._loss_comes_next = False
+
+    @property
+    def total(self) -> int:
+        return sum(map(sum, self._counts))
+
+    def __iter__(self) -> Iterator[Any]:
+        ranks = self._from_all(self.loader._batching()[0])
+        self._speaks = ranks.index(self.loader._batching()[0]) == self._accelerator.process_index
+        self._counts = []
+        self._accelerator.gradient_state._add_dataloader(self)
+        try:
+            steps = self._steps()
+            coming = next(steps, None)
+            while coming is not None:
+                # `len` does not tell the last step, since a batch that lost every row may be omitted.
+                (inputs, self._rows, repeated), coming = coming, next(steps, None)
+                self.end_of_dataloader = coming is None
+                self._counting = self._rows - repeated if self._speaks else 0
+                self._counts.append(self._from_all(self._counting))
+                yield inputs
+        finally:
+            self._accelerator.gradient_state._remove_dataloader(self)
+
+    def _steps(self) -> Iterator[tuple[Any, int, int]]:
+        rows = repeated = 0
+        for inputs in super().__iter__():
+            stats = self.loader._stats
+            yield inputs, stats.rows - rows, stats.repeated - repeated
+            rows, repeated = stats.rows, stats.repeated
+
+    def predicted(self, outputs: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        """Takes note of a prediction step's loss, logits and labels, which are gathered in that order."""
+        self._loss_comes_next = outputs[0] is not None
+        return outputs
+
+    def gather(self, values: Any) -> Any:
+        """All processes' values for the rows that count."""
+        if self._loss_comes_next:
+            # The batch's mean loss, repeated for a batch size that is not ours.
+            self._loss_comes_next, values = False, values.mean().repeat(self._rows)
+        return recursively_apply(self._gather_tensor, values)
+
+    def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = torch.atleast_1d(tensor)
+        if len(tensor) == self._rows or not self._speaks:
+            tensor = tensor[: self._counting]
+        sizes = self._from_all(len(tensor))
+        most = max(*sizes, 1)
+        padded = tensor.new_zeros((most, *tensor.shape[1:]))
+        padded[: len(tensor)] = tensor
+        parts = self._accelerator.gather(padded).split(most)
+        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+    def _from_all(self, number: int) -> list[int]:
+        return self._accelerator.gather(torch.tensor([number], device=self._accelerator.device)).tolist()
+
+    def by_share(self, gathered: Any, concatenated: bool) -> Any:
+        """Results that were gathered step by step, share by share: without `shuffle`, the dataset's order."""
+        counts = np.array(self._counts)
+        if gathered is None or counts.shape[1] == 1:
+            return gathered
+
+        def pick(value: Any, rows: Any, out_of: int) -> Any:
+            def take(array: Any) -> Any:
+                return array[rows] if len(array) == out_of else array
+
+            return recursively_apply(take, value, test_type=lambda each: isinstance(each, np.ndarray))
+
+        if concatenated:
+            owners = np.repeat(np.tile(np.arange(counts.shape[1]), len(counts)), counts.ravel())
+            return pick(gathered, np.argsort(owners, kind="stable"), len(owners))
+        ends = counts.cumsum(axis=1)
+        return [
+            pick(batch, slice(ends[step, process] - count, ends[step, process]), ends[step, -1])
+            for process in range(counts.shape[1])
+            for step, batch in enumerate(gathered)
+            if (count := counts[step, process])
+        ]
