@@ -197,12 +197,10 @@ def read_whole_files(
         )
     if len(parts) == 1:
         return parts[0]
-    faults = {
-        int(rows[at]): error
-        for rows, part in zip((near, far), parts, strict=True)
-        for at, error in part[1].items()
-    }
-    return take(pa.concat_arrays([data for data, _ in parts]), np.argsort(np.r_[near, far])), faults
+    (near_data, near_faults), (far_data, far_faults) = parts
+    faults = {int(near[at]): error for at, error in near_faults.items()}
+    faults.update((far[at], error) for at, error in far_faults.items())
+    return take(pa.concat_arrays([near_data, far_data]), np.argsort(np.r_[near, far])), faults
 
 
 def release(options: StorageOptions) -> None:

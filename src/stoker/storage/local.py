@@ -7,6 +7,7 @@ process.
 from __future__ import annotations
 
 import errno
+import importlib
 import os
 
 import pyarrow as pa
@@ -18,9 +19,9 @@ from stoker.storage.failures import LARGEST_ROW, Changed, too_large
 from stoker.storage.packing import Bytes, allocate, binary_array, data_and_offsets
 
 try:
-    from stoker import _files as kernel
+    kernel = importlib.import_module("stoker._files")
 except ImportError:
-    kernel = plain_reads  # type: ignore[misc]
+    kernel = plain_reads
 
 _SPECIAL = "it is a pipe, a socket or a device, and not a file. Save its contents to a file first."
 

@@ -1,4 +1,6 @@
 import base64
+import shutil
+import ssl
 import subprocess
 import sys
 import threading
@@ -14,6 +16,7 @@ from stoker import ConfigError, DataError
 from stoker.storage import StorageOptions, list_files, open_file, release
 from stoker.storage.remote.in_flight import InFlight
 from stoker.storage.remote.spans import requests_for, without
+from tests.storage.faulty_http import FaultyServer
 from tests.storage.trees import make_tree, noise
 
 # obstore fetches plain URLs, and the standard library those with a query.
@@ -97,6 +100,26 @@ def test_a_lasting_fault_names_the_file_and_no_credentials(server, query, fault,
         listing.names(),
     ]
     assert "s3cret" not in repr(shown)
+
+
+@either_client
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_https_checks_the_certificate(tmp_path, query):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    request = (
+        "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    )
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    secure = FaultyServer(make_tree(tmp_path, "f"))
+    secure.socket = context.wrap_socket(secure.socket, server_side=True)
+    with secure:
+        url = secure.url("f").replace("http", "https") + query
+        with pytest.raises(DataError, match="not trusted"):
+            open_file(url, StorageOptions())
+        assert open_file(url, StorageOptions({"root_certificate": certificate.read_text()})).read() == b"f"
 
 
 def test_a_server_that_is_not_there_is_reported(server):

@@ -90,6 +90,17 @@ def test_the_cache_spares_the_second_epoch(server, shards, room, most):
     assert server.take_count() <= most * size
 
 
+def test_with_fixed_shares_a_rank_of_eight_needs_a_cache_of_about_an_eighth(server, shards):
+    name, size = shards
+    # Each file's few small reads of metadata take a 4 KiB block apiece, which shows in data as small as this.
+    dataset = stoker.read(server.url(name), cache_size=size // 8 + 48 * 4096)
+    rank = {"rank": 5, "world_size": 8, "fixed_shares": True, "num_workers": 0}
+    first = epoch(dataset, **rank)
+    server.take_count()
+    assert sorted(epoch(dataset, 1, **rank)) == sorted(first)
+    assert server.take_count() == 0
+
+
 def test_a_list_of_urls_is_a_class_folder_and_shows_no_credentials(server):
     names = [f"{kind}/{at:02}.jpg" for kind in ("cat", "dog") for at in range(20)]
     make_tree(server.root, names[:-1])
