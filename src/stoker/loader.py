@@ -175,10 +175,10 @@ class Loader:
         complete = position.is_complete(recipe.layout.rows) or (position.legs and not plan.steps)
         if complete and not self._confirmed:
             plan, complete = EpochPlan(recipe, position.epoch + 1, (Leg(batching),), rank), False
-        step = plan.steps if complete else plan.legs[-1].done
         self._upcoming, self._restored, self._confirmed = Position(plan.epoch + 1), False, False
-        self._reached = None if complete else (plan, step)
-        return plan, step
+        reached = EpochPlan(recipe, plan.epoch, position.legs, 0) if complete else plan
+        self._reached = (reached, reached.legs[-1].done)
+        return plan, plan.steps if complete else plan.legs[-1].done
 
     def _claim(self) -> dict[str, Any] | None:
         """What the other ranks must agree on, if there are any to ask."""

@@ -1,0 +1,106 @@
+import gc
+import pickle
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+
+import psutil
+import pytest
+
+import stoker
+from tests.layouts import loader, numbered, rows
+
+
+def resources():
+    me = psutil.Process()
+    ours = [thread for thread in threading.enumerate() if thread.name.startswith("stoker")]
+    return len(ours), len(me.children()), me.num_fds()
+
+
+def test_loaders_that_are_dropped_leave_nothing_behind():
+    gc.collect()
+    before = resources()
+    for index in range(200):
+        each = loader(numbered([20] * 5, direct=index % 2), 10, shuffle=True, num_workers=2)
+        for step, _ in enumerate(each):
+            if step == index % 13:
+                break
+        del each
+    assert all(now <= then for now, then in zip(resources(), before, strict=True))
+
+
+def test_closing_ends_the_workers_and_a_later_loop_starts_them_again():
+    gc.collect()
+    before = resources()
+    each = loader(numbered([40]).map(lambda row: row), 10, num_workers=1)
+    loop = iter(each)
+    next(loop)
+    assert resources()[1] == before[1] + 1
+    each.close()
+    assert all(now <= then for now, then in zip(resources(), before, strict=True))
+    with pytest.raises(stoker.ConfigError, match="closed"):
+        list(loop)
+    with each:
+        assert rows(each) == list(range(40))
+
+
+def test_a_loader_is_pickled_with_its_position():
+    with loader(numbered([30]), 10, shuffle=True, num_workers=2) as each:
+        list(each)
+        with pickle.loads(pickle.dumps(each)) as copy:
+            assert rows(copy) == rows(each)
+
+
+def test_two_loops_over_one_loader_do_not_disturb_each_other():
+    reference = loader(numbered([30]), 10, shuffle=True)
+    with loader(numbered([30]), 10, shuffle=True, num_workers=2) as each:
+        first, second = zip(*zip(each, each, strict=True), strict=True)
+    assert (rows(first), rows(second)) == (rows(reference), rows(reference))
+
+
+SCRIPT = """
+    import os, sys, time
+    import numpy as np
+    import stoker
+
+    def slow(row):
+        time.sleep(600 if row["x"] > 7 else 0)
+        return {"pid": os.getpid()}
+
+    data = stoker.from_table({"x": np.arange(100)}).map(slow)
+    loop = iter(stoker.Loader(data, 8, output="numpy", num_workers=1, executor=sys.argv[1]))
+    print(next(loop)["pid"][0], "torch" in sys.modules, flush=True)
+    if sys.argv[2] != "exit":
+        next(loop)
+"""
+
+
+@pytest.mark.parametrize(
+    ("executor", "how"),
+    [("auto", "exit"), ("auto", "SIGINT"), ("auto", "SIGKILL"), ("threads", "exit"), ("threads", "SIGINT")],
+)
+def test_a_script_without_a_main_guard_ends_with_its_workers_however_it_ends(tmp_path, executor, how):
+    (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
+    command = [sys.executable, tmp_path / "script.py", executor, how]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as script:
+        pid, imported_torch = script.stdout.readline().split()
+        assert (int(pid) == script.pid, imported_torch) == (executor == "threads", "False")
+        if how != "exit":
+            script.send_signal(getattr(signal, how))
+        # The pipes close only when the worker, which shares them, is gone too.
+        _, errors = script.communicate(timeout=60)
+    assert errors.count("Traceback") == (how == "SIGINT")
+    assert script.returncode == (0 if how == "exit" else -getattr(signal, how))
+
+
+def test_importing_stoker_loads_no_heavy_library():
+    code = "import stoker, sys; print(*{'torch', 'ray', 'lance', 'pandas', 'obstore', 'rich'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

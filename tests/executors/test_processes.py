@@ -1,0 +1,201 @@
+import importlib.util
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import stoker
+from stoker.engine import run
+from stoker.executors.cores import quotas
+from tests.layouts import batches, loader, numbered, rows
+
+
+def test_draws_are_the_same_on_every_executor():
+    def draw(row):
+        return {"x": row["x"], "first": stoker.rng().integers(2**60), "again": stoker.rng().integers(2**60)}
+
+    data = numbered([30, 30]).map(draw).map(lambda row: {"later": stoker.rng().integers(2**60)}, merge=True)
+    results = []
+    for executor, workers in [("auto", 0), ("threads", 3), ("auto", 1), ("processes", 3)]:
+        with loader(data, 8, shuffle=True, executor=executor, num_workers=workers) as each:
+            epochs = [*each, *each]
+        results.append([rows(epochs, name) for name in ("x", "first", "again", "later")])
+    assert all(result == results[0] for result in results)
+    assert len(np.unique(results[0][1:])) == 3 * 120
+
+
+def test_global_generators_differ_by_row_and_epoch_and_repeat_from_run_to_run():
+    def draw(row):
+        late = np.random.randint(2**60) if row["x"] >= 150 else -row["x"]
+        return {"early": random.getrandbits(60), "late": late}
+
+    state, results = (random.getstate(), np.random.get_state()[1].tolist()), []
+    for workers in (1, 2):
+        with loader(numbered([200]).map(draw), 16, num_workers=workers) as each:
+            epochs = [*each, *each]
+        results.append(rows(epochs, "early") + [value for value in rows(epochs, "late") if value > 0])
+    assert results[0] == results[1]
+    assert len(set(results[0])) == 500
+    assert state == (random.getstate(), np.random.get_state()[1].tolist())
+
+
+def test_torch_is_seeded_too_when_a_function_imports_it_late():
+    def draw(row):
+        import torch
+
+        return {"x": torch.randint(2**60, ()), "half": torch.ones(2, dtype=torch.bfloat16)}
+
+    results = []
+    for batch_size in (4, 7):
+        with stoker.Loader(numbered([28]).map(draw), batch_size, num_workers=1) as each:
+            epochs = [*each, *each]
+        results.append(rows(epochs))
+    assert results[0] == results[1]
+    assert len(set(results[0])) == 56
+    assert str(epochs[0]["half"].dtype) == "torch.bfloat16"
+    assert epochs[0]["half"].sum() == 14
+
+
+def test_workers_start_once_keep_their_state_and_leave_torch_alone():
+    Tagged = namedtuple("Tagged", "tag")
+
+    class Counter:
+        calls = 0
+
+        def __call__(self, row):
+            self.calls += 1
+            wide = np.full(50_000, row["x"], np.float32)
+            return {"calls": self.calls, "torch": "torch" in sys.modules, "tagged": Tagged("a"), "wide": wide}
+
+    with loader(numbered([40]).map(Counter()), 8, num_workers=1, executor="processes") as each:
+        epochs = [*each, *each]
+    assert sorted(rows(epochs, "calls")) == list(range(1, 81))
+    assert not any(rows(epochs, "torch"))
+    assert type(epochs[0]["tagged"][0]) is Tagged
+    assert [batch["wide"][:, -1].tolist() for batch in epochs[:5]] == np.arange(40).reshape(5, 8).tolist()
+    assert epochs[0]["wide"].flags.writeable
+
+
+def test_a_killed_workers_task_is_run_again(tmp_path):
+    def die_once(row):
+        if row["x"] == 21 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return row
+
+    with loader(numbered([50]).map(die_once), 8, num_workers=1) as each:
+        assert rows(each) == list(range(50))
+    assert (tmp_path / "died").exists()
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_row_that_kills_its_worker_twice_is_named(on_error):
+    data = numbered([50]).map(lambda row: os.kill(os.getpid(), signal.SIGSEGV) if row["x"] == 21 else row)
+    with loader(data, 8, num_workers=1, on_error=on_error) as each:
+        if on_error == "raise":
+            with pytest.raises(stoker.WorkerError, match=r"row 21: .*twice \(signal 11"):
+                list(each)
+        else:
+            assert rows(each) == [*range(21), *range(22, 50)]
+            assert each.report().skipped == 1
+
+
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_odd_exceptions_become_data_errors_with_their_traceback(executor):
+    class Stubborn(Exception):
+        def __init__(self, a, b):
+            super().__init__("will not pickle")
+            self.lock = threading.Lock()
+
+    def misbehave(row):
+        if row["x"] == 3:
+            raise StopIteration
+        if row["x"] == 6:
+            raise Stubborn(1, 2)
+        return sys.exit(1) if row["x"] == 9 else row
+
+    with loader(numbered([12]).map(misbehave), 3, num_workers=1, executor=executor) as each:
+        for step, cause in [(1, "StopIteration"), (2, "Stubborn: will not pickle"), (3, "SystemExit")]:
+            progress = [{"world_size": 1, "batch_size": 3, "drop_last": False, "steps": step}]
+            each.load_state_dict(each.state_dict() | {"progress": progress})
+            with pytest.raises(
+                stoker.DataError, match=rf"row {3 * step}: map\(misbehave\) raised.* {cause}"
+            ) as caught:
+                list(each)
+            assert "in misbehave" in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_a_hanging_function_is_named_by_the_timeout(executor):
+    def stuck(row):
+        time.sleep(4 if row["x"] == 9 else 0)
+        return row
+
+    data = numbered([20]).map(lambda row: row).map(stuck)
+    each = loader(data, 4, num_workers=1, executor=executor, timeout=1)
+    with each, pytest.raises(stoker.WorkerError, match=r"map\(stuck\) is still running"):
+        list(each)
+
+
+def test_a_long_wait_without_a_timeout_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(run, "PATIENCE", 0.2)
+    data = numbered([1]).map(lambda row: time.sleep(1) or row)
+    with pytest.warns(RuntimeWarning, match=r"map\(lambda.* is still running"):
+        assert rows(loader(data, 1, num_workers=1, executor="threads")) == [0]
+
+
+def test_a_function_that_cannot_be_pickled_runs_on_threads_unless_processes_were_asked_for():
+    lock = threading.Lock()
+    data = numbered([8]).map(lambda row: {"x": os.getpid() + lock.locked()})
+    with pytest.warns(RuntimeWarning, match="run on threads"):
+        assert set(rows(loader(data, 4, num_workers=2))) == {os.getpid()}
+    with pytest.raises(stoker.ConfigError, match="cannot be pickled"):
+        list(loader(data, 4, num_workers=2, executor="processes"))
+
+
+def test_a_function_from_a_module_that_workers_cannot_import_still_runs_in_them(tmp_path, monkeypatch):
+    (tmp_path / "plugin.py").write_text("import os\ndef pid(row):\n    return {'x': os.getpid()}\n")
+    spec = importlib.util.spec_from_file_location("plugin_by_path", tmp_path / "plugin.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, module)
+    spec.loader.exec_module(module)
+    with loader(numbered([4]).map(module.pid), 4, num_workers=1) as each:
+        assert batches(each)[0][0] != os.getpid()
+
+
+def test_large_rows_under_a_trivial_function_move_to_threads():
+    data = stoker.from_table({"wide": np.zeros((200, 1 << 18), np.uint8)})
+    data = data.map(lambda row: {"x": os.getpid()})
+    with loader(data, 8, num_workers=1, memory="64MiB") as each:
+        pids = rows([*each, *each, *each])
+    assert pids[0] != pids[-1] == os.getpid()
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/cpu.max": "250000 100000\n"}, [2.5]),
+        ({"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "max 100000\n"}, []),
+        (
+            {
+                "proc/self/cgroup": "5:memory:/x\n4:cpu,cpuacct:/docker/1\n",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "400000\n",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+            },
+            [4],
+        ),
+        ({}, []),
+    ],
+)
+def test_a_containers_quota_is_found(tmp_path, files, expected):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(quotas(tmp_path)) == expected
