@@ -1,0 +1,1 @@
+"""Makes the data that the workloads read, once, in the work folder."""

@@ -1,0 +1,1 @@
+"""Measurements of Stoker alone, each against a stated limit."""
