@@ -22,6 +22,7 @@ from stoker.integrations.ranks import find_rank, local_ranks, process_group
 from stoker.integrations.sampler import Sampler
 from stoker.loading.assemble import assemble
 from stoker.loading.options import Options, whole_number
+from stoker.loading.placement import Placement, mover_for, placement_of
 from stoker.loading.recipe import identity_of, recipe_for
 from stoker.plan import state as states
 from stoker.plan.batches import Batching
@@ -51,7 +52,7 @@ class Loader:
         executor: Where steps run. "auto" is threads, and worker processes for users' functions.
         collate_fn: Gets a batch's list of rows, arrays as tensors. The loop gets its result.
         output: "torch" for tensors or "numpy" for arrays.
-        device: Where tensors are delivered.
+        device: Where tensors are delivered, a batch ahead. Images cross as uint8 and are converted there.
         rank, world_size: By default from torch.distributed, else torchrun's variables, else one rank.
         timeout: The seconds to wait for a batch before raising `WorkerError`.
         progress: Show a progress bar on standard error.
@@ -133,6 +134,7 @@ class Loader:
             vars(self).pop("_crew").close()
         options, crew, clock = self._options, self._crew, time.perf_counter
         most_rate = options.max_error_rate if options.on_error == "skip" else None
+        mover = mover_for(self._placement, options)
         run = crew.run_for(plan, step)
         epoch = run.epoch
         self._stats = stats = epoch.stats
@@ -140,7 +142,7 @@ class Loader:
         stats.started = asked
         bar = ProgressBar(f"epoch {plan.epoch}", plan.steps, step) if options.progress else None
         try:
-            for delivery in run.deliveries():
+            for delivery in run.one_ahead(mover.send, mover.receive) if mover else run.deliveries():
                 if delivery.faults or delivery.error:
                     account_for_faults(delivery, epoch, most_rate)
                 step += 1
@@ -257,12 +259,16 @@ class Loader:
         return recipe_for(self._node, self._options)
 
     @cached_property
+    def _placement(self) -> Placement:
+        return placement_of(self._node, self._options)
+
+    @cached_property
     def _identity(self) -> dict[str, Any]:
         return identity_of(self._node, self._recipe, self._options)
 
     @cached_property
     def _crew(self) -> Crew:
-        crew = assemble(self._node, self._recipe, self._options, self._batching()[1].world_size)
+        crew = assemble(self._placement.node, self._recipe, self._options, self._batching()[1].world_size)
         self._crew_is_for = (os.getpid(), local_ranks())
         weakref.finalize(self, crew.close)
         return crew

@@ -123,9 +123,9 @@ def test_images_of_different_sizes_reach_a_collate_fn_and_fail_without_one(root,
         list(stoker.DataLoader(photos, 6))
 
 
-def noisy_collate(items):
+def noisy(label):
     random.random(), np.random.rand(), torch.rand(())
-    return data.default_collate(items)
+    return label
 
 
 SAMPLERS = [
@@ -158,10 +158,10 @@ def test_order_and_generators_are_torchs(root, sampler, own_generator, stop, bat
 
 
 @pytest.mark.parametrize(("sampler", "persistent"), [(0, False), (0, True), (1, False)])
-def test_with_workers_order_is_torchs_whatever_transforms_and_collation_draw(root, sampler, persistent):
-    options = {"num_workers": 1, "persistent_workers": persistent, "collate_fn": noisy_collate}
+def test_with_workers_order_is_torchs_whatever_transforms_draw(root, sampler, persistent):
+    options = {"num_workers": 1, "persistent_workers": persistent}
     ours, theirs = (
-        history(kind, ImageFolder(root, RANDOM), sampler, bool(sampler), 2, batch_size=4, **options)
+        history(kind, ImageFolder(root, RANDOM, noisy), sampler, bool(sampler), 2, batch_size=4, **options)
         for kind in (stoker.DataLoader, data.DataLoader)
     )
     assert ours == theirs
@@ -210,6 +210,15 @@ def test_a_worker_init_fn_gets_torchs_workers_with_the_kernel_inside(root):
     assert os.getpid() not in pids
     assert_alike(images.flatten(0, 1), torch.stack([image for image, _ in photos]))
     assert loader.worker_init_fn is relabel
+
+
+def test_with_workers_a_collate_fn_runs_in_them_on_the_kernels_images(root, opened):
+    def collate(items):
+        return data.default_collate(items), data.get_worker_info().id, len(opened)
+
+    ours, theirs, _ = both(ImageFolder(root, SMALL), opened, batch_size=7, num_workers=2, collate_fn=collate)
+    assert_alike([batch[:2] for batch in ours], [batch[:2] for batch in theirs])
+    assert [batch[2] for batch in ours + theirs] == [0, 0, 7, 6]
 
 
 class Inverted(ImageFolder):
@@ -327,7 +336,7 @@ def test_lightning_rebuilds_it_with_a_new_sampler(root, opened, native):
     with pytest.importorskip("lightning.fabric.utilities.data")._replace_dunder_methods(
         data.DataLoader, "dataset"
     ):
-        recorded = stoker.DataLoader(photos, 4, True, native=native)
+        recorded = stoker.DataLoader(photos, 4, shuffle=True, native=native)
     for loader in (recorded, stoker.DataLoader(photos, 4, True, native=native)):
         rebuilt = utilities._update_dataloader(loader, data.DistributedSampler(photos, 2, 1, shuffle=False))
         assert [labels.tolist() for _, labels in rebuilt] == [[1, 3, 5, 7], [9, 11, 0]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from functools import partial
 from queue import Empty
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from stoker.core.buffers import read_buffers
 from stoker.core.errors import ConfigError, WorkerError, warn
@@ -19,6 +20,7 @@ from stoker.engine.group import Epoch, Group
 from stoker.engine.pipeline import Pipeline
 from stoker.engine.planner import Planner
 from stoker.engine.shop import Settings, Shop
+from stoker.executors.threads import start
 
 T = TypeVar("T")
 
@@ -44,6 +46,8 @@ class Run:
         self._chain = _Chain(first, following)
         self._planner = Planner(self._shop, self._chain.epochs(), first.plan.batching.batch_size)
         self._pid = os.getpid()
+        #: Under `one_ahead`, since when the caller has waited. Only that counts as waiting, or to a timeout.
+        self._wanted_since = 0.0
         self._thread: threading.Thread | None = None
         if settings.workers:
             self._thread = threading.Thread(target=self._plan, name="stoker-plan", daemon=True)
@@ -67,7 +71,7 @@ class Run:
             if not isinstance(group, Group):
                 raise group
             steps = self._steps_of(group, asked)
-            epoch.stats.waited_for_reads += max(group.loaded_at - asked, 0)
+            epoch.stats.waited_for_reads += max(group.loaded_at - max(asked, self._wanted_since), 0)
             step += len(group.bounds) - 1
             del group
             while len(steps) > 1:
@@ -77,6 +81,28 @@ class Run:
             if step == epoch.plan.steps:
                 self.epoch = self._chain.after(epoch) or epoch
             yield steps.pop()
+
+    def one_ahead(self, send: Callable[[Any], T], receive: Callable[[T], Any]) -> Iterator[Delivery]:
+        """`deliveries`, each batch going to `send` on another thread while the caller has the last one."""
+        deliveries = self.deliveries()
+
+        async def fetch() -> Delivery:
+            if self._thread is not None:
+                await self._shop.ahead
+            delivery = next(deliveries)
+            return delivery._replace(batch=send(delivery.batch)) if delivery.rows else delivery
+
+        upcoming = None
+        for left in reversed(range(self.epoch.plan.steps - self.epoch.first_step)):
+            self._wanted_since = time.perf_counter()
+            self._check_open()
+            upcoming = upcoming or start(fetch())
+            while not futures.wait([upcoming], 0.25).done:
+                self._check_open()
+            delivery = upcoming.result()
+            self._wanted_since = math.inf
+            upcoming = start(fetch()) if left and self._thread is not None else None
+            yield delivery._replace(batch=receive(delivery.batch)) if delivery.rows else delivery
 
     def _steps_of(self, group: Group, asked: float) -> list[Delivery]:
         self._wait(group.result.exception, asked)
@@ -95,7 +121,7 @@ class Run:
                 pass
             if shop.settings.timeout and shop.executor and shop.executor.is_starting():
                 since = time.perf_counter()
-            if time.perf_counter() - since > limit and not warned:
+            if time.perf_counter() - max(since, self._wanted_since) > limit and not warned:
                 message = (
                     f"no batch has come for {limit:g} s: {shop.slowest_step() or 'a step'} is still running."
                 )

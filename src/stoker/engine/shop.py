@@ -48,6 +48,8 @@ class Shop:
         #: The step that each thread is in, and since when.
         self.running: dict[int, tuple[float, int]] = {}
         self.cpu, self.io, self.blocks = Pool(), Pool(), Pool()
+        #: Takes batches from the ordered loop one ahead of the caller, where they go on to a device.
+        self.ahead = ThreadPool("device", 1)
         if cores := settings.workers:
             self.cpu = ThreadPool("make", cores)
             self.io, self.blocks = IoPool("read", cores), IoPool("blocks", cores)
@@ -81,7 +83,8 @@ class Shop:
             future.cancel()
         self.buffers.most_idle_bytes = 0
         self.buffers.clear()
-        return [thread for pool in (self.cpu, self.io, self.blocks) for thread in pool.close()]
+        pools = (self.cpu, self.io, self.blocks, self.ahead)
+        return [thread for pool in pools for thread in pool.close()]
 
 
 class SharedBatch:

@@ -95,8 +95,8 @@ def _cropped(pixels: Array, crop: Crop) -> Array:
     _, height, width = pixels.shape
     if 0 <= crop.top <= height - crop.height and 0 <= crop.left <= width - crop.width:
         return pixels[:, crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
-    rows = _padded_positions(height, crop.top, crop.height, crop.padding_mode)
-    columns = _padded_positions(width, crop.left, crop.width, crop.padding_mode)
+    rows = padded_positions(height, crop.top, crop.height, crop.padding_mode)
+    columns = padded_positions(width, crop.left, crop.width, crop.padding_mode)
     result = pixels[:, rows[:, None], columns]
     if crop.padding_mode == "constant":
         fill = narrowed(np.array(fill_for(crop.fill, len(pixels)), np.float32), pixels.dtype)
@@ -104,7 +104,7 @@ def _cropped(pixels: Array, crop: Crop) -> Array:
     return result
 
 
-def _padded_positions(length: int, start: int, count: int, mode: Any) -> Array:
+def padded_positions(length: int, start: int, count: int, mode: Any) -> Array:
     """Where each of `count` positions from `start` takes its pixel from; -1 for a constant."""
     before, after = max(-start, 0), max(start + count - length, 0)
     padded = np.pad(np.arange(1, length + 1), (before, after), mode) - 1

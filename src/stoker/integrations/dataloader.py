@@ -79,9 +79,14 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
         folder = NativeFolder.of(self.dataset) if self.native and not refused_by_torch else None
         if folder is None:
             return super()._get_iterator()
-        if not self.num_workers or self.worker_init_fn is None:
+        stock = self.worker_init_fn is None and self.collate_fn in (
+            data.default_collate,
+            data.default_convert,
+        )
+        if stock or not self.num_workers:
             return ThreadedIterator(self, folder)
-        # A worker_init_fn may do anything to its process, so it gets the processes that it was written for.
+        # A worker_init_fn may do anything to its process, and a collate_fn such as mixup would hold up the
+        # training thread. So they get the processes that they were written for.
         twin = copy.copy(self)
         twin.native, twin.worker_init_fn = False, partial(speed_up_worker, self.worker_init_fn)
         return twin._get_iterator()

@@ -188,7 +188,7 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
 
     def _draws_of_a_worker(self, made: _Made | None) -> contextlib.AbstractContextManager[None]:
         """Code that torch would run in a worker must not move the caller's generators."""
-        stock = self._stacks and self._folder.target_transform is None and made and not made.faults
+        stock = self._folder.target_transform is None and made is not None and not made.faults
         if stock or not self._num_workers:
             return contextlib.nullcontext()
         return _seeded(derive(self._base_seed, self._epochs, self._delivered))

@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from torch.utils.data import Subset, get_worker_info
 
+from stoker.core.buffers import BufferPool
 from stoker.core.columns import Column
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Source, Stored
@@ -107,18 +108,24 @@ class SampleFiles(Source):
         return self.fingerprint
 
 
-def speed_up_worker(worker_init_fn: Callable[[int], None], worker: int) -> None:
+def speed_up_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
     """Runs in one of torch's workers, and gives its copy of the folder a native `__getitems__`."""
-    worker_init_fn(worker)
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
     dataset = get_worker_info().dataset
     if (native := NativeFolder.of(dataset)) is None:
         return
     folder, native = native.folder, replace(native, subsets=())
+    buffers = BufferPool(1 << 30)
+
+    def allocate(column: str, rows: int, shape: tuple[int, ...], dtype: Any) -> Array:
+        return buffers.empty((rows, *shape), dtype)
 
     def get_items(indices: list[Any]) -> list[Any]:
         if (rows := native.rows_of(indices)) is not None:
             stored = native.files.read(0, rows, ["image"])
-            context = Context(np.arange(len(rows)), int(torch.empty((), dtype=torch.int64).random_()))
+            key = int(torch.empty((), dtype=torch.int64).random_())
+            context = Context(np.arange(len(rows)), key, allocator=allocate)
             images = native.step(stored.columns, context)["image"]
             if not stored.faults and not context.lost:
                 return native.items(rows, images)
