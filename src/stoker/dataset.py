@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -196,6 +197,21 @@ class Dataset:
     def ragged(self, column: str) -> Dataset:
         """Delivers a column of varying length as `stoker.Ragged(values, offsets)`."""
         return self._then(MakeRagged(column))
+
+    def cache(self, path: str | os.PathLike[str] | None = None, key: str | int | None = None) -> Dataset:
+        """Keeps each row as it is at this point, on disk, the first time that it is computed.
+
+        Dropped rows are remembered and errors are not. Ranks and later runs share the cache, and a change to
+        the data or to the steps before it starts a new one.
+
+        Args:
+            path: The folder that caches go in. By default, one in the user's cache folder.
+            key: Stands for the objects that the steps' functions have captured, where those cannot be
+                hashed. Change it whenever they change.
+        """
+        from stoker.caching.node import Cache
+
+        return Dataset(Cache(self._node, path, key))
 
 
 def dataset_of(source: Source) -> Dataset:

@@ -54,12 +54,15 @@ class Items:
         try:
             if len(set(map(len, self.rows))) == 1:
                 return {
-                    name: _column([row[name] for row in self.rows], self.dtypes.get(name)) for name in first
+                    name: typed_column([row[name] for row in self.rows], self.dtypes.get(name))
+                    for name in first
                 }
         except KeyError:
             pass
         names = dict.fromkeys(name for row in self.rows for name in row)
-        return {name: _column([row.get(name) for row in self.rows], self.dtypes.get(name)) for name in names}
+        return {
+            name: typed_column([row.get(name) for row in self.rows], self.dtypes.get(name)) for name in names
+        }
 
 
 def _row_values(name: str, column: Column, context: Context) -> list[Any]:
@@ -92,7 +95,8 @@ def only_float64(dtype: Any) -> Any:
     return dtype if isinstance(dtype, np.dtype) and dtype == np.float64 else None
 
 
-def _column(values: list[Any], dtype: Any) -> Column:
+def typed_column(values: list[Any], dtype: Any) -> Column:
+    """A column of Python values, given its entry in `Items.dtypes`."""
     if dtype is object:
         return values
     if isinstance(dtype, dict) and all(isinstance(value, Mapping) and value for value in values):

@@ -129,6 +129,18 @@ class Pieces:
         return taken
 
 
+def take_ranges(
+    parts: Sequence[Flat], part: Ints, slot: Ints, buffers: BufferPool
+) -> tuple[NDArray[Any], Ints]:
+    """Rows of varying length, from `parts` of one type, end to end in a writable array, and their offsets."""
+    sizes = [len(each.offsets) - 1 for each in parts if each.offsets is not None]
+    taken = Pieces([{(): each} for each in parts], sizes).take(part, slot, buffers)[()]
+    flat = taken if isinstance(taken, Flat) else flatten(taken)
+    assert flat is not None
+    assert flat.offsets is not None
+    return flat.values if flat.values.flags.writeable else flat.values.copy(), flat.offsets
+
+
 def _carve(shapes: list[tuple[tuple[int, ...], np.dtype[Any]]], buffers: BufferPool) -> list[NDArray[Any]]:
     sizes = [-(-math.prod(shape) * dtype.itemsize // 64) * 64 for shape, dtype in shapes]
     starts = bounds_of(np.array(sizes)).tolist()

@@ -55,8 +55,9 @@ class Pipeline:
             root.route(sample, np.arange(len(sample)), Draw(), notes)
         row_bytes = {True: 0.0, False: 0.0}
         for number, picks in notes.items():
+            share = len(picks.values) / len(sample)
+            row_bytes[False] += share * binder.nodes[number].read_bytes()
             if isinstance(leaf := binder.nodes[number], Leaf) and leaf.columns:
-                share = len(picks.values) / len(sample)
                 row_bytes[leaf.is_held] += share * leaf.source.bytes_per_row(leaf.columns)
         steps = [placed.step for placed in binder.program.steps.values()]
         pads = accumulate((step.pads_to_batch for step in steps), max)

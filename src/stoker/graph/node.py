@@ -133,6 +133,10 @@ class Node(ABC):
         """Whether tasks under way change what later ones must do, so that epochs should not overlap."""
         return False
 
+    def read_bytes(self) -> float:
+        """The size of a row that it reads itself, and not through a source."""
+        return 0.0
+
     def release(self) -> None:  # noqa: B027
         """Closes what a run has left open."""
 

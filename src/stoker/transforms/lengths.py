@@ -30,7 +30,8 @@ def sequences(name: str, column: Column, asker: str) -> Column:
         return column
     if not isinstance(column, dict | np.ndarray):
         rows = [picture_array(row) if is_picture(row) else as_array(row) for row in python_values(column)]
-        if all(row is None or (isinstance(row, np.ndarray) and row.ndim) for row in rows):
+        present = [row for row in rows if row is not None]
+        if all(isinstance(row, np.ndarray) and row.ndim and row.dtype.kind in "biufcV" for row in present):
             return [np.zeros(0, np.int64) if row is None else row for row in rows]
     raise ConfigError(f"{asker}: column {quoted([name])} must hold lists or arrays of numbers.")
 

@@ -1,0 +1,1 @@
+"""`Dataset.cache`: rows kept on disk. Start at `node`."""

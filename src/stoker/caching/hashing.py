@@ -1,0 +1,305 @@
+"""Names a step by all that decides its result, in the same way in every process."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import copyreg
+import enum
+import importlib.util
+import io
+import os
+import random
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from importlib.machinery import PathFinder
+from itertools import chain
+from pathlib import Path, PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from stoker.caching import bytecode
+from stoker.core.errors import ConfigError, printable
+from stoker.core.keys import digest
+from stoker.core.transform import Transform
+from stoker.core.values import as_array
+from stoker.storage import StorageOptions
+
+_SCALARS = {type(None), bool, int, float, complex, str, bytes, range, type(...)}
+#: These hold nothing that decides a row, and credentials must not even be hashed.
+_INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, weakref.WeakSet, StorageOptions)
+_RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
+#: The attributes in which Stoker's steps hold something of the user's.
+_USERS = ("function", "dataset")
+
+
+class _UnstableError(Exception):
+    pass
+
+
+class Hasher:
+    """Unless it is `deep`, it passes over the containers and objects that the user's code has captured."""
+
+    def __init__(self, deep: bool) -> None:
+        self._deep = deep
+        #: Each value is held, so that its id stays its own.
+        self._seen: dict[tuple[int, object], tuple[object, str]] = {}
+        self._trail: list[str] = []
+
+    def step(self, step: Transform) -> str:
+        try:
+            # The name is for messages, and may hold a line number.
+            state = {name: value for name, value in vars(step).items() if name != "name"}
+            return digest(type(step).__name__, self._own_state(state))
+        except (_UnstableError, RecursionError) as error:
+            names = [name for name in self._trail if name.isidentifier()]
+            subject = printable(".".join(names[:4])) or "a value"
+            cause = "is nested too deeply" if isinstance(error, RecursionError) else str(error)
+            raise ConfigError(
+                f"cache() cannot tell when {step.name} changes: it uses {subject}, which {cause}. Pass "
+                'cache(key="v1"), and change the key whenever that does. Or create it inside the function.'
+            ) from None
+
+    def _own_state(self, state: Mapping[str, Any]) -> str:
+        return digest(
+            [(name, self._users(v) if name in _USERS else self._of(v)) for name, v in state.items()]
+        )
+
+    def _users(self, value: Any) -> str:
+        plain = self._deep or _is_code(value) or not hasattr(value, "__dict__")
+        return self._captured(value) if plain else self._outline(value)
+
+    def _named(self, values: Iterable[tuple[str, Any]]) -> str:
+        digests = []
+        for name, value in values:
+            self._trail.append(str(name))
+            digests.append((name, self._captured(value)))
+            self._trail.pop()
+        return digest(digests)
+
+    def _captured(self, value: Any) -> str:
+        if self._deep or type(value) in _SCALARS or isinstance(value, np.generic | PurePath | enum.Enum):
+            return self._of(value)
+        if _is_code(value):
+            return self._of(value)
+        if isinstance(value, tuple):
+            return digest([self._captured(item) for item in value])
+        return (
+            self._of(type(value)) if bytecode.is_installed(type(value).__module__) else self._outline(value)
+        )
+
+    def _outline(self, value: Any, entry: str | None = None) -> str:
+        """An object's class and its plain attributes."""
+        with self._once(value, "outline") as result:
+            if not result:
+                state = _without_working(getattr(value, "__dict__", {}), type(value), entry)
+                result.append(digest(self._of(type(value)), self._named(sorted(state.items()))))
+        return result[0]
+
+    @contextlib.contextmanager
+    def _once(self, value: Any, view: object) -> Iterator[list[str]]:
+        """Holds the digest if there is one already, or if the value contains itself. Else takes it."""
+        key = (id(value), view)
+        result = [self._seen[key][1]] if key in self._seen else []
+        self._seen.setdefault(key, (value, "a cycle"))
+        yield result
+        self._seen[key] = (value, result[0])
+
+    def _of(self, value: Any, entry: str | None = None) -> str:
+        if type(value) in _SCALARS:
+            return digest(type(value).__name__, hex(value) if type(value) is int else value)
+        with self._once(value, None) as result:
+            if not result:
+                result.append(digest(*self._parts(value, entry)))
+        return result[0]
+
+    def _parts(self, value: Any, entry: str | None) -> Iterable[object]:
+        kind = type(value)
+        if kind in (list, tuple):
+            return kind.__name__, self._items(value)
+        if kind in (dict, MappingProxyType):
+            return "dict", self._items(list(value)), self._items(list(value.values()))
+        if isinstance(value, set | frozenset):
+            return "set", sorted(map(self._of, value))
+        if kind in (bytearray, memoryview):
+            return "bytes", bytes(value)
+        if isinstance(value, CodeType):
+            return self._code(value)
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, ModuleType):
+            return _library(value.__name__) if bytecode.is_installed(value.__name__) else ("module",)
+        if isinstance(value, partial):
+            arguments = [*((f"argument_{at}", v) for at, v in enumerate(value.args)), *value.keywords.items()]
+            return self._users(value.func), self._named(arguments)
+        if isinstance(value, MethodType):
+            owner, name = value.__self__, getattr(value.__func__, "__name__", None)
+            whole = self._deep or isinstance(owner, type)
+            return self._of(value.__func__), self._of(owner, name) if whole else self._outline(owner, name)
+        if isinstance(value, BuiltinFunctionType):
+            owner = None if isinstance(value.__self__, ModuleType) else value.__self__
+            return *_library(value.__module__), value.__qualname__, self._captured(owner)
+        if _is_wrapper(value):
+            return self._of(kind), self._captured(value.__wrapped__)
+        return self._object(value, entry)
+
+    def _items(self, items: list[Any] | tuple[Any, ...]) -> str:
+        """A list of a million paths and labels is hashed without a call for each."""
+        kinds = set(map(type, items))
+        if kinds <= _SCALARS or (
+            kinds <= {tuple, list} and set(map(type, chain.from_iterable(items))) <= _SCALARS
+        ):
+            return digest(items)
+        return digest([self._of(item) for item in items])
+
+    def _code(self, body: CodeType) -> Iterable[object]:
+        arguments = (body.co_argcount, body.co_posonlyargcount, body.co_kwonlyargcount, body.co_flags)
+        names = (body.co_names, body.co_varnames, body.co_freevars, body.co_cellvars)
+        return (
+            body.co_code,
+            getattr(body, "co_exceptiontable", b""),
+            arguments,
+            names,
+            self._items(body.co_consts),
+        )
+
+    def _function(self, function: FunctionType) -> Iterable[object]:
+        space, body = function.__globals__, function.__code__
+        defaults = [*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
+        if bytecode.is_installed(module := space.get("__name__")):
+            known = (*_library(module), function.__qualname__, self._of(body))
+            if (inner := vars(function).get("__wrapped__")) is not None:
+                # A library's decorator, whose arguments are in its closure beside its machinery.
+                settings = [
+                    value for value in bytecode.closure_of(function).values() if type(value) in _SCALARS
+                ]
+                return *known, self._captured(inner), self._items(settings)
+            if "<locals>" not in function.__qualname__:
+                return known
+            return *known, self._named([*bytecode.closure_of(function).items(), *defaults])  # type: ignore[list-item]
+        usage, working = bytecode.usage_of(body), bytecode.working_variables(function)
+        captured = [(name, v) for name, v in bytecode.captured_by(function).items() if name not in working]
+        members = [
+            member for name, v in captured for member in _module_members(name, v, usage.attributes_read, ())
+        ]
+        members += [
+            (n, v) for n, v in vars(function).items() if n not in usage.attributes_set and n[:2] != "__"
+        ]
+        imports = [_imported(name, space.get("__package__")) for name in usage.imports]
+        return self._of(body), self._named([*captured, *members, *defaults]), imports  # type: ignore[list-item]
+
+    def _class(self, kind: type) -> Iterable[object]:
+        if bytecode.is_installed(kind.__module__):
+            return *_library(kind.__module__), kind.__qualname__
+        members = []
+        for name, member in sorted(_without_working(vars(kind), kind).items()):
+            functions = bytecode.functions_in(member)
+            machinery = name[0] == name[-1] == "_" or name == "_abc_impl"
+            if any(map(_is_code, functions)) or not (machinery or hasattr(type(member), "__get__")):
+                members += [(name, function) for function in functions]
+        return kind.__name__, [self._of(base) for base in kind.__bases__], self._named(members)
+
+    def _object(self, value: Any, entry: str | None) -> Iterable[object]:
+        kind = type(value)
+        if isinstance(value, _INERT) or value is sys.stdout or value is sys.stderr:
+            return ("inert",)
+        if value is os.environ:
+            raise _UnstableError("is the environment")
+        if isinstance(value, _RANDOM):
+            raise _UnstableError("is a random generator")
+        if isinstance(value, enum.Enum):
+            return kind.__name__, value.name, self._captured(value.value)
+        if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+            raise _UnstableError("is an open file")
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            value = as_array(value)
+        if isinstance(value, np.ndarray | np.generic) and not np.ma.isMaskedArray(value):
+            if value.dtype.hasobject:
+                return value.shape, self._of(value.tolist())
+            return value.dtype.descr, value.shape, np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+        if kind.__module__.startswith("stoker.") and hasattr(value, "__dict__"):
+            return kind.__qualname__, self._own_state(vars(value))
+        return self._reduced(value, entry)
+
+    def _reduced(self, value: Any, entry: str | None) -> Iterable[object]:
+        """What pickle would write, but with sets in order, and without regard to which values are shared."""
+        kind = type(value)
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:
+            if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
+                owner = getattr(value, "__self__", None)
+                if bytecode.is_installed(getattr(value, "__module__", None)) and owner is None:
+                    return *_library(value.__module__), name
+            raise _UnstableError(f"is or holds a {printable(kind.__qualname__)}") from None
+        if isinstance(reduced, str):
+            return self._of(kind), reduced
+        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        states = state if type(state) is tuple and len(state) == 2 else (state,)
+        parts = []
+        for part in states:
+            if part is None or (type(part) is dict and set(map(type, part)) <= {str}):
+                parts.append(self._named(sorted(_without_working(part or {}, kind, entry).items())))
+            else:
+                parts.append(self._of(part))
+        return (
+            self._of(kind),
+            self._of(make),
+            self._of(arguments),
+            parts,
+            self._of([*(items or ()), *(pairs or ())]),
+        )
+
+
+def _is_wrapper(value: Any) -> bool:
+    """Such as what `functools.cache` returns."""
+    return callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
+
+
+def _is_code(value: Any) -> bool:
+    kinds = (FunctionType, BuiltinFunctionType, MethodType, ModuleType, type, partial)
+    return isinstance(value, kinds) or _is_wrapper(value)
+
+
+def _without_working(state: Mapping[str, Any], kind: type, entry: str | None = None) -> dict[str, Any]:
+    working = bytecode.working_attributes(kind, entry)
+    return {name: value for name, value in state.items() if name not in working}
+
+
+def _library(module: Any) -> tuple[object, object]:
+    version = getattr(sys.modules.get(str(module).partition(".")[0]), "__dict__", {}).get("__version__")
+    return module, str(version)
+
+
+def _module_members(
+    name: str, value: Any, used: tuple[str, ...], outer: tuple[ModuleType, ...]
+) -> Iterator[tuple[str, Any]]:
+    """What a function may reach through one of the user's modules, as in `features.morgan(row)`."""
+    if isinstance(value, ModuleType) and not bytecode.is_installed(value.__name__) and value not in outer:
+        for member in used:
+            if member in vars(value):
+                yield f"{name}_{member}", vars(value)[member]
+                yield from _module_members(member, vars(value)[member], used, (*outer, value))
+
+
+def _imported(name: str, package: str | None) -> str | None:
+    """The text of a user's module that a function imports when it runs. Nothing is imported to find it."""
+    try:
+        top, *rest = importlib.util.resolve_name(name, package).split(".")
+        spec = importlib.util.find_spec(top)
+        for part in rest:
+            folders = spec and spec.submodule_search_locations
+            spec = PathFinder.find_spec(part, list(folders)) if folders else None
+        if spec is None or not (spec.origin or "").endswith(".py") or bytecode.is_installed_file(spec.origin):
+            return None
+        return digest(ast.dump(ast.parse(Path(str(spec.origin)).read_bytes())))
+    except (ImportError, ValueError, OSError, SyntaxError):
+        return None
