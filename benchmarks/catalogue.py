@@ -1,13 +1,21 @@
 """Every benchmark, in the order in which they run and are shown."""
 
 from benchmarks.harness.workload import Study, Workload
-from benchmarks.workloads import photos, vectors, wide
+from benchmarks.studies import gil, plan, size, training
+from benchmarks.workloads import functions, photos, storage, tokens, vectors, wide
 
 BENCHMARKS: dict[str, Workload | Study] = {
     benchmark.name: benchmark
     for benchmark in (
         *photos.WORKLOADS,
+        *storage.WORKLOADS,
         *wide.WORKLOADS,
         *vectors.WORKLOADS,
+        *functions.WORKLOADS,
+        *tokens.WORKLOADS,
+        training.STUDY,
+        gil.STUDY,
+        plan.STUDY,
+        *size.STUDIES,
     )
 }

@@ -14,6 +14,8 @@ Batch = Mapping[str, Any]
 
 #: Not the folder for temporary files, which may be in memory: cold runs need a disk.
 WORK = Path.home() / ".cache" / "stoker-benchmarks"
+#: The default budget, and what a loader may hold beside it.
+MOST_MEGABYTES = (1 << 30) / 1e6 + 150
 
 
 class Unavailable(Exception):

@@ -5,11 +5,10 @@ from __future__ import annotations
 from statistics import median
 from typing import Any
 
+from benchmarks.harness.workload import MOST_MEGABYTES
+
 Result = dict[str, Any]
 Table = list[list[str]]
-
-#: The default budget, and what a loader may hold beside it.
-MOST_MEGABYTES = (1 << 30) / 1e6 + 150
 
 
 def number(value: float) -> str:

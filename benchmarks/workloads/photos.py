@@ -109,14 +109,13 @@ def torch_saved(data: Data, tensors: bool = False):
 
 
 def daft_saved(data: Data):
-    """Streams with the native runner. The bytes are shuffled before Daft sees them, off its clock."""
+    """Streams with the native runner. It is spared the shuffle, for which it would hold all the data."""
     import daft
     import datasets
     import torch
     from daft.functions import decode_image, resize
 
     table = datasets.load_from_disk(str(data.path)).data.table
-    table = table.take(np.random.default_rng(0).permutation(data.rows))
     daft.set_execution_config(default_morsel_size=32)
 
     def epoch():
@@ -184,6 +183,10 @@ def _with_a_gpu(settings) -> Data:
     return photos.class_folders(settings)
 
 
+def _each(ratio: float, *peers: str) -> tuple[Target, ...]:
+    return tuple(Target(ratio, (name,)) for name in peers)
+
+
 def _images(name: str, job: str, data, contenders, targets, check=None, **options) -> Workload:
     return Workload(name, job, data, contenders, check or same_photos("image"), targets, "images", **options)
 
@@ -203,7 +206,7 @@ WORKLOADS = (
             peer("DALI", dali.augment, dali.MODULE),
             limit(HUFFMAN, huffman),
         ),
-        (Target(1.8, ("DALI",)), Target(2.5, (PILLOW, TENSORS)), Target(0.75, (HUFFMAN,), aim=True)),
+        (*_each(1.8, "DALI"), *_each(2.5, PILLOW, TENSORS), Target(0.75, (HUFFMAN,), aim=True)),
     ),
     _images(
         "resize",
@@ -217,7 +220,7 @@ WORKLOADS = (
             peer("Daft", daft_saved, "daft", "datasets"),
             limit(HUFFMAN, partial(huffman, job="resize")),
         ),
-        (Target(2, ("DALI",)), Target(2.3, (PILLOW, TENSORS))),
+        (*_each(2, "DALI"), *_each(2.3, PILLOW, TENSORS)),
         SAME_PIXELS,
     ),
     _images(
@@ -232,7 +235,7 @@ WORKLOADS = (
             peer("DALI, fused", partial(dali.pairs, fused=True), dali.MODULE),
             limit(HUFFMAN, partial(huffman, job="pairs", per_row=2)),
         ),
-        (Target(5, ("DALI", "DALI, fused")), Target(5, (PILLOW, TENSORS))),
+        _each(5, "DALI", "DALI, fused", PILLOW, TENSORS),
         same_photos("content", "style"),
         units_per_row=2,
     ),
