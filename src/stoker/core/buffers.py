@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
+import threading
 import weakref
 from collections import deque
 from typing import Any
@@ -23,7 +24,10 @@ class BufferPool:
     """
 
     def __init__(self, most_idle_bytes: int) -> None:
-        self.most_idle_bytes = most_idle_bytes
+        #: Idle memory is kept up to the first. More is kept while it and what is lent fit in the second, and
+        #: are not much more than was ever lent at once.
+        self.most_idle_bytes, self.most_bytes = most_idle_bytes, 0
+        self._lent = self._most_lent = 0
         self._idle: dict[int, deque[mmap.mmap]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -32,30 +36,39 @@ class BufferPool:
         if size < _SMALLEST or dtype.hasobject:
             return np.empty(shape, dtype)
         memory = self._take(size)
+        self._lent += len(memory)
+        self._most_lent = max(self._most_lent, self._lent)
         # NumPy points every view at this array, so it lives exactly as long as any of them.
         lease = np.frombuffer(memory, np.uint8)
         weakref.finalize(lease, self._give_back, memory).atexit = False
         return lease[:size].view(dtype).reshape(shape)
 
-    def clear(self) -> None:
+    def close(self) -> None:
+        """From now on it keeps nothing."""
+        self.most_idle_bytes = self.most_bytes = 0
         self._idle = {}
 
     def _take(self, size: int) -> mmap.mmap:
         grain = 1 << (size.bit_length() - 4)
         size = -(-size // grain) * grain
-        for fitting in range(size, size + 3 * grain, grain):
-            with contextlib.suppress(KeyError, IndexError):
-                return self._idle[fitting].pop()
-        self._trim(self.most_idle_bytes - size)
+        idle = self._idle
+        for fitting in sorted(other for other in list(idle) if size <= other <= 1.5 * size):
+            with contextlib.suppress(IndexError):
+                return idle[fitting].pop()
+        self._trim(self._room() - size)
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
 
     def _give_back(self, memory: mmap.mmap) -> None:
-        if len(memory) <= self.most_idle_bytes:
-            self._trim(self.most_idle_bytes - len(memory))
+        self._lent -= len(memory)
+        if len(memory) <= (room := self._room()):
+            self._trim(room - len(memory))
             self._idle.setdefault(len(memory), deque()).append(memory)
+
+    def _room(self) -> int:
+        return max(self.most_idle_bytes, min(self.most_bytes, self._most_lent * 9 // 8) - self._lent)
 
     def _trim(self, limit: int) -> None:
         stacks = list(self._idle.items())
@@ -67,5 +80,14 @@ class BufferPool:
                     idle -= size
 
 
-#: For sources, whose bytes live only until a task has used them. Loaders clear it when they close.
-read_buffers = BufferPool(32 << 20)
+class _ThreadsPool(threading.local):
+    """The pool of the run that this thread is working for, so that reads count in its budget."""
+
+    pool = BufferPool(0)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        return self.pool.empty(shape, dtype)
+
+
+#: For sources.
+read_buffers = _ThreadsPool()

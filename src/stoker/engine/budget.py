@@ -24,6 +24,7 @@ class Budget:
     def __init__(self, memory: int, buffers: BufferPool) -> None:
         self.memory, self._buffers = memory, buffers
         self.used = 0
+        buffers.most_bytes = int(ADMITTED * memory)
         self._warned = False
 
     def admits(self, size: int) -> bool:
@@ -31,7 +32,7 @@ class Budget:
 
     def charge(self, size: int) -> None:
         self.used += size
-        self._buffers.most_idle_bytes = max(self.memory - self.used, 0)
+        self._buffers.most_idle_bytes = max(min(self.memory - self.used, self.memory // 16), 0)
 
     def warn_if_oversized(self, size: int) -> None:
         if size > self.memory and not self._warned:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,9 @@ from stoker.executors.threads import finished, start
 from stoker.graph.work import Rows, Timing, timed
 
 
+_MOST_EAGER_COLUMNS = 16
+
+
 class Delivery(NamedTuple):
     """One step of the plan. It is omitted if it has no rows."""
 
@@ -27,6 +31,41 @@ class Delivery(NamedTuple):
     repeated: int = 0
     #: What ends the loop here, whatever `on_error` is.
     error: BaseException | None = None
+
+
+class WideBatch:
+    """A batch of many columns, whose tensors are made only just before the loop takes it.
+
+    Made a group at a time, thousands would outlive a young collection. Python would then run a full one every
+    few hundred steps, and with torch imported each of those stops all threads for tens of milliseconds.
+    """
+
+    __slots__ = ("_arrays", "_batch", "_convert", "_names", "_rows")
+
+    def __init__(
+        self,
+        batch: Columns,
+        names: list[str],
+        arrays: list[Column],
+        rows: slice,
+        convert: Callable[[Any], Any],
+    ) -> None:
+        self._batch, self._names, self._arrays, self._rows, self._convert = (
+            batch,
+            names,
+            arrays,
+            rows,
+            convert,
+        )
+
+    def made(self) -> Columns:
+        """Two threads may call this at once. The first to finish decides, and the other's work is dropped."""
+        if arrays := self._arrays:
+            tensors = list(map(self._convert, map(itemgetter(self._rows), arrays)))
+            batch = {**self._batch, **dict(zip(self._names, tensors, strict=True))}
+            if self._arrays:
+                self._batch, self._arrays = batch, []
+        return self._batch
 
 
 async def deliveries(group: Group, outcome: Outcome) -> list[Delivery]:
@@ -109,13 +148,25 @@ def _batches(columns: Columns, slices: list[slice], settings: Settings) -> list[
         return _column(WHOLE, columns[WHOLE], slices, settings)
     if not columns:
         return [{} for _ in slices]
+    plain = {name: column for name, column in columns.items() if _is_plain(column)}
+    if len(plain) > _MOST_EAGER_COLUMNS:
+        order, names, arrays = dict.fromkeys(columns), list(plain), list(plain.values())
+        others = _batches({n: c for n, c in columns.items() if n not in plain}, slices, settings)
+        return [
+            WideBatch(order | other if other else order, names, arrays, rows, settings.deliver_array)
+            for other, rows in zip(others, slices, strict=True)
+        ]
     names = list(columns)
     values = [_column(name, column, slices, settings) for name, column in columns.items()]
     return [dict(zip(names, batch, strict=True)) for batch in zip(*values, strict=True)]
 
 
+def _is_plain(column: Column) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
+
+
 def _column(name: str, column: Column, slices: list[slice], settings: Settings) -> list[Any]:
-    if isinstance(column, np.ndarray) and column.dtype.kind != "V":
+    if _is_plain(column):
         return list(map(settings.deliver_array, map(column.__getitem__, slices)))
     batches = [finish(name, take_rows(column, rows)) for rows in slices]
     assert settings.deliver is not None

@@ -23,7 +23,7 @@ from stoker.executors.threads import start
 from stoker.plan.layout import ROW_OVERHEAD, bounds_of, split_evenly, thin_out
 
 #: Windows smaller than this are read together.
-_LEAST_SPAN_BYTES = 4 << 20
+_LEAST_SPAN_BYTES = 32 << 20
 
 
 class Planner:
@@ -125,7 +125,8 @@ class Planner:
         row_bytes = self._shop.pipeline.held_row_bytes + ROW_OVERHEAD
         most = max(int(settings.memory / 8 / row_bytes), 1)
         cuts = np.concatenate([[begin], plan.cuts[plan.cuts > begin]])
-        cuts = thin_out(cuts, min(int(_LEAST_SPAN_BYTES / row_bytes), most // 2) + 1)
+        if self._shop.pipeline.held_row_bytes:
+            cuts = thin_out(cuts, min(int(_LEAST_SPAN_BYTES / row_bytes), most // 2, 1 << 17) + 1)
         if not plan.recipe.shuffle or not self._shop.pipeline.held_row_bytes:
             cuts = begin + bounds_of(split_evenly(np.diff(cuts), most))
         return zip(map(int, cuts), map(int, cuts[1:]), strict=False)
@@ -185,7 +186,8 @@ class Planner:
             self._let_go(spans.popleft()[1])
         if spans and spans[0][0] is epoch:
             span = spans[0][1]
-            if span.held and span.stop < end and span.stop - begin < begin - span.start:
+            large = span.held and span.charged > self._budget.memory / 16
+            if large and span.stop < end and span.stop - begin < begin - span.start:
                 tail = self._reader.keep_tail(span, begin)
                 spans[0] = (epoch, tail)
                 self._copies += 1

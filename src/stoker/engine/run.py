@@ -12,21 +12,22 @@ from functools import partial
 from queue import Empty
 from typing import Any, TypeVar
 
-from stoker.core.buffers import read_buffers
 from stoker.core.errors import ConfigError, WorkerError, warn
 from stoker.core.executor import Executor
-from stoker.engine.cut import Delivery
+from stoker.engine.cut import Delivery, WideBatch
 from stoker.engine.group import Epoch, Group
 from stoker.engine.pipeline import Pipeline
 from stoker.engine.planner import Planner
 from stoker.engine.shop import Settings, Shop
 from stoker.executors.threads import start
+from stoker.graph.work import Timing, timed
 
 T = TypeVar("T")
 
 #: Without a timeout, a wait of this many seconds gets a warning.
 PATIENCE = 60.0
 _CLOSE_SECONDS = 1.0
+_UNHURRIED_SECONDS = 0.0002
 
 
 class Run:
@@ -46,6 +47,7 @@ class Run:
         self._chain = _Chain(first, following)
         self._planner = Planner(self._shop, self._chain.epochs(), first.plan.batching.batch_size)
         self._pid = os.getpid()
+        self._handed_over = 0.0
         #: Under `one_ahead`, since when the caller has waited. Only that counts as waiting, or to a timeout.
         self._wanted_since = 0.0
         self._thread: threading.Thread | None = None
@@ -75,25 +77,42 @@ class Run:
             step += len(group.bounds) - 1
             del group
             while len(steps) > 1:
-                yield steps.pop()
+                yield self._take(steps)
                 self._check_open()
             planner.inbox.put(planner.consumed)
             if step == epoch.plan.steps:
                 self.epoch = self._chain.after(epoch) or epoch
-            yield steps.pop()
+            yield self._take(steps)
+
+    def _take(self, steps: list[Delivery]) -> Delivery:
+        step = steps.pop()
+        if type(step.batch) is not WideBatch:
+            return step
+        # A loop that takes its time gets the next batch's tensors made meanwhile. For a quicker one, the
+        # hand-over between threads would cost more than it saves.
+        unhurried = time.perf_counter() - self._handed_over > _UNHURRIED_SECONDS
+        step = Delivery(step.batch.made(), *step[1:])
+        if unhurried and steps and type(upcoming := steps[-1].batch) is WideBatch:
+            self._shop.tensors.post(upcoming.made)
+        self._handed_over = time.perf_counter()
+        return step
 
     def one_ahead(self, send: Callable[[Any], T], receive: Callable[[T], Any]) -> Iterator[Delivery]:
         """`deliveries`, each batch going to `send` on another thread while the caller has the last one."""
-        deliveries = self.deliveries()
+        epoch, deliveries = self.epoch, self.deliveries()
 
         async def fetch() -> Delivery:
             if self._thread is not None:
                 await self._shop.ahead
             delivery = next(deliveries)
-            return delivery._replace(batch=send(delivery.batch)) if delivery.rows else delivery
+            timings: list[Timing] = []
+            with timed(timings, "device", "transform", delivery.rows):
+                batch = send(delivery.batch) if delivery.rows else None
+            epoch.stats.add(timings)
+            return delivery._replace(batch=batch)
 
         upcoming = None
-        for left in reversed(range(self.epoch.plan.steps - self.epoch.first_step)):
+        for left in reversed(range(epoch.plan.steps - epoch.first_step)):
             self._wanted_since = time.perf_counter()
             self._check_open()
             upcoming = upcoming or start(fetch())
@@ -115,10 +134,13 @@ class Run:
         limit = shop.settings.timeout or PATIENCE
         while True:
             self._check_open()
+            shop.loop_waits = True
             try:
                 return wait(min(limit / 4, 0.25))
             except (Empty, futures.TimeoutError):
                 pass
+            finally:
+                shop.loop_waits = False
             if shop.settings.timeout and shop.executor and shop.executor.is_starting():
                 since = time.perf_counter()
             if time.perf_counter() - max(since, self._wanted_since) > limit and not warned:
@@ -148,7 +170,6 @@ class Run:
                 thread.join(max(deadline - time.monotonic(), 0))
         self._planner.forget()
         self._shop.pipeline.release()
-        read_buffers.clear()
 
 
 class _Chain:

@@ -52,7 +52,7 @@ def scan(node: Node, wanted: Wanted, frozen_by: str | None = None) -> Iterator[O
 def evaluate(pipeline: Pipeline, rows: Ints) -> Outcome:
     """Some rows as one batch of epoch 0 with seed 0, made in the caller. Slots are indices into `rows`."""
     shop = Shop(pipeline, Settings(_SCAN_MEMORY, 0), None)
-    shop.buffers.most_idle_bytes = 0
+    shop.buffers.close()
     epoch = Epoch(_plan(pipeline.root, len(rows)), 0, Stats())
     span = Span.routed(pipeline, 0, rows, rows, epoch.plan.draw)
     BlockReader(shop).read(span, epoch.stats)

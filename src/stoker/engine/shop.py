@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stoker.core.buffers import BufferPool
+from stoker.core.buffers import BufferPool, read_buffers
 from stoker.core.executor import Executor, Job, Monitor
 from stoker.core.transform import Allocate, Context
 from stoker.engine.pipeline import Pipeline
@@ -43,16 +43,18 @@ class Shop:
     def __init__(self, pipeline: Pipeline, settings: Settings, executor: Executor | None) -> None:
         self.pipeline, self.settings, self.executor = pipeline, settings, executor
         self.buffers = BufferPool(settings.memory)
-        self.stopped = False
+        self.stopped = self.loop_waits = False
         self._submitted: set[Future[Any]] = set()
         #: The step that each thread is in, and since when.
         self.running: dict[int, tuple[float, int]] = {}
-        self.cpu, self.io, self.blocks = Pool(), Pool(), Pool()
+        self.cpu = self.io = self.blocks = self.tensors = Pool()
         #: Takes batches from the ordered loop one ahead of the caller, where they go on to a device.
         self.ahead = ThreadPool("device", 1)
         if cores := settings.workers:
-            self.cpu = ThreadPool("make", cores)
-            self.io, self.blocks = IoPool("read", cores), IoPool("blocks", cores)
+            self.cpu, self.tensors = ThreadPool("make", cores), ThreadPool("tensors", 1)
+            self.io, self.blocks = (
+                IoPool(name, cores, lambda: self.loop_waits) for name in ("read", "blocks")
+            )
 
     @property
     def workers(self) -> int:
@@ -81,9 +83,8 @@ class Shop:
         self.stopped = True
         for future in self._submitted.copy():
             future.cancel()
-        self.buffers.most_idle_bytes = 0
-        self.buffers.clear()
-        pools = (self.cpu, self.io, self.blocks, self.ahead)
+        self.buffers.close()
+        pools = (self.cpu, self.io, self.blocks, self.tensors, self.ahead)
         return [thread for pool in pools for thread in pool.close()]
 
 
@@ -112,9 +113,11 @@ class ThreadMonitor(Monitor):
         self._shop, self._shared, self._rows = shop, shared, rows
 
     def __enter__(self) -> ThreadMonitor:
+        self._outer, read_buffers.pool = read_buffers.pool, self._shop.buffers
         return self
 
     def __exit__(self, *exception: object) -> None:
+        read_buffers.pool = self._outer
         self._shop.running.pop(threading.get_ident(), None)
 
     def on_row(self, context: Context, index: int) -> None:  # type: ignore[override]

@@ -6,6 +6,7 @@ that completes the future. So a task reads as one function, and no scheduler sta
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
@@ -56,6 +57,9 @@ class Pool:
     def __await__(self) -> Generator[Resumer, None, None]:
         yield from ()
 
+    def post(self, call: Callable[[], object]) -> None:
+        call()
+
     def close(self) -> list[threading.Thread]:
         """Returns the threads that are still to be joined."""
         return []
@@ -69,7 +73,7 @@ class ThreadPool(Pool):
 
     def __init__(self, name: str, limit: int) -> None:
         self.limit, self._name = limit, name
-        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()
         self._unfinished = 0
@@ -78,7 +82,7 @@ class ThreadPool(Pool):
     def __await__(self) -> Generator[Resumer, None, None]:
         yield self.post
 
-    def post(self, call: Callable[[], None]) -> None:
+    def post(self, call: Callable[[], object]) -> None:
         self._queue.put(call)
         self._count(1)
 
@@ -96,8 +100,12 @@ class ThreadPool(Pool):
                 self._run(call)
                 self._count(-1)
             del call
+            with self._lock:
+                if len(self._threads) > self.limit and not self._closed:
+                    self._threads.remove(threading.current_thread())
+                    return
 
-    def _run(self, call: Callable[[], None]) -> None:
+    def _run(self, call: Callable[[], object]) -> None:
         call()
 
     def close(self) -> list[threading.Thread]:
@@ -109,23 +117,37 @@ class ThreadPool(Pool):
 
 
 class IoPool(ThreadPool):
-    """Grows for as long as reads queue up while cores stand idle: that is, with the storage's latency."""
+    """Follows the storage's latency: it grows while reads queue up, cores stand idle and the loop is waiting."""
 
-    def __init__(self, name: str, cores: int, most: int = 64) -> None:
+    def __init__(self, name: str, cores: int, loop_waits: Callable[[], bool], most: int = 64) -> None:
         super().__init__(name, max(cores, 2))
-        self._cores, self.most = cores, most
+        self._cores, self._loop_waits, self.most = cores, loop_waits, most
 
     def keep_below(self, most: int) -> None:
         self.most, self.limit = most, min(self.limit, most)
 
-    def _run(self, call: Callable[[], None]) -> None:
-        started, own, everyone = time.perf_counter(), time.thread_time(), time.process_time()
+    def _run(self, call: Callable[[], object]) -> None:
+        least = min(max(self._cores, 2), self.most)
+        if self.limit == least and self._queue.empty():
+            call()
+            return
+        started, own, everyone = time.perf_counter(), _runnable_seconds(), time.process_time()
         call()
         elapsed = time.perf_counter() - started
-        waited = elapsed > 0.002 and time.thread_time() - own < elapsed / 2
-        if (
-            waited
-            and not self._queue.empty()
-            and time.process_time() - everyone < 0.8 * self._cores * elapsed
-        ):
-            self.limit = min(self.limit + 1, self.most)
+        if _runnable_seconds() - own > elapsed / 4:
+            self.limit = max(self.limit - 1, least)
+        elif elapsed > 0.002 and not self._queue.empty() and self._loop_waits():
+            idle = time.process_time() - everyone < 0.85 * self._cores * elapsed
+            self.limit = min(self.limit + idle, self.most)
+
+
+def _runnable_seconds() -> float:
+    """This thread's time on a core, and on Linux in the queue for one: a crowded machine is no slow disk."""
+    try:
+        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        return time.thread_time()
+    try:
+        return time.thread_time() + int(os.read(descriptor, 128).split()[1]) / 1e9
+    finally:
+        os.close(descriptor)

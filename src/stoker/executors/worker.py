@@ -13,7 +13,7 @@ import threading
 import time
 from typing import Any, NamedTuple
 
-from stoker.core.buffers import BufferPool
+from stoker.core.buffers import BufferPool, read_buffers
 from stoker.core.errors import ConfigError, describe
 from stoker.core.executor import Monitor
 from stoker.core.transform import Allocate, Context
@@ -54,6 +54,7 @@ class Worker(Monitor):
         return lambda column, rows, shape, dtype: self.buffers.empty((rows, *shape), dtype)
 
     def answer(self, job: Parcel) -> Parcel:
+        read_buffers.pool = self.buffers
         try:
             while True:
                 self._seeder.begin_job()

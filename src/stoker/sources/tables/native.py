@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from stoker.core.buffers import read_buffers
 from stoker.sources.tables.schemas import conform, plain_type
 
 #: None where it was not built. pyarrow then does all of its work.
@@ -55,13 +57,17 @@ def numbers_of(kind: pa.DataType, physical: str, max_definition: int, max_repeti
 
 def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, int, int, Any]]) -> dict[str, pa.Array]:
     """From each column's description, codec, number of values and stored bytes. It may leave some out."""
+    sizes = {
+        name: (count * numbers.stored.byte_width, 8 * (rows + 1) if numbers.is_list else (rows + 7) // 8)
+        for name, (numbers, codec, count, _) in chunks.items()
+        if codec in (_UNCOMPRESSED, _SNAPPY) and rows <= count <= _MOST_VALUES
+    }
+    buffers = _carved([size for pair in sizes.values() for size in pair])
     requests = {}
-    for name, (numbers, codec, count, data) in chunks.items():
-        snappy, width = codec == _SNAPPY, numbers.stored.byte_width
-        if codec in (_UNCOMPRESSED, _SNAPPY) and rows <= count <= _MOST_VALUES:
-            values = pa.allocate_buffer(count * width)
-            shape = pa.allocate_buffer(8 * (rows + 1) if numbers.is_list else (rows + 7) // 8)
-            requests[name] = data, snappy, width, numbers.max_definition, numbers.is_list, values, shape
+    for name in sizes:
+        numbers, codec, _, data = chunks[name]
+        kind = codec == _SNAPPY, numbers.stored.byte_width, numbers.max_definition, numbers.is_list
+        requests[name] = data, *kind, next(buffers), next(buffers)
     nulls = kernel.decode_chunks(rows, list(requests.values())) if requests else []
     arrays = (
         (name, _array(chunks[name][0], rows, count, *request[-2:]))
@@ -69,6 +75,13 @@ def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, int, int, Any]
         if count >= 0
     )
     return {name: array for name, array in arrays if array is not None}
+
+
+def _carved(sizes: list[int]) -> Iterator[pa.Buffer]:
+    """Buffers out of one piece of recycled memory. Arrow's allocator would hand out fresh pages."""
+    starts = [0, *accumulate(-(-size // 64) * 64 for size in sizes)]
+    memory = read_buffers.empty((starts[-1],), np.uint8)
+    return (pa.py_buffer(memory[start : start + size]) for start, size in zip(starts, sizes, strict=False))
 
 
 def _array(numbers: Numbers, rows: int, nulls: int, values: pa.Buffer, shape: pa.Buffer) -> pa.Array | None:
