@@ -213,6 +213,17 @@ class Dataset:
 
         return Dataset(Cache(self._node, path, key))
 
+    def pack_tokens(self, column: str, length: int, pad_value: int = 0) -> Dataset:
+        """Packs stored or cached lists of tokens into rows of `length`, leaving out all other columns.
+
+        It adds `segment_ids`, which numbers a row's documents from 1 and is 0 for padding, and `positions`,
+        which counts from 0 in each. Only documents longer than a row are cut, and no token is lost. Every
+        document's length is read once, when a length is first needed.
+        """
+        from stoker.tokens.node import pack_tokens
+
+        return Dataset(pack_tokens(self._node, column, length, pad_value))
+
 
 def dataset_of(source: Source) -> Dataset:
     return Dataset(Leaf(source))

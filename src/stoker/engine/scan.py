@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from stoker.core.buffers import BufferPool
 from stoker.core.keys import Ints
 from stoker.core.transform import Wanted
 from stoker.engine.blocks import BlockReader
@@ -49,10 +50,10 @@ def scan(node: Node, wanted: Wanted, frozen_by: str | None = None) -> Iterator[O
             executor.close()
 
 
-def evaluate(pipeline: Pipeline, rows: Ints) -> Outcome:
+def evaluate(pipeline: Pipeline, rows: Ints, buffers: BufferPool | None = None) -> Outcome:
     """Some rows as one batch of epoch 0 with seed 0, made in the caller. Slots are indices into `rows`."""
     shop = Shop(pipeline, Settings(_SCAN_MEMORY, 0), None)
-    shop.buffers.close()
+    shop.buffers = buffers or BufferPool(0)
     epoch = Epoch(_plan(pipeline.root, len(rows)), 0, Stats())
     span = Span.routed(pipeline, 0, rows, rows, epoch.plan.draw)
     BlockReader(shop).read(span, epoch.stats)

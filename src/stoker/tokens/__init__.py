@@ -1,0 +1,1 @@
+"""`Dataset.pack_tokens`: documents packed into rows of one length. Start at `node`."""

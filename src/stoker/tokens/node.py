@@ -1,0 +1,107 @@
+"""The nodes behind `Dataset.pack_tokens`: a source of packed rows, and a step that labels their tokens."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.caching.node import Cache
+from stoker.core.columns import Columns, require_column
+from stoker.core.dense import dense, jagged
+from stoker.core.errors import ConfigError, quoted
+from stoker.core.flat import is_list, simplify
+from stoker.core.transform import Context, Names, Transform, Wanted
+from stoker.graph.chain import Leaf, Step, refuse_random
+from stoker.graph.node import Node
+from stoker.plan.layout import Layout
+from stoker.tokens import packing
+from stoker.tokens.documents import NAME, not_tokens
+from stoker.tokens.source import SEGMENT_IDS, PackedSource
+from stoker.transforms.lengths import fitting
+from stoker.transforms.names import Select
+
+POSITIONS = "positions"
+MOST_LENGTH = 1 << 24
+
+
+def pack_tokens(node: Node, column: str, length: int, pad_value: int) -> Node:
+    if not isinstance(column, str) or column in (SEGMENT_IDS, POSITIONS):
+        raise ConfigError(f"{NAME} cannot pack a column named {quoted([column])}. Use .rename() first.")
+    require_column(node.names(), column, NAME)
+    if not isinstance(length, numbers.Integral) or isinstance(length, bool) or not 1 <= length <= MOST_LENGTH:
+        raise ConfigError(f"{NAME}: length={length!r} must be a whole number from 1 to {MOST_LENGTH:,}.")
+    refuse_random(node, NAME)
+    for step in _uncached_steps(node):
+        if step.user_code:
+            raise ConfigError(
+                f"{NAME} needs every document's length before the first batch, so {step.name} would run "
+                f"twice. Keep its results: .cache().pack_tokens({quoted([column])}, {length})."
+            )
+        if step.pads_to_batch and step.column == column:
+            raise ConfigError(f"{NAME} does its own padding. Leave out {step.name}.")
+    dtype = _token_dtype(column, node.types().get(column))
+    pad = fitting(pad_value, dtype, column, NAME)
+    source = PackedSource(Step(node, Select((column,))), column, int(length), pad)
+    return Step(_Packed(source), Segments(column, int(length)))
+
+
+def _uncached_steps(node: Node) -> Iterator[Transform]:
+    if isinstance(node, Step):
+        yield node.step
+    for child in () if isinstance(node, Cache) else node.children:
+        yield from _uncached_steps(child)
+
+
+def _token_dtype(column: str, stored: pa.DataType | None) -> np.dtype[Any]:
+    """The stored type. What a function made has none that holds for all rows, and is int64."""
+    if stored is None:
+        return np.dtype(np.int64)
+    kind = simplify(pa.nulls(0, stored)).type
+    if not is_list(kind) or not pa.types.is_integer(kind.value_type):
+        raise not_tokens(column, stored)
+    empty = dense(pa.nulls(0, kind.value_type))
+    assert empty is not None
+    return empty.dtype
+
+
+class _Packed(Leaf):
+    """A leaf that leaves its source's blocks alone until they are needed."""
+
+    source: PackedSource
+
+    def __init__(self, source: PackedSource) -> None:
+        self.source, self.columns = source, tuple(source.schema.names)
+
+    @cached_property
+    def _layout(self) -> Layout:  # type: ignore[override]
+        return Layout(self.source.blocks, self.source.row_bytes, direct=False)
+
+    def length_is_known(self) -> bool:
+        return self.source.is_measured
+
+
+class Segments(Transform):
+    """Turns the sizes of each row's pieces into a segment and a position for every token."""
+
+    writes = (SEGMENT_IDS, POSITIONS)
+
+    def __init__(self, column: str, length: int) -> None:
+        self.name, self.length = f"pack_tokens({quoted([column])}, {length})", length
+
+    def __call__(self, columns: Columns, context: Context) -> Columns:
+        pieces = jagged(simplify(columns[SEGMENT_IDS]))
+        assert pieces is not None
+        labels = {name: context.allocate(name, (self.length,), np.int32) for name in self.writes}
+        packing.kernel.label(*pieces, *labels.values())
+        return {**columns, **labels}
+
+    def names_after(self, before: Names) -> Names:
+        return before and (*before, POSITIONS)
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return None if wanted is None else wanted | {SEGMENT_IDS}
