@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -23,6 +23,9 @@ from stoker.transforms.lengths import MakeRagged, Pad
 from stoker.transforms.load_files import LoadFiles
 from stoker.transforms.names import Rename, Select
 from stoker.transforms.where import Where
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 class Dataset:
@@ -77,6 +80,28 @@ class Dataset:
         """The names that `label` numbers, if the data has them."""
         classes = self._node.classes()
         return None if classes is None else list(classes)
+
+    def show(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        rows: int = 24,
+        columns: str | Sequence[str] | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        size: int = 160,
+    ) -> Image:
+        """A labelled contact sheet of some finished rows, with `Normalize` undone. A notebook displays it.
+
+        Args:
+            path: A file to save it to, such as "grid.png".
+            columns: Those to draw, side by side. By default, the first four that hold images or masks.
+            shuffle: Random rows, chosen by `seed`, rather than the first ones.
+            size: The longer side of each picture, in pixels.
+        """
+        from stoker.showing.show import show
+
+        return show(self._node, path, rows, columns, shuffle, seed, size)
 
     def _then(self, step: Transform) -> Dataset:
         return Dataset(Step(self._node, step))
@@ -157,7 +182,12 @@ class Dataset:
         """
         from stoker.image.map_image import MapImage
 
-        return self._then(MapImage(steps, column, output, masks, exif, mode, max_pixels))
+        step = MapImage(steps, column, output, masks, exif, mode, max_pixels)
+        if device is not None:
+            from stoker.integrations.gpu_rows import DeviceImage
+
+            step = DeviceImage(step, device)
+        return self._then(step)
 
     def load_files(
         self,

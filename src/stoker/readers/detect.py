@@ -131,7 +131,7 @@ def _format_of_listing(asker: str, listing: Listing) -> str:
     files = (listing.file(index) for index in kinds[kind][:8])
     file = next((file for file in files if file.size), None) or listing.file(kinds[kind][0])
     head = _head(file)
-    if found := _format_of_bytes(head):
+    if found := format_of_bytes(head):
         # Only an extension makes a file an image to `read_images`, unless the user names the file.
         return "files" if found == "images" and len(names) > 1 else found
     if kind in _BY_NAME and kind != "files":
@@ -190,7 +190,7 @@ def _head(file: File) -> bytes:
     return Contents(file, codec).head(4096) if codec else head
 
 
-def _format_of_bytes(head: bytes) -> str | None:
+def format_of_bytes(head: bytes) -> str | None:
     from stoker.sources.packed.tfrecord import starts_a_record
 
     found: Iterable[str] = (one.name for one in FORMATS if re.match(one.start, head, re.DOTALL))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from stoker.caching.node import Cache
 from stoker.core.errors import ConfigError
 from stoker.core.sizes import format_bytes
 from stoker.executors.cores import share_of_cores
@@ -48,12 +49,25 @@ def advice_on(verdict: Verdict, costs: Costs, setup: Setup) -> Advice:
             "With num_workers=0 nothing is done ahead of the loop. Leave it out.",
             max(spread, gain_without_stalls(costs)),
         )
+    caches = [node for node in setup.pipeline.nodes if isinstance(node, Cache)]
+    if filling := [cache for cache in caches if culprit.node in list(cache.child.walk())]:
+        return Advice(
+            "This epoch fills the cache, so the next will be faster by itself.",
+            _gain_from_cache(filling[-1], costs),
+        )
+    if isinstance(culprit.node, Cache):
+        return _on_cache(culprit, costs)
     if verdict.bottleneck == "storage":
         return _on_storage(culprit, costs, setup)
     if 2 * costs.workers <= (cores := share_of_cores()):
         return Advice(
             f"num_workers={costs.workers} uses few of this process's {cores} cores. Leave it out.",
             gain_with_work(costs, costs.work * costs.workers / cores),
+        )
+    if culprit.name == "device" and culprit.node is None:
+        return Advice(
+            f"Sending batches to the device is {_holds(culprit, costs)}, on one thread. Without a GPU, leave "
+            "out `device`; with cores to spare, leave out map_image's; and select only the columns in use."
         )
     if culprit.is_users:
         return _on_function(culprit, costs, setup)
@@ -103,6 +117,15 @@ def _on_storage(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
     return Advice(f"The disk is the limit. Move the data to a faster one{fewer}.", gain)
 
 
+def _on_cache(culprit: Cost, costs: Costs) -> Advice:
+    smaller = "let it keep smaller rows: images before Normalize, and only the columns that you use."
+    if (gain := gain_without_stalls(costs)) >= _LEAST_GAIN and culprit.stall:
+        return Advice(
+            f"The cache's disk is the limit. Give .cache() a path on a faster one, or {smaller}", gain
+        )
+    return Advice(f"Reading the cache is {_holds(culprit, costs)}. To go faster still, {smaller}")
+
+
 def _has_columns_to_spare(node: Node | None) -> bool:
     return isinstance(node, Leaf) and len(node.columns) == len(node.source.schema) > 3
 
@@ -124,7 +147,7 @@ def _gain_from_cache(node: Node, costs: Costs) -> float:
 
 
 def _follows_a_cache(node: Node) -> bool:
-    return any(other.describe().endswith(".cache()") for other in node.walk())
+    return any(isinstance(other, Cache) for other in node.walk())
 
 
 def _on_images(culprit: Cost, node: Step, step: MapImage, costs: Costs) -> Advice:

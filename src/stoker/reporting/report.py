@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from stoker.engine.stats import RowError, Stats
-from stoker.reporting.advice import advice_on
 from stoker.reporting.costs import Costs, costs_of
 from stoker.reporting.mixing import mixing_warning
 from stoker.reporting.setup import Setup
@@ -72,6 +71,9 @@ class Report:
 
 
 def report_on(live: Stats, setup: Setup | None) -> Report:
+    # Imported late, since it knows every kind of step, and `import stoker` should not load them all.
+    from stoker.reporting.advice import advice_on
+
     stats = live.snapshot()
     counts: dict[str, Any] = {
         name: getattr(stats, name)

@@ -38,9 +38,11 @@ def reads_blocks(node: Node | None) -> bool:
 
 def medium_of(node: Node | None, name: str) -> Medium:
     """Where a source, or a step that reads, has its bytes. "mount" is any other file system than a disk's."""
-    if not isinstance(node, Leaf):
+    from stoker.caching.node import Cache
+
+    if not isinstance(node, Leaf | Cache):
         return "remote" if _URL.search(name) else "mount"
-    place = _first_place(node.source)
+    place = _first_place(node.source) if isinstance(node, Leaf) else str(node._home)
     if _URL.match(place):
         return "remote"
     if not place.startswith("/"):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from stoker.reporting.report import Report
 
 WIDTH = 79
-_NAME_WIDTH = 56
+_NAME_WIDTH = 61
 _MOST_STEPS, _MOST_ERRORS = 8, 3
 
 
@@ -80,5 +80,5 @@ def _table(report: Report) -> list[str]:
     if len(work) > len(kept):
         rows.append(("the other steps", total - sum(seconds for _, seconds in rows)))
     width = max(len(name) for name, _ in rows)
-    lines = [f"  {name:<{width}}  {format_seconds(cost):>12}  {cost / total:>5.0%}" for name, cost in rows]
-    return [f"  {'':<{width}}  {'work per row':>12}  share", *lines]
+    lines = [f"  {name:<{width}}  {format_seconds(cost):>8} {cost / total:>5.0%}" for name, cost in rows]
+    return [f"  {'':<{width}}  work/row share", *lines]

@@ -1,0 +1,5 @@
+"""The `stoker` command."""
+
+from stoker.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,124 @@
+"""`stoker check`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import typer
+
+from stoker.cli.opening import Data
+from stoker.cli.survey import holds_no_nulls, source_of, survey
+from stoker.cli.terminal import Json, counted, print_json, progress, say
+from stoker.core.columns import ARROW, Columns
+from stoker.core.errors import quoted
+from stoker.core.transform import Context, Names, Transform, Wanted
+from stoker.dataset import node_of
+from stoker.engine.group import Fault
+from stoker.engine.scan import scan
+from stoker.graph.chain import Step
+from stoker.image import Resize
+from stoker.image.decode import Decoder
+from stoker.image.fused import Fused, value_at
+
+#: A resize reads every byte of an image, as a crop does not, and leaves little to hold.
+_DECODE = Fused(Decoder("RGB", exif=True, max_pixels=250_000_000), (Resize((8, 8)),))
+
+
+class DecodeAll(Transform):
+    """Fails the rows with an image that cannot be decoded, or with none at all, and drops those columns."""
+
+    name, stage = "decoding", "decode"
+
+    def __init__(self, columns: Sequence[str]) -> None:
+        self._columns = columns
+
+    def __call__(self, columns: Columns, context: Context) -> Columns:
+        for name in self._columns:
+            fail = partial(self._fail, columns, name, context)
+            _DECODE.run(columns[name], context.keys(), partial(context.allocate, name), fail)
+        return context.survivors({name: one for name, one in columns.items() if name not in self._columns})
+
+    def _fail(self, columns: Columns, name: str, context: Context, row: int, error: BaseException) -> None:
+        # In shards of JPEG and PNG files, each row has one or the other.
+        present = [other for other in self._columns if value_at(columns[other], row) is not None]
+        if name in present or not present:
+            context.fail(row, error)
+
+    def names_after(self, before: Names) -> Names:
+        return None
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return None
+
+
+@dataclass
+class Damage:
+    """A bad row, or a run of rows that one bad block has taken with it."""
+
+    row: int
+    rows: int
+    place: str
+    cause: str
+
+
+def check(data: Data, as_json: Json = False) -> None:
+    """Read and decode everything, and list each bad row with its cause.
+
+    Training decodes only the part of an image that a crop needs, so damage may show only after many \
+epochs. This finds it now. It changes nothing, and exits with 1 if any row is bad.
+
+    [dim]$ stoker check photos/train
+    $ stoker check 'shards/*.tar' --json > bad.json[/]
+    """
+    kind, dataset = data.open()
+    images = [column.name for column in survey(kind, source_of(dataset)) if column.is_image]
+    node, total = node_of(dataset, "check"), len(dataset)
+    damage: list[Damage] = []
+    nulls: Counter[str] = Counter()
+    done, latest = 0, None
+    with progress("Checking", total) as advance:
+        for outcome in scan(Step(node, DecodeAll(images)) if images else node, None):
+            for fault in outcome.faults:
+                if latest and _continues(latest, fault):
+                    damage[-1].rows += 1
+                else:
+                    damage.append(Damage(fault.position, 1, fault.record.place, fault.record.cause))
+                latest = fault
+            for name, column in outcome.rows.columns().items():
+                if isinstance(column, ARROW) and column.null_count and holds_no_nulls(column.type):
+                    nulls[name] += column.null_count
+            done += len(outcome.rows.slots) + len(outcome.faults)
+            advance(done, done)
+
+    bad = sum(one.rows for one in damage)
+    if as_json:
+        errors = list(map(asdict, damage))
+        print_json({"rows": total, "bad_rows": bad, "decoded": images, "nulls": nulls, "errors": errors})
+    else:
+        _print(total, damage, images, nulls)
+    raise typer.Exit(1 if bad else 0)
+
+
+def _continues(before: Fault, fault: Fault) -> bool:
+    """A read that fails gives each of its rows the very same exception."""
+    return fault.cause is before.cause and fault.position == before.position + 1
+
+
+def _print(total: int, damage: list[Damage], images: list[str], nulls: Counter[str]) -> None:
+    for one in damage:
+        others = f" and the {counted(one.rows - 1, 'row')} after it" if one.rows > 1 else ""
+        say(lead=f"{one.place}{others}", style="red", indent=2)
+        say(f"  {one.cause}", indent=2)
+    if damage:
+        say()
+    for name, count in nulls.items():
+        advice = "which a tensor of its type cannot hold. Use .fill_null(), or leave it out."
+        say(f"Column {quoted([name])} has {counted(count, 'null')}, {advice}", indent=2)
+    how = f"Read {counted(total, 'row')}{f' and decoded {quoted(images)}' if images else ''}"
+    if bad := sum(one.rows for one in damage):
+        say(lead=f"{how}: {bad:,} bad.", style="bold red", indent=2)
+    else:
+        say(lead=f"{how}: none is bad.", style="bold green", indent=2)

@@ -1,0 +1,165 @@
+"""The path and the reader's options, which every command on data takes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated, Any
+
+import typer
+
+import stoker
+from stoker.cli.terminal import busy
+from stoker.core.errors import ConfigError, quoted
+from stoker.readers.detect import FORMATS, format_of
+from stoker.storage import display
+
+Format = Enum("Format", {one.name: one.name for one in FORMATS})  # type: ignore[misc]
+
+#: Each option of a reader, as the command line spells it.
+_FLAGS = {
+    "split": "--split",
+    "columns": "--columns",
+    "classes": "--classes or --no-classes",
+    "version": "--lance-version",
+    "types": "--type",
+    "delimiter": "--delimiter",
+    "encoding": "--encoding",
+    "decimal": "--decimal",
+    "skip_rows": "--skip-rows",
+    "names": "--names",
+    "storage_options": "--storage-option",
+    "cache_dir": "--cache-dir",
+    "cache_size": "--cache-size",
+}
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a command was told to read. Nothing is opened until `open`, so that it can refuse cheaply."""
+
+    path: str | list[str]
+    format: str | None
+    options: dict[str, Any]
+
+    @property
+    def title(self) -> str:
+        if isinstance(self.path, str):
+            return display(self.path)
+        return f"{display(self.path[0])} and {len(self.path) - 1:,} more"
+
+    def open(self) -> tuple[str, stoker.Dataset]:
+        """The format, and the dataset."""
+        with busy("Opening"):
+            kind = self.format or format_of(self.path, **self.options)
+            reader = getattr(stoker, f"read_{kind}")
+            known = inspect.signature(reader).parameters
+            if unknown := [_FLAGS[option] for option in self.options if option not in known]:
+                raise ConfigError(f"{self.title} is read as {kind}, to which {unknown[0]} does not apply.")
+            return kind, reader(self.path, **self.options)
+
+
+def _option(help: str, metavar: str | None, *flags: str, panel: str = "Reading") -> Any:
+    return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+_TEXT, _REMOTE = "Reading CSV and JSON Lines", "Reading remote data"
+_PATH_HELP = "Files, a folder, a glob, a range such as 'shard-{000..127}.tar', or URLs."
+_FORMAT_HELP = f"Instead of telling it from the files: {', '.join(one.name for one in FORMATS)}."
+_STORAGE_HELP = (
+    "A setting of the store, as in endpoint=URL or region=NAME. Repeatable. Credentials are best left to the "
+    "usual variables, such as AWS_ACCESS_KEY_ID."
+)
+
+
+def _data(
+    path: Annotated[list[str], typer.Argument(help=_PATH_HELP, metavar="PATH", show_default=False)],
+    format: Annotated[Format | None, _option(_FORMAT_HELP, "NAME")] = None,
+    split: Annotated[str | None, _option("A split of a saved Hugging Face dataset.", "NAME")] = None,
+    columns: Annotated[
+        str | None, _option("Only these. For tar shards also 'image=jpg;png,label=cls'.", "A,B")
+    ] = None,
+    classes: Annotated[str | None, _option("The class folders, in the order of their labels.", "A,B")] = None,
+    no_classes: Annotated[
+        bool, _option("Read a tree of folders without labels.", None, "--no-classes")
+    ] = False,
+    lance_version: Annotated[str | None, _option("A Lance version's number or tag.", "N")] = None,
+    types: Annotated[
+        list[str] | None,
+        _option("A column's type, as in zip=string. Repeatable.", "NAME=TYPE", "--type", panel=_TEXT),
+    ] = None,
+    encoding: Annotated[str | None, _option("Such as shift_jis.", "NAME", panel=_TEXT)] = None,
+    delimiter: Annotated[str | None, _option("Between fields; 'tab' for a tab.", "CHAR", panel=_TEXT)] = None,
+    decimal: Annotated[str | None, _option("The decimal mark.", "CHAR", panel=_TEXT)] = None,
+    skip_rows: Annotated[int | None, _option("The lines above the header.", "N", panel=_TEXT)] = None,
+    names: Annotated[str | None, _option("The columns, if there is no header.", "A,B", panel=_TEXT)] = None,
+    storage_option: Annotated[list[str] | None, _option(_STORAGE_HELP, "KEY=VALUE", panel=_REMOTE)] = None,
+    cache_dir: Annotated[str | None, _option("Keep fetched bytes here.", "DIR", panel=_REMOTE)] = None,
+    cache_size: Annotated[
+        str | None, _option("The most to keep, as in 50GiB.", "SIZE", panel=_REMOTE)
+    ] = None,
+) -> Data:
+    if classes and no_classes:
+        raise ConfigError("Pass --classes or --no-classes, not both.")
+    options = {
+        "split": split,
+        "columns": _columns(columns),
+        "classes": False if no_classes else listed(classes),
+        "version": int(lance_version) if lance_version and lance_version.isdecimal() else lance_version,
+        "types": _pairs(types, "--type", "zip=string"),
+        "encoding": encoding,
+        "delimiter": "\t" if delimiter in ("tab", r"\t") else delimiter,
+        "decimal": decimal,
+        "skip_rows": skip_rows,
+        "names": listed(names),
+        "storage_options": _pairs(storage_option, "--storage-option", "region=eu-west-1"),
+        "cache_dir": cache_dir,
+        "cache_size": cache_size,
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    return Data(path[0] if len(path) == 1 else path, format.value if format else None, given)
+
+
+def listed(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",")]
+
+
+def _columns(text: str | None) -> list[str] | dict[str, str] | None:
+    names = listed(text)
+    if not names or "=" not in str(text):
+        return names
+    return {name.partition("=")[0]: name.rpartition("=")[2] for name in names}
+
+
+def _pairs(given: list[str] | None, flag: str, example: str) -> dict[str, str] | None:
+    # The message leaves out what was given, which may be a secret.
+    if given and not all("=" in pair for pair in given):
+        raise ConfigError(f"{flag} takes a name, an equals sign and a value, as in {quoted([example])}.")
+    return {name: value for name, _, value in (pair.partition("=") for pair in given)} if given else None
+
+
+def with_data(command: Callable[..., None]) -> Callable[..., None]:
+    """`command`, with the path and the reader's options in the place of its first parameter, a `Data`."""
+    shared = inspect.signature(_data, eval_str=True).parameters
+    path, *reading = shared.values()
+    _, *own = inspect.signature(command, eval_str=True).parameters.values()
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(_data(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [path, *own, *reading]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def as_flags(message: str) -> str:
+    """Adds how the options that a reader's message names are spelled here."""
+    named = [name for name in _FLAGS if re.search(rf"(?<![\w/-]){name}=|`{name}`", message)]
+    hints = [f"{name}= is {_FLAGS[name]}" for name in named]
+    return f"{message} Here, {' and '.join(hints)}." if hints else message

@@ -1,0 +1,97 @@
+"""What a sample of a source's rows tells of its columns, and the steps that they need to form batches."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.core.columns import ARROW, Column, take_rows
+from stoker.core.flat import is_list, is_numeric, simplify
+from stoker.core.source import Source
+from stoker.core.values import python_values
+from stoker.dataset import Dataset, node_of
+from stoker.graph.chain import Leaf
+from stoker.graph.work import read_rows
+from stoker.readers.detect import format_of_bytes
+from stoker.showing.tiles import IMAGE_NAMES
+
+_MOST_BYTES, _MOST_BLOCKS = 16 << 20, 8
+#: Of a direct source, whose rows may each be a request.
+_MOST_FILES = 32
+_PYTHON_ROWS = 256
+
+
+@dataclass
+class Seen:
+    """One column, as far as it was sampled."""
+
+    name: str
+    type: pa.DataType
+    example: Any = None
+    has_nulls: bool = False
+    is_image: bool = False
+    #: Of its rows, where they are lists or arrays of numbers.
+    lengths: set[int] = field(default_factory=set)
+
+    @property
+    def needs_filling(self) -> bool:
+        """Whether it has nulls that a tensor cannot hold."""
+        return self.has_nulls and holds_no_nulls(self.type)
+
+    def note(self, column: Column) -> None:
+        values = python_values(take_rows(column, slice(0, _PYTHON_ROWS)))
+        present = [value for value in values if value is not None]
+        self.has_nulls |= len(present) < len(values) or bool(getattr(column, "null_count", 0))
+        if self.example is None:
+            self.example = next((value for value in present if not isinstance(value, str) or value), None)
+        files = [value for value in present[:16] if isinstance(value, bytes)]
+        self.is_image |= 2 * sum(format_of_bytes(one[:512]) == "images" for one in files) > len(files)
+        self.lengths.update(len(value) for value in present if isinstance(value, np.ndarray) and value.ndim)
+        if isinstance(column, ARROW) and is_list(column.type) and is_numeric(column.type):
+            self.lengths.update(simplify(column).value_lengths().drop_null().unique().to_pylist())
+
+
+def holds_no_nulls(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+
+
+def source_of(dataset: Dataset) -> Source:
+    return next(node.source for node in node_of(dataset, "stoker").walk() if isinstance(node, Leaf))
+
+
+def survey(kind: str, source: Source) -> list[Seen]:
+    """Bad rows are passed over. Finding those is for `stoker check`."""
+    seen = [Seen(one.name, one.type) for one in source.schema]
+    with contextlib.ExitStack() as stack:
+        stack.callback(source.release)
+        for block, rows in _sample(source):
+            stored = read_rows(source, block, rows, tuple(source.schema.names))
+            good = np.delete(np.arange(len(rows)), list(stored.faults))
+            for column in seen if len(good) else ():
+                values = stored.columns[column.name]
+                # Python has no value for some dates and times, and an example is not worth a failure.
+                with contextlib.suppress(ValueError, OverflowError, KeyError):
+                    column.note(take_rows(values, good) if stored.faults else values)
+    for column in seen:
+        named = column.name.rpartition(".")[2] in IMAGE_NAMES and pa.types.is_large_binary(column.type)
+        column.is_image |= named and (kind == "images" or column.name != "image")
+    return seen
+
+
+def _sample(source: Source) -> list[tuple[int, Any]]:
+    blocks, most_rows = np.flatnonzero(source.blocks), max(int(_MOST_BYTES / max(source.row_bytes, 1)), 1)
+    if not len(blocks):
+        return []
+    if source.direct:
+        return [(0, _spread(int(source.blocks[0]), min(most_rows, _MOST_FILES)))]
+    count = int(np.clip(most_rows // source.blocks.max(), 1, _MOST_BLOCKS))
+    chosen = blocks[_spread(len(blocks), count)].tolist()
+    return [(block, np.arange(min(source.blocks[block], most_rows))) for block in chosen]
+
+
+def _spread(total: int, count: int) -> Any:
+    return np.linspace(0, total - 1, min(total, count)).astype(np.int64)

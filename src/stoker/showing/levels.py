@@ -1,0 +1,116 @@
+"""From what a model is given back to what an eye can see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.graph.chain import Step
+from stoker.graph.node import Node
+from stoker.graph.zipped import Zip
+from stoker.image.conversion import Conversion, widened
+from stoker.image.counterparts import flattened, torchvision_name
+from stoker.image.fused import Fused
+from stoker.image.map_image import MapImage
+from stoker.image.pixels import Array
+from stoker.image.steps import Normalize
+from stoker.transforms.functions import GetItems
+from stoker.transforms.names import Rename
+
+#: What a function of the user's own has most likely done: scale to 0-1, nothing, or one of two usual norms.
+_GUESSES = (
+    Conversion(),
+    Conversion().then(Normalize(0.5, 0.5)),
+    Conversion().then(Normalize()),
+    Conversion((1.0,)),
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a step made a column."""
+
+    column: str
+    #: None for a mask.
+    conversion: Conversion | None
+
+
+def origins_of(node: Node) -> list[Origin]:
+    """Under the names that the columns have in the end, as far as those can be followed."""
+    if isinstance(node, Zip):
+        parts = zip(node.keys, node.children, strict=True)
+        return [
+            Origin(f"{key}.{one.column}", one.conversion) for key, part in parts for one in origins_of(part)
+        ]
+    before = [origin for child in node.children for origin in origins_of(child)]
+    step = node.step if isinstance(node, Step) else None
+    if isinstance(step, Rename):
+        return [Origin(step.names.get(one.column, one.column), one.conversion) for one in before]
+    if isinstance(step, GetItems):
+        dataset = step.dataset
+        # torch's Subset keeps the dataset that has the transform.
+        while not hasattr(dataset, "transform") and hasattr(dataset, "dataset"):
+            dataset = dataset.dataset
+        conversion = _after(None, flattened([getattr(dataset, "transform", None)]))
+        return [Origin("", conversion)] if conversion else []
+    if not isinstance(step, MapImage):
+        return before
+    conversion = next((one.conversion for one in before if one.column == step.column), None)
+    for stage in step.stages:
+        if not isinstance(stage, Fused):
+            conversion = _after(conversion, [stage.function])
+        elif stage.conversion:
+            conversion = _chained(conversion or Conversion(), stage.conversion)
+    made = [Origin(step.output, conversion)] if conversion else []
+    kept = [one for one in before if one.column not in (step.output, *step.masks)]
+    return [*kept, *made, *(Origin(mask, None) for mask in step.masks)]
+
+
+def _after(conversion: Conversion | None, functions: Iterable[Any]) -> Conversion | None:
+    for function in functions:
+        if torchvision_name(function) == "Normalize":
+            conversion = (conversion or Conversion()).then(Normalize(function.mean, function.std))
+    return conversion
+
+
+def _chained(first: Conversion, second: Conversion) -> Conversion:
+    """`second` takes floats to be on the 0-1 scale."""
+    factor = 255 * np.array(second.scale)
+    return Conversion(tuple(factor * first.scale), tuple(factor * first.shift + second.shift))
+
+
+def levels_of(pixels: Array, column: str, origins: list[Origin]) -> Array:
+    """CHW floats as uint8. Numbers that no known conversion explains are stretched over the levels."""
+    values = np.nan_to_num(widened(pixels), posinf=0, neginf=0)
+    made = [one for one in origins if one.conversion]
+    # A user's function may have renamed the column, and the parts of a concat may differ.
+    known = [
+        one.conversion for one in [one for one in made if one.column == column] or made if one.conversion
+    ]
+    # Noise and erased patches put some of a known conversion's values out of range.
+    for candidates, least in ((known, 0.5), (_GUESSES, 0.995)):
+        fitting = [one for one in candidates if {len(one.scale), len(one.shift)} <= {1, len(values)}]
+        undone = [_undone(values, one) for one in fitting]
+        in_range = [round(float(np.mean((levels > -2) & (levels < 257))), 2) for levels in undone]
+        if undone and max(in_range) >= least:
+            return _rounded(undone[int(np.argmax(in_range))])
+    return _rounded((values - values.min()) * (255 / max(float(np.ptp(values)), 1e-30)))
+
+
+def _undone(values: Array, conversion: Conversion) -> Array:
+    scale, shift = (np.array(one, np.float32)[:, None, None] for one in (conversion.scale, conversion.shift))
+    return (values - shift) / scale
+
+
+def _rounded(levels: Array) -> Array:
+    return np.rint(np.clip(levels, 0, 255)).astype(np.uint8)
+
+
+def colours_of(mask: Array) -> Array:
+    """HW class numbers as CHW colours: 0 is black, 255 (to be ignored) white, and neighbours far apart."""
+    hue = (mask.astype(np.float64) * 0.618034 % 1)[None]
+    colours = 150 + 105 * np.cos(2 * np.pi * (hue - np.arange(3)[:, None, None] / 3))
+    return _rounded(np.where(mask == 0, 0, np.where((mask == 255) | (mask < 0), 255, colours)))

@@ -1,0 +1,98 @@
+"""Chooses the rows of a contact sheet, and makes them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from stoker.core.errors import ConfigError, DataError, quoted
+from stoker.core.items import Items
+from stoker.core.keys import Ints, derive
+from stoker.core.transform import Context
+from stoker.engine.pipeline import Pipeline
+from stoker.engine.scan import evaluate
+from stoker.graph.node import Node
+from stoker.plan.permutation import permute
+from stoker.showing.levels import origins_of
+from stoker.showing.sheet import draw_sheet
+from stoker.showing.tiles import Tile, Tiler
+
+MOST_ROWS, LEAST_SIZE, MOST_SIZE = 1000, 32, 2048
+_MOST_PIXELS = 100_000_000
+#: Rows are made this many at a time, since without a resize each is held at its full size.
+_AT_ONCE = 12
+#: Where a `map` drops rows, at most this many are tried for each that is asked for.
+_TRIES = 20
+
+
+def show(
+    node: Node,
+    path: str | os.PathLike[str] | None,
+    rows: int,
+    columns: str | Sequence[str] | None,
+    shuffle: bool,
+    seed: int,
+    size: int,
+) -> Image.Image:
+    _check(path, rows, size)
+    tried = np.arange(min(len(node), rows * _TRIES))
+    if not len(tried):
+        raise ConfigError(f"show(): {node.describe()} has no rows.")
+    numbers = permute(tried, len(node), derive(seed, "show")) if shuffle else tried
+    tiler = Tiler(origins_of(node), node.classes(), [columns] if isinstance(columns, str) else columns, size)
+    pipeline, tiles = Pipeline.of(node), list[Tile]()
+    try:
+        while len(numbers) and (count := min(rows - len(tiles), _AT_ONCE)):
+            tiles += _tiles(pipeline, numbers[:count], tiler)
+            numbers = numbers[count:]
+    finally:
+        pipeline.release()
+    if not any(tile.pictures for tile in tiles):
+        raise _nothing_to_draw(node, tiles)
+    sheet = draw_sheet(tiles, size)
+    if path is not None:
+        sheet.save(path)
+    return sheet
+
+
+def _check(path: object, rows: int, size: int) -> None:
+    if path is not None:
+        if not isinstance(path, str | os.PathLike):
+            raise ConfigError(f"show(): its first argument is a file to write. Did you mean rows={path!r}?")
+        if Image.registered_extensions().get(Path(path).suffix.lower()) not in Image.SAVE:
+            raise ConfigError(f'show(): {quoted([path])} names no image format. End it in ".png" or ".jpg".')
+    for name, value, least, most in (("rows", rows, 1, MOST_ROWS), ("size", size, LEAST_SIZE, MOST_SIZE)):
+        if not isinstance(value, int | np.integer) or not least <= value <= most:
+            raise ConfigError(f"show(): {name}={value!r} must be a whole number from {least} to {most:,}.")
+    if rows * size * size > _MOST_PIXELS:
+        raise ConfigError(f"show(): {rows} pictures of {size} pixels make too large a sheet. Lower either.")
+
+
+def _tiles(pipeline: Pipeline, numbers: Ints, tiler: Tiler) -> Iterator[Tile]:
+    outcome = evaluate(pipeline, numbers)
+    data, slots = outcome.rows.data, outcome.rows.slots.tolist()
+    if slots and not (isinstance(data, Items) and data.foreign):
+        data = Items.of(outcome.rows.columns(), Context(numbers[slots]))
+    made = dict(zip(slots, data.rows, strict=True)) if isinstance(data, Items) else {}
+    failed = {fault.position: fault.record for fault in outcome.faults}
+    for slot, number in enumerate(numbers.tolist()):
+        if slot in failed:
+            yield Tile((), "", failed[slot].place, failed[slot].cause)
+        elif slot in made:
+            yield tiler.tile(made[slot], number)
+
+
+def _nothing_to_draw(node: Node, tiles: list[Tile]) -> Exception:
+    if not tiles:
+        return DataError("show(): every row that was tried was dropped.")
+    if failed := next((tile for tile in tiles if tile.error), None):
+        return DataError(f"{failed.name}: {failed.error}")
+    among = "" if (names := node.names()) is None else f" among the columns {quoted(names)}"
+    return ConfigError(
+        f"show(): there is no image{among}. It draws images' bytes, PIL images and arrays of pixels. If a "
+        'column names files, read them first, as in .load_files("image", "{path}").'
+    )

@@ -1,0 +1,120 @@
+"""Finds the pictures and the label in a row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from stoker.core.columns import BFLOAT16
+from stoker.core.errors import DataError, missing_column
+from stoker.engine.stats import LABEL_COLUMNS
+from stoker.image.decode import Decoder, as_levels
+from stoker.image.pixels import Array, channels_first, from_tensor, is_tensor, to_pil
+from stoker.showing.levels import Origin, colours_of, levels_of
+
+_DECODER = Decoder("RGB", exif=True, max_pixels=250_000_000)
+#: Bytes under these names are meant to be an image, so if they are not, that is worth showing.
+IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp")
+_CAPTIONS = (*LABEL_COLUMNS, "caption", "txt", "text")
+_NAMES = ("path", "__key__", "file_name", "id")
+_MOST_PICTURES = 4
+#: A narrower array of numbers is boxes, points or features.
+_LEAST_SIDE = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    pictures: Sequence[Image.Image]
+    label: str
+    #: Which row it is.
+    name: str
+    #: Why there is no picture.
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Tiler:
+    origins: list[Origin]
+    classes: Sequence[str] | None
+    #: The columns to draw, or None for all that hold pictures.
+    columns: Sequence[str] | None
+    size: int
+
+    def tile(self, row: Any, number: int) -> Tile:
+        values = dict(_leaves(row, ""))
+        for column in self.columns or ():
+            if column not in values:
+                raise missing_column(column, values, "show()")
+        name = str(_first(values, _NAMES) or f"row {number}")
+        label = self._label(values, by_name=isinstance(row, Mapping))
+        pictures: list[Image.Image] = []
+        for column in self.columns or values:
+            try:
+                pixels = self._pixels(column, values[column])
+            except DataError as error:
+                if self.columns or column.rpartition(".")[2] in IMAGE_NAMES:
+                    return Tile((), label, name, str(error))
+                continue
+            if pixels is not None and (self.columns or len(pictures) < _MOST_PICTURES):
+                pictures.append(_fitted(to_pil(pixels).convert("RGB"), self.size))
+        return Tile(pictures, label, name)
+
+    def _label(self, values: dict[str, Any], by_name: bool) -> str:
+        numbers = (value for value in values.values() if isinstance(value, int | str))
+        label = _first(values, _CAPTIONS) if by_name else next(numbers, None)
+        if isinstance(label, int) and self.classes and 0 <= label < len(self.classes):
+            return str(self.classes[label])
+        return "" if label is None else f"{label:.4g}" if isinstance(label, float) else str(label)
+
+    def _pixels(self, column: str, value: Any) -> Array | None:
+        """CHW levels, or None for what is no picture."""
+        if isinstance(value, bytes | Image.Image):
+            return _DECODER.pixels(value)
+        if not isinstance(value, np.ndarray) or not (value.dtype.kind in "biuf" or value.dtype == BFLOAT16):
+            return None
+        if value.ndim == 4 and len(value):  # several crops or frames
+            value = value[0]
+        if value.ndim not in (2, 3) or sorted(value.shape)[-2] < (1 if self.columns else _LEAST_SIDE):
+            return None
+        is_mask = Origin(column, None) in self.origins or value.dtype.kind == "i" or "mask" in column
+        if value.ndim == 2 and value.dtype.kind in "biu" and is_mask:
+            return colours_of(value)
+        if value.ndim == 3 and min(value.shape[0], value.shape[2]) > 4:
+            return None
+        pixels = channels_first(value, 3)
+        if pixels.dtype.kind in "bu" or (
+            pixels.dtype.kind == "i" and 0 <= pixels.min() <= pixels.max() <= 255
+        ):
+            return as_levels(pixels)
+        return levels_of(pixels, column, self.origins)
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """A row's values by their dotted names. The items of a tuple are called by their positions."""
+    if is_tensor(value):
+        value = from_tensor(value)
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, Mapping | tuple) or (isinstance(value, list) and not name):
+        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(member, f"{name}.{key}" if name else str(key))
+    else:
+        yield name, value
+
+
+def _first(values: dict[str, Any], names: Sequence[str]) -> Any:
+    found = (value for name in names for column, value in values.items() if column.rpartition(".")[2] == name)
+    return next((value for value in found if isinstance(value, int | float | str)), None)
+
+
+def _fitted(picture: Image.Image, size: int) -> Image.Image:
+    """Enlarged pixels stay square, so that the sheet shows no detail that the model does not get."""
+    scale = size / max(picture.size)
+    width, height = (max(round(side * scale), 1) for side in picture.size)
+    return picture.resize(
+        (width, height), Image.Resampling.NEAREST if scale >= 2 else Image.Resampling.BICUBIC
+    )
