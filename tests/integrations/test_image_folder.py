@@ -5,7 +5,6 @@ import gc
 import os
 import random
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -314,11 +313,10 @@ def test_kept_batches_stay_as_they_were_and_a_break_leaves_no_thread(root):
     gc.collect()
     before = set(threading.enumerate())
     loader = stoker.DataLoader(ImageFolder(root, v1.Compose([v1.Resize((128, 128)), v1.ToTensor()])), 1)
-    kept = [(images, images.clone()) for images, _ in loader]
+    kept = [(images.numpy(), images.numpy().copy()) for images, _ in loader]
     for _ in loader:
-        time.sleep(0.01)
         break
-    assert all(torch.equal(*pair) for pair in kept)
+    assert all(np.array_equal(*pair) for pair in kept)
     assert set(threading.enumerate()) <= before
 
 

@@ -7,14 +7,14 @@ decode is left to the device, and the usual decoder takes every other.
 from __future__ import annotations
 
 import copy
-import io
 import re
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, JpegImagePlugin
+from PIL import ExifTags, Image
 
 from stoker.core.columns import Columns, Marked, get_column, with_column
 from stoker.core.dense import uneven_error
@@ -30,7 +30,12 @@ from stoker.image.pixels import Array, require_within
 
 #: In coded data, 0xFF is followed by 0 or by a restart's number. Anything else ends the scan.
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")
-_END = b"\xff\xd9"
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_SEQUENTIAL_FRAMES, _SCAN, _METADATA, _ADOBE = (0xC0, 0xC1), 0xDA, 0xE1, 0xEE
+#: Besides those: Huffman and quantisation tables, the restart interval, comments and applications' data.
+_USUAL_MARKERS = frozenset({*_SEQUENTIAL_FRAMES, _SCAN, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)})
+#: libjpeg's limit.
+_LONGEST_SIDE = 65_500
 
 
 @dataclass(frozen=True)
@@ -128,26 +133,51 @@ class DeviceImage(MapImage):
 
 
 def _header_of(data: Any, decoder: Decoder) -> tuple[Size, int] | None:
-    """The size and orientation of a whole JPEG of one scan, in grey or YCbCr. None for anything else."""
-    if not isinstance(data, bytes) or not data.startswith(b"\xff\xd8") or decoder.mode == "RGBA":
+    """The size and orientation of a whole JPEG of one scan, in grey or YCbCr. None for anything else.
+
+    Pillow's own reading of a header would cost half of what decoding a photo on the host does.
+    """
+    if not isinstance(data, bytes) or not data.startswith(_START) or decoder.mode == "RGBA":
         return None
     try:
-        file = io.BytesIO(data)
-        image = JpegImagePlugin.JpegImageFile(file)
-        scan, size = file.tell(), (image.height, image.width)
+        segments, scan = _segments(data)
+        [frame] = (segment for segment in segments if segment[1] in _SEQUENTIAL_FRAMES)
+        height, width, components, first = struct.unpack_from(">HHBB", frame, 5)
         end = _MARKER.search(data, scan)
-        in_rgb = image.info.get("adobe_transform", 1) != 1 or image.layer[0][0] == ord("R")
+        adobe = [segment[15] for segment in segments if segment[1] == _ADOBE and segment[4:9] == b"Adobe"]
         if (
-            (end is None or end[0] != _END or image.info.get("progressive"))
-            or not (image.mode == "L" or (image.mode == "RGB" and not in_rgb))
-            or size[0] * size[1] > decoder.max_pixels
+            (end is None or end[0] != _END)
+            or not (components == 1 or (components == 3 and adobe in ([], [1]) and first != ord("R")))
+            or not (0 < height * width <= decoder.max_pixels and max(height, width) <= _LONGEST_SIDE)
         ):
             return None
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if decoder.exif else 1
-        # Damage inside a scan is no error to a decoder, but bad tables are. An empty scan tries them cheaply.
-        blank = JpegImagePlugin.JpegImageFile(io.BytesIO(data[:scan] + _END))
-        blank.draft("L", (1, 1))
-        blank.load()
+        # Damage inside a scan is no error to a decoder, but bad tables are. One blank pixel tries them.
+        pixel = frame[:5] + b"\0\1\0\1" + frame[9:]
+        tables = (pixel if each is frame else each for each in segments if each[1] != _METADATA)
+        Image.frombytes("L", (1, 1), b"".join([_START, *tables, _END]), "jpeg", "L", "")
+        orientation = _orientation([each[4:] for each in segments if each[1] == _METADATA and decoder.exif])
     except Exception:
         return None
-    return (size, orientation) if orientation in range(1, 9) else None
+    return ((height, width), orientation) if orientation in range(1, 9) else None
+
+
+def _segments(data: bytes) -> tuple[list[bytes], int]:
+    """The segments up to the first scan's header, each with its marker, and where the coded data begins."""
+    segments: list[bytes] = []
+    at = len(_START)
+    while not segments or segments[-1][1] != _SCAN:
+        escape, marker, length = struct.unpack_from(">BBH", data, at)
+        if escape != 0xFF or marker not in _USUAL_MARKERS or length < 2:
+            raise ValueError("an unusual header")
+        segments.append(data[at : at + 2 + length])
+        at += 2 + length
+    return segments, at
+
+
+def _orientation(metadata: list[bytes]) -> int | None:
+    """None where only XMP tells it, which is left to the host."""
+    exif = Image.Exif()
+    if stored := next((each for each in metadata if each.startswith(b"Exif\0\0")), None):
+        exif.load(stored)
+    in_xmp = any(b"tiff:Orientation" in each for each in metadata)
+    return exif.get(ExifTags.Base.Orientation, None if in_xmp else 1)
