@@ -169,7 +169,7 @@ class Dataset:
         max_pixels: int = 250_000_000,
         device: Any = None,
     ) -> Dataset:
-        """Decodes a column of images and applies the steps. The result is CHW uint8 unless a step converts it.
+        """Decodes a column of images and applies the steps, giving CHW uint8 unless a step converts it.
 
         Args:
             steps: Those of `stoker.image`, torchvision transforms, or functions of a PIL image.
@@ -262,7 +262,7 @@ def dataset_of(source: Source) -> Dataset:
 def node_of(dataset: object, asker: str) -> Node:
     if not isinstance(dataset, Dataset):
         raise ConfigError(
-            f"{asker} needs a stoker.Dataset, not {type(dataset).__name__}. Open a path with stoker.read(), a "
-            "table with stoker.from_table(), or anything with __len__ and __getitem__ with stoker.from_dataset()."
+            f"{asker} needs a stoker.Dataset, not {type(dataset).__name__}. Open a path with stoker.read(), "
+            "a table with stoker.from_table(), or a torch-style dataset with stoker.from_dataset()."
         )
     return dataset._node

@@ -199,7 +199,7 @@ class Loader:
         self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next loop epoch number `epoch`. After a restore, that epoch's number keeps the position."""
+        """Makes the next loop that epoch. After a restore, the saved epoch's number keeps the position."""
         epoch = whole_number("epoch", epoch, least=0)
         self._confirmed = self._restored and epoch == self._upcoming.epoch
         if not self._confirmed:
@@ -250,7 +250,7 @@ class Loader:
         if not batching.steps(rows := self._recipe.layout.rows):
             raise ConfigError(
                 f"The dataset's {rows:,} rows do not fill one batch of {options.batch_size} on each of "
-                f"{world_size} rank(s), and drop_last=True drops them all. Lower batch_size, or unset drop_last."
+                f"{world_size} rank(s), so drop_last drops them all. Lower batch_size, or unset drop_last."
             )
         return rank, batching
 

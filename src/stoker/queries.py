@@ -13,7 +13,7 @@ from stoker.core.batch import WHOLE
 from stoker.core.columns import Column, get_column, require_column
 from stoker.core.dense import dense
 from stoker.core.errors import ConfigError, DataError, quoted
-from stoker.core.flat import flatten, is_list, is_numeric, simplify, validity, widened
+from stoker.core.flat import flatten, is_list, is_numeric, simplify, validity
 from stoker.core.items import Items
 from stoker.core.keys import Ints
 from stoker.core.transform import Context, Transform
@@ -99,9 +99,13 @@ def numbers_of(node: Node, column: str, asker: str) -> NDArray[np.float64]:
         array = as_arrow(part)
         if not is_numeric(array.type) or is_list(array.type):
             raise ConfigError(f"{asker}: column {quoted([column])} is {array.type}, but must hold numbers.")
-        valid = validity(array)
-        numbers[rows] = dense(array) if valid is None else np.where(valid, dense(array), np.nan)
+        numbers[rows] = _scalars(array, np.nan)
     return numbers
+
+
+def _scalars(array: pa.Array, null: float) -> NDArray[Any]:
+    values, valid = np.asarray(dense(array)), validity(array)
+    return values if valid is None else np.where(valid, values, null)
 
 
 def balancing_weights(node: Node, column: str) -> NDArray[np.float64]:
@@ -136,8 +140,7 @@ def _lengths(name: str, column: Column, asker: str) -> NDArray[Any]:
         if is_list(column.type):
             return row_lengths(column)
         if is_numeric(column.type):
-            valid = validity(column)
-            return dense(column) * (1 if valid is None else valid)
-        if widened(column.type) in (pa.large_string(), pa.large_binary()) and (flat := flatten(column)):
+            return _scalars(column, 0)
+        if (flat := flatten(column)) and flat.offsets is not None:
             return np.diff(flat.offsets)
     return row_lengths(sequences(name, column, asker))

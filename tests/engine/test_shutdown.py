@@ -102,5 +102,6 @@ def test_a_script_without_a_main_guard_ends_with_its_workers_however_it_ends(tmp
 
 
 def test_importing_stoker_loads_no_heavy_library():
-    code = "import stoker, sys; print(*{'torch', 'ray', 'lance', 'pandas', 'obstore', 'rich'} & set(sys.modules))"
+    heavy = {"torch", "ray", "lance", "pandas", "obstore", "rich"}
+    code = f"import stoker, sys; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

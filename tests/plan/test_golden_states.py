@@ -1,4 +1,4 @@
-"""A checkpoint must outlive an upgrade. The golden file holds states of version 1, and the rows that follow."""
+"""A checkpoint must outlive an upgrade. The golden file holds states of version 1 and their next rows."""
 
 import json
 from pathlib import Path
@@ -11,6 +11,7 @@ from tests.layouts import loader, numbered, rows
 
 GOLDEN = Path(__file__).parent / "golden" / "states-v1.json"
 BLOCKS = [9, 0, 14, 3, 11, 8, 20, 6, 13, 5]
+WINDOWS = {"shuffle": True, "shuffle_window": 25}
 
 
 def _drawn(row):
@@ -21,22 +22,22 @@ CASES = {
     "in order": (numbered(BLOCKS), {}),
     "full shuffle": (numbered(BLOCKS, direct=True), {"shuffle": True, "seed": 7}),
     "large shuffle": (numbered([100_003], direct=True), {"shuffle": True}),
-    "windows": (numbered(BLOCKS), {"shuffle": True, "shuffle_window": 25}),
+    "windows": (numbered(BLOCKS), WINDOWS),
     "default window": (numbered(BLOCKS, row_bytes=10_000_000), {"shuffle": True}),
     "fixed shares": (numbered(BLOCKS), {"shuffle": True, "fixed_shares": True}),
     "fixed direct shares": (numbered(BLOCKS, direct=True), {"shuffle": True, "fixed_shares": True}),
-    "split": (numbered(BLOCKS).split(0.8, 0.2, seed=3)[0], {"shuffle": True, "shuffle_window": 25}),
-    "concat": (stoker.concat([numbered(BLOCKS), numbered([9], direct=True)]), {"shuffle": True, "shuffle_window": 25}),
-    "mix": (stoker.mix([numbered(BLOCKS), numbered([30], first=100)], [0.7, 0.3]), {"shuffle": True, "shuffle_window": 25}),
+    "split": (numbered(BLOCKS).split(0.8, 0.2, seed=3)[0], WINDOWS),
+    "concat": (stoker.concat([numbered(BLOCKS), numbered([9], direct=True)]), WINDOWS),
+    "mix": (stoker.mix([numbered(BLOCKS), numbered([30], first=100)], [0.7, 0.3]), WINDOWS),
     "zip": (
         stoker.zip({"a": numbered([70]), "b": numbered(BLOCKS)}, aligned=False).rename({"b.x": "x"}),
-        {"shuffle": True, "shuffle_window": 25},
+        WINDOWS,
     ),
     "weights": (numbered(BLOCKS), {"weights": np.arange(89.0), "shuffle_window": 25}),
     "buckets": (numbered(BLOCKS), {"shuffle": True, "bucket_by": "x"}),
     "rng": (numbered(BLOCKS).map(_drawn), {}),
     "refill": (numbered(BLOCKS).map(lambda row: row if row["x"] % 4 else None), {"refill": True}),
-}  # fmt: skip
+}
 
 
 def rows_after(name, state):

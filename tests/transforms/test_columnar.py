@@ -59,7 +59,8 @@ def test_a_shuffled_window_keeps_every_type_of_column_in_step(tmp_path, monkeypa
         }.items():
             np.testing.assert_array_equal(batch[name], np.array(expected[name], dtype), strict=True)
         np.testing.assert_array_equal(batch["day"], batch["x"], strict=True)
-        assert [part.tolist() for part in np.split(batch["tokens"].values, batch["tokens"].offsets[1:-1])] == expected["tokens"]  # fmt: skip
+        tokens = np.split(batch["tokens"].values, batch["tokens"].offsets[1:-1])
+        assert [part.tolist() for part in tokens] == expected["tokens"]
         assert batch["point"]["b"] == list(map(str, batch["point"]["a"])) == list(map(str, batch["x"]))
 
 

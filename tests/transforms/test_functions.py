@@ -94,7 +94,8 @@ def test_map_batches_sees_exactly_the_rows_of_each_batch():
         return {"x": batch["x"] - batch["x"][0], "square": np.eye(len(batch["x"]))}
 
     data = numbered([500]).map(lambda row: None if row["x"] % 7 == 3 else row).map_batches(centre, merge=True)
-    expected = [[x - min(y for y in range(at, at + 5) if y % 7 != 3) for x in range(at, at + 5) if x % 7 != 3] for at in range(0, 500, 5)]  # fmt: skip
+    kept = [[x for x in range(at, at + 5) if x % 7 != 3] for at in range(0, 500, 5)]
+    expected = [[x - batch[0] for x in batch] for batch in kept]
     delivered = list(loader(data, 5, num_workers=2, executor="threads"))
     assert batches(delivered) == expected
     assert all(batch["square"].shape == (len(batch["text"]),) * 2 for batch in delivered)

@@ -218,7 +218,7 @@ def flatten(array: pa.Array) -> Flat | None:
     kind = array.type
     if (dtype := _dtype(kind.id)) is not None:
         data = array.buffers()[1]
-        values = _flags(data, array) if dtype == bool else _view(data, dtype, len(array), array.offset)
+        values = _flags(data, array) if dtype.kind == "b" else _view(data, dtype, len(array), array.offset)
         return Flat(values, None, validity(array), kind if types.is_temporal(kind) else None)
     if (wide := widened(kind)) in (pa.large_string(), pa.large_binary()):
         offsets, data = _offsets(array, np.int64 if kind == wide else np.int32), array.buffers()[2]

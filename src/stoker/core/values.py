@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ def _numeric_values(array: pa.Array) -> list[Any]:
     if (parts := jagged(array)) is None:
         return [python_values(row.values) if row.is_valid else None for row in array]
     items, offsets = np.array(parts[0]), parts[1].tolist()
-    values: list[Any] = [items[start:stop] for start, stop in zip(offsets, offsets[1:], strict=False)]
+    values: list[Any] = [items[start:stop] for start, stop in pairwise(offsets)]
     if (unfit := unfit_rows(array)) is not None:
         for row in np.flatnonzero(unfit).tolist():
             values[row] = array[row].as_py()
@@ -172,9 +173,9 @@ def column_of(values: Sequence[Any], float_dtype: DTypeLike = np.float32) -> Col
 
 def _stacked_if_alike(values: Sequence[Any], float_dtype: DTypeLike) -> Column:
     numpy = (np.ndarray, np.generic)
-    if all(isinstance(value, numpy) for value in values):
-        if len({(value.shape, value.dtype) for value in values}) == 1:
-            return numpy_column(np.array(values))
+    forms = {(value.shape, value.dtype) if isinstance(value, numpy) else None for value in values}
+    if len(forms) == 1 and None not in forms:
+        return numpy_column(np.array(values))
     scalars = [value.item() if isinstance(value, numpy) and not value.ndim else value for value in values]
     if all(type(value) in (bool, int, float, str, bytes, _NONE) for value in scalars) and any(
         isinstance(value, numpy) for value in values

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -41,6 +43,8 @@ class BlockReader:
         self._shop = shop
         #: The latest read of each block that is being read.
         self._under_way: dict[tuple[int, int], Future[None]] = {}
+        #: The latest reads on other machines. No pool limits these, so each waits for an earlier one.
+        self._remote: deque[Future[None]] = deque()
 
     def read(self, span: Span, stats: Stats) -> None:
         """Starts the reads, and sets `span.ready`."""
@@ -52,12 +56,30 @@ class BlockReader:
         futures = []
         for held, read in reads:
             key = (held.leaf.number, read.block)
-            futures.append(start(self._read(held, read, self._under_way.get(key), stats)))
+            futures.append(start(self._read(held, read, self._under_way.get(key), self._ahead(), stats)))
             self._under_way[key] = futures[-1]
+            if self._shop.reads_remotely:
+                self._remote.append(futures[-1])
         span.ready = start(self._seal(span, futures))
 
-    async def _read(self, held: Held, read: BlockRead, before: Future[None] | None, stats: Stats) -> None:
+    def _ahead(self) -> list[Future[None]]:
+        """The reads that must end before another starts, to keep blocks in flight within their share."""
+        pool = self._shop.blocks
+        most = min(2 * self._shop.workers, pool.most) if isinstance(pool, IoPool) else 1
+        return [self._remote.popleft() for _ in range(len(self._remote) - most + 1)]
+
+    async def _read(
+        self,
+        held: Held,
+        read: BlockRead,
+        before: Future[None] | None,
+        ahead: list[Future[None]],
+        stats: Stats,
+    ) -> None:
         shop = self._shop
+        for other in ahead:
+            with contextlib.suppress(Exception):
+                await finished(other)
         if before is not None:
             # The pieces of one block are read in turn, since a source may be streaming it.
             await finished(before)
@@ -81,7 +103,7 @@ class BlockReader:
             held.seal()
 
     def keep_tail(self, span: Span, position: int) -> Span:
-        """A copy of the end of `span`, so that the batch which runs on into the next span does not hold both."""
+        """A copy of the end of `span`, so that a batch which runs on into the next does not hold both."""
         tail = span.tail(position)
         tail.ready = start(self._copy(span, tail))
         return tail

@@ -18,7 +18,6 @@ from stoker.engine.shop import Settings
 from stoker.executors.threads import finished, start
 from stoker.graph.work import Rows, Timing, timed
 
-
 _MOST_EAGER_COLUMNS = 16
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,10 +19,11 @@ from stoker.core.join import join
 from stoker.core.keys import Ints
 from stoker.plan.layout import bounds_of
 
+Gatherer: Any
 try:
-    from stoker._rows import Gatherer
+    Gatherer = importlib.import_module("stoker._rows").Gatherer
 except ImportError:
-    Gatherer = None  # type: ignore[assignment, misc]
+    Gatherer = None
 
 #: A column's name, after those of the structs around it.
 Path = tuple[str, ...]
@@ -73,7 +75,7 @@ def _form(column: Flat | Column | None) -> object:
 
 
 class Pieces:
-    """Flat columns are gathered natively, in one call. The others are joined once and left to their own `take`."""
+    """Flat columns are gathered natively, in one call. The others are joined once, then indexed."""
 
     def __init__(self, pieces: Sequence[Piece], sizes: Sequence[int]) -> None:
         self._paths = list(dict.fromkeys(path for piece in pieces for path in piece))

@@ -210,7 +210,7 @@ class Planner:
         bounds = bounds[: max(int(np.searchsorted(bounds, self._spans[0][1].stop, side="right")), 2)]
         rows = int(bounds[-1] - bounds[0])
         size = int(rows * sizer.row_bytes)
-        # The oldest group is admitted even over budget: the loop is waiting for it, so nothing else frees memory.
+        # The oldest group is admitted even over budget: the loop waits for it, so nothing can free memory.
         if self._groups and not self._budget.admits(size):
             return None
         spans = [span for at, span in self._spans if at is epoch and span.start < bounds[-1]]

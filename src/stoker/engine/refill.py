@@ -24,7 +24,7 @@ _FAR = 1 << 60
 
 
 class StandIns:
-    """Finds rows for one batch. Which ones, and their order, depends on the seed, the step and the data alone."""
+    """Finds rows for one batch. The choice depends on the seed, the step and the data alone."""
 
     def __init__(self, group: Group, batch: int) -> None:
         self._group, self._plan = group, group.epoch.plan

@@ -120,7 +120,7 @@ class ThreadMonitor(Monitor):
         read_buffers.pool = self._outer
         self._shop.running.pop(threading.get_ident(), None)
 
-    def on_row(self, context: Context, index: int) -> None:  # type: ignore[override]
+    def on_row(self, context: Context, index: int) -> None:
         if self._shop.stopped:
             raise Stopped
 

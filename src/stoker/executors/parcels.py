@@ -124,7 +124,7 @@ class Shipment:
         return file.getvalue()
 
     def send_by_value(self, missing: str, tried: bytes) -> bool:
-        """Packs a module that workers cannot import, such as one loaded from a path. False if that is no help."""
+        """Packs a module that workers cannot import, as one loaded from a path. False if that is no help."""
         names = set(_loaded_under(missing)) - self._by_value
         if names:
             self._by_value |= names

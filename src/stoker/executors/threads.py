@@ -117,7 +117,7 @@ class ThreadPool(Pool):
 
 
 class IoPool(ThreadPool):
-    """Follows the storage's latency: it grows while reads queue up, cores stand idle and the loop is waiting."""
+    """Follows the storage's latency: it grows while reads queue up, cores are idle and the loop waits."""
 
     def __init__(self, name: str, cores: int, loop_waits: Callable[[], bool], most: int = 64) -> None:
         super().__init__(name, max(cores, 2))

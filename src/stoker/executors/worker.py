@@ -45,7 +45,7 @@ class Worker(Monitor):
         self._slots = slots.tolist()
         self._seeder.enter(step)
 
-    def on_row(self, context: Context, index: int) -> None:  # type: ignore[override]
+    def on_row(self, context: Context, index: int) -> None:
         self._status[1] = self._slots[index]
         if self._seeder.active:
             self._seeder.before_row(context, index)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.core.keys import Ints, derive
 from stoker.plan.layout import Layout, bounds_of, split_evenly, thin_out
@@ -138,7 +140,7 @@ class Remainder(Order):
             yield old_rank, int(self._done[old_rank]) + begin, int(self._done[old_rank]) + end
 
     def cuts(self, rank: int) -> Ints:
-        sizes = [np.zeros(0, np.int64)]
+        sizes: list[NDArray[Any]] = [np.zeros(0, np.int64)]
         for old_rank, begin, end in self._origins(rank, 0, self.size(rank)) if self.size(rank) else ():
             sizes.append(np.diff(np.unique(np.clip(self._before.cuts(old_rank), begin, end))))
         return bounds_of(np.concatenate(sizes))

@@ -20,7 +20,7 @@ def from_dataset(obj: Any) -> Dataset:
     if iterable or not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise ConfigError(
             f"{name} cannot be indexed, and Stoker plans an epoch by row numbers before it reads. Give it "
-            "__len__ and __getitem__, or open the files behind it with stoker.read() and add its work with .map()."
+            "__len__ and __getitem__, or open its files with stoker.read() and add its work with .map()."
         )
     classes = getattr(obj, "classes", None)
     source = Numbers(len(obj), name, classes if isinstance(classes, list | tuple) else None)

@@ -103,7 +103,7 @@ class Stack(Transform):
         if isinstance(column, pa.Array) and is_numeric(column.type) and (values := dense(column)) is not None:
             return values
         raise ConfigError(
-            f"{self.name}: column {quoted([name])} does not hold numbers, or lists of them that are all one size. "
+            f"{self.name}: column {quoted([name])} must hold numbers, or lists of them of one size. "
             "Use .encode() on text and .pad(length=...) on lists first."
         )
 
@@ -254,9 +254,9 @@ class Encode(_EachColumn):
         if self.unknown is not None:
             codes[missing] = self.unknown
         for item in missing.tolist() if self.unknown is None else ():
-            cause = f"column {quoted([name])} holds {printable(repr(items[item].as_py()))}, which encode() was not"
             error = DataError(
-                f"{cause} given. Add it to the values, or pass unknown= a code for such values."
+                f"column {quoted([name])} holds {printable(repr(items[item].as_py()))}, which encode() was "
+                "not given. Add it to the values, or pass unknown= a code for such values."
             )
             context.fail(int(np.searchsorted(offsets, item, side="right")) - 1, error)
         return with_items(array, arrow_numbers(codes)) if is_list(array.type) else codes

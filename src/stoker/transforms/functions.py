@@ -169,7 +169,7 @@ class MapBatches(_Calls):
     def _columns(self, returned: Any, rows: int, given: Any) -> Columns:
         if not isinstance(returned, Mapping):
             raise ConfigError(f"{self.name} returned {type(returned).__name__}. Return a dict of columns.")
-        columns = {}
+        columns: Columns = {}
         for name, value in returned.items():
             before = given.get(name) if isinstance(given, dict) else None
             if isinstance(value, Mapping):
@@ -178,8 +178,8 @@ class MapBatches(_Calls):
             columns[name] = _from_user(value, getattr(before, "dtype", None) == np.float64)
             if columns[name] is None or row_count(columns[name]) != rows:
                 raise ConfigError(
-                    f"{self.name} was given {rows} rows, but its column {quoted([name])} does not hold one value "
-                    "for each. To drop rows, use .filter(), or return None from .map()."
+                    f"{self.name} was given {rows} rows, but its column {quoted([name])} does not hold "
+                    "one value for each. To drop rows, use .filter(), or return None from .map()."
                 )
         return columns
 

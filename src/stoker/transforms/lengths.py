@@ -41,8 +41,8 @@ def row_lengths(column: Column, axis: int = 0) -> Ints:
     if isinstance(column, np.ndarray):
         return np.full(len(column), column.shape[1:][axis])
     if isinstance(column, pa.Array) and not axis:
-        valid = validity(column)
-        return np.diff(list_items(column)[1]) * (1 if valid is None else valid)
+        sizes, valid = np.diff(list_items(column)[1]), validity(column)
+        return sizes if valid is None else np.where(valid, sizes, 0)
     return np.array([row.shape[axis] if row.size or row.ndim > 1 else 0 for row in _arrays(column)], np.int64)
 
 
@@ -67,8 +67,9 @@ def end_to_end(name: str, column: Column, axis: int = 0) -> tuple[NDArray[Any], 
     for index, row in enumerate(rows):
         if row.shape[1:] != rest:
             raise BatchError(
-                f'column "{printable(name)}" has shape {np.moveaxis(row, 0, axis).shape} here and {model.shape} '
-                f"elsewhere in its batch, but only axis {axis} may differ. Pad the axis that does, with axis=.",
+                f'column "{printable(name)}" has shape {np.moveaxis(row, 0, axis).shape} here and '
+                f"{model.shape} elsewhere in its batch, but only axis {axis} may differ. Pass pad() the axis "
+                "that does.",
                 index,
             )
     values = np.concatenate(rows, dtype=common_dtype(rows), casting="unsafe")
@@ -165,6 +166,10 @@ class _OnSequences(Transform):
 
 
 class Pad(_OnSequences):
+    length: int | None
+    value: float
+    axis: int
+
     def __init__(self, column: str, length: int | None, value: float, axis: int) -> None:
         self.name, self.column = f"pad({quoted([column])})", column
         if length is not None and (not isinstance(length, numbers.Integral) or length < 1):

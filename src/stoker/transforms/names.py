@@ -129,7 +129,7 @@ class Rename(Transform):
         )
 
     def narrowed(self, wanted: Wanted) -> Transform:
-        # An unused column that keeps its old name could collide with a new one, so it is renamed if it is there.
+        # An unused column that keeps its old name could collide with a new one, so it is still renamed.
         step = Rename(self.names)
         step._optional = frozenset(old for old, new in self.names.items() if not is_wanted(new, wanted))
         return step

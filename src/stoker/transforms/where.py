@@ -53,7 +53,8 @@ class Where(Transform):
         except pa.ArrowException as error:
             cause = printable(describe(error).splitlines()[0].split(" in \0")[0])
             raise ConfigError(
-                f"{self.name} cannot be evaluated ({cause}). The columns are {quoted(self._before or arrays)}."
+                f"{self.name} cannot be evaluated ({cause}). "
+                f"The columns are {quoted(self._before or arrays)}."
             ) from error
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
