@@ -62,6 +62,18 @@ def test_the_snippet_fills_nulls_pads_lists_and_repeats_the_options(stoker_comma
     assert (batch["n"].tolist(), batch["n"].dtype, batch["ids"].shape) == ([0, 1, 2, 0, 4], np.int16, (5, 4))
 
 
+def test_the_snippet_reaches_into_structs_and_lists(stoker_command, tmp_path):
+    rows = [
+        {"box": {"id": None, "xs": [1.5]}, "tags": [1, None]},
+        {"box": {"id": 7, "xs": []}, "tags": [2, 3]},
+    ]
+    table = pa.Table.from_pylist(rows).append_column("at", pa.array([None, 5], pa.timestamp("s")))
+    pq.write_table(table, tmp_path / "t.parquet")
+    batch = first_batch(stoker_command("inspect", tmp_path, "--json").json["snippet"])
+    assert (batch["box"]["id"].tolist(), batch["box"]["xs"].tolist()) == ([0, 7], [[1.5], [0]])
+    assert batch["tags"].tolist() == [[1, 0], [2, 3]]
+
+
 def test_secrets_are_not_printed_and_the_snippet_takes_them_from_variables(
     stoker_command, tmp_path, monkeypatch
 ):

@@ -14,7 +14,7 @@ from stoker.cli import bench, caches, check, info, inspect, pack, show
 from stoker.cli.help import Command, Group
 from stoker.cli.opening import as_flags, with_data
 from stoker.cli.terminal import complain
-from stoker.core.errors import describe
+from stoker.core.errors import describe, printable
 
 app = typer.Typer(
     cls=Group,
@@ -69,4 +69,4 @@ def _explained(error: Exception) -> str:
         return describe(error)
     if error.filename is None or not error.strerror:
         return error.strerror or str(error)
-    return f"{os.fsdecode(error.filename)}: {error.strerror}"
+    return f"{printable(os.fsdecode(error.filename))}: {error.strerror}"

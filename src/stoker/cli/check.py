@@ -10,9 +10,9 @@ from functools import partial
 import typer
 
 from stoker.cli.opening import Data
-from stoker.cli.survey import holds_no_nulls, source_of, survey
+from stoker.cli.survey import leaves, source_of, survey, unfit_count
 from stoker.cli.terminal import Json, counted, print_json, progress, say
-from stoker.core.columns import ARROW, Columns
+from stoker.core.columns import Columns
 from stoker.core.errors import quoted
 from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.dataset import node_of
@@ -22,6 +22,7 @@ from stoker.graph.chain import Step
 from stoker.image import Resize
 from stoker.image.decode import Decoder
 from stoker.image.fused import Fused, value_at
+from stoker.reporting.wording import one_line
 
 #: A resize reads every byte of an image, as a crop does not, and leaves little to hold.
 _DECODE = Fused(Decoder("RGB", exif=True, max_pixels=250_000_000), (Resize((8, 8)),))
@@ -88,8 +89,7 @@ epochs. This finds it now. It changes nothing, and exits with 1 if any row is ba
                     damage.append(Damage(fault.position, 1, fault.record.place, fault.record.cause))
                 latest = fault
             for name, column in outcome.rows.columns().items():
-                if isinstance(column, ARROW) and column.null_count and holds_no_nulls(column.type):
-                    nulls[name] += column.null_count
+                nulls += Counter({inner: unfit_count(leaf) for inner, leaf in leaves(name, column)})
             done += len(outcome.rows.slots) + len(outcome.faults)
             advance(done, done)
 
@@ -111,12 +111,12 @@ def _print(total: int, damage: list[Damage], images: list[str], nulls: Counter[s
     for one in damage:
         others = f" and the {counted(one.rows - 1, 'row')} after it" if one.rows > 1 else ""
         say(lead=f"{one.place}{others}", style="red", indent=2)
-        say(f"  {one.cause}", indent=2)
+        say(f"  {one_line(one.cause)}", indent=2)
     if damage:
         say()
     for name, count in nulls.items():
         advice = "which a tensor of its type cannot hold. Use .fill_null(), or leave it out."
-        say(f"Column {quoted([name])} has {counted(count, 'null')}, {advice}", indent=2)
+        say(f"Column {quoted([name])} has a null in {counted(count, 'row')}, {advice}", indent=2)
     how = f"Read {counted(total, 'row')}{f' and decoded {quoted(images)}' if images else ''}"
     if bad := sum(one.rows for one in damage):
         say(lead=f"{how}: {bad:,} bad.", style="bold red", indent=2)

@@ -14,7 +14,7 @@ import typer
 
 import stoker
 from stoker.cli.terminal import busy
-from stoker.core.errors import ConfigError, quoted
+from stoker.core.errors import ConfigError, printable, quoted
 from stoker.readers.detect import FORMATS, format_of
 from stoker.storage import display
 
@@ -59,7 +59,9 @@ class Data:
             reader = getattr(stoker, f"read_{kind}")
             known = inspect.signature(reader).parameters
             if unknown := [_FLAGS[option] for option in self.options if option not in known]:
-                raise ConfigError(f"{self.title} is read as {kind}, to which {unknown[0]} does not apply.")
+                raise ConfigError(
+                    f"{printable(self.title)} is read as {kind}, to which {unknown[0]} does not apply."
+                )
             return kind, reader(self.path, **self.options)
 
 

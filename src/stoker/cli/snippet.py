@@ -6,8 +6,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-
 from stoker import image
 from stoker.cli.opening import Data
 from stoker.cli.survey import Seen
@@ -36,16 +34,13 @@ class Call:
 
 def calls_for(seen: list[Seen], size: int = 224) -> list[Call]:
     calls = []
-    if fills := {
-        one.name: False if pa.types.is_boolean(one.type) else 0 for one in seen if one.needs_filling
-    }:
+    if fills := {name: value for column in seen for name, value in column.fills.items()}:
         calls.append(Call("fill_null", (fills,), {}))
     for column in seen:
         if column.is_image and not column.has_nulls:
             steps = (image.RandomResizedCrop(size), image.RandomHorizontalFlip(), image.Normalize())
             calls.append(Call("map_image", steps, {} if column.name == "image" else {"column": column.name}))
-        elif len(column.lengths) > 1 or (column.lengths and column.has_nulls):
-            calls.append(Call("pad", (column.name,), {}))
+        calls += [Call("pad", (name,), {}) for name, lengths in column.lengths.items() if len(lengths) > 1]
     return calls
 
 

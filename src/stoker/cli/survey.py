@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import ARROW, Column, take_rows
-from stoker.core.flat import is_list, is_numeric, simplify
+from stoker.core.columns import Column, take_rows
+from stoker.core.dense import unfit_rows
+from stoker.core.flat import is_list, is_numeric, unpacked
 from stoker.core.source import Source
 from stoker.core.values import python_values
 from stoker.dataset import Dataset, node_of
@@ -18,6 +20,7 @@ from stoker.graph.chain import Leaf
 from stoker.graph.work import read_rows
 from stoker.readers.detect import format_of_bytes
 from stoker.showing.tiles import IMAGE_NAMES
+from stoker.transforms.lengths import row_lengths
 
 _MOST_BYTES, _MOST_BLOCKS = 16 << 20, 8
 #: Of a direct source, whose rows may each be a request.
@@ -34,15 +37,16 @@ class Seen:
     example: Any = None
     has_nulls: bool = False
     is_image: bool = False
-    #: Of its rows, where they are lists or arrays of numbers.
-    lengths: set[int] = field(default_factory=set)
-
-    @property
-    def needs_filling(self) -> bool:
-        """Whether it has nulls that a tensor cannot hold."""
-        return self.has_nulls and holds_no_nulls(self.type)
+    #: By the dotted name of the column, or of each member of a struct: a value for the nulls that a tensor
+    #: cannot hold, and the lengths of rows that are lists or arrays of numbers.
+    fills: dict[str, int | bool] = field(default_factory=dict)
+    lengths: dict[str, set[int]] = field(default_factory=dict)
 
     def note(self, column: Column) -> None:
+        for name, leaf in leaves(self.name, column):
+            if unfit_count(leaf):
+                self.fills[name] = False if str(leaf.type).rstrip(">[]0123456789").endswith("bool") else 0
+            self.lengths.setdefault(name, set()).update(_lengths(leaf))
         values = python_values(take_rows(column, slice(0, _PYTHON_ROWS)))
         present = [value for value in values if value is not None]
         self.has_nulls |= len(present) < len(values) or bool(getattr(column, "null_count", 0))
@@ -50,13 +54,28 @@ class Seen:
             self.example = next((value for value in present if not isinstance(value, str) or value), None)
         files = [value for value in present[:16] if isinstance(value, bytes)]
         self.is_image |= 2 * sum(format_of_bytes(one[:512]) == "images" for one in files) > len(files)
-        self.lengths.update(len(value) for value in present if isinstance(value, np.ndarray) and value.ndim)
-        if isinstance(column, ARROW) and is_list(column.type) and is_numeric(column.type):
-            self.lengths.update(simplify(column).value_lengths().drop_null().unique().to_pylist())
 
 
-def holds_no_nulls(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+def leaves(name: str, column: Column) -> Iterator[tuple[str, Column]]:
+    if isinstance(column := unpacked(column), dict):
+        for inner, member in column.items():
+            yield from leaves(f"{name}.{inner}", member)
+    else:
+        yield name, column
+
+
+def unfit_count(leaf: Column) -> int:
+    """How many rows hold a null that a tensor cannot."""
+    unfit = unfit_rows(leaf) if isinstance(leaf, pa.Array) and is_numeric(leaf.type) else None
+    return 0 if unfit is None else int(unfit.sum())
+
+
+def _lengths(leaf: Column) -> set[int]:
+    if isinstance(leaf, list):
+        return {len(value) for value in leaf if isinstance(value, np.ndarray) and value.ndim}
+    if isinstance(leaf, pa.Array) and is_list(leaf.type):
+        return set(row_lengths(leaf).tolist()) if is_numeric(leaf.type) else set()
+    return set()
 
 
 def source_of(dataset: Dataset) -> Source:

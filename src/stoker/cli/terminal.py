@@ -16,6 +16,7 @@ from rich.text import Text
 
 from stoker.core.errors import printable
 from stoker.engine.progress import ProgressBar
+from stoker.reporting.wording import one_line
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for other programs.")]
 
@@ -39,7 +40,13 @@ def say(text: str = "", lead: str = "", style: str = "bold", indent: int = 0, st
 
 
 def complain(kind: str, message: str) -> None:
-    say(message, f"{kind}: ", "bold red" if kind == "Error" else "bold yellow", indent=2, stderr=True)
+    say(
+        one_line(message),
+        f"{kind}: ",
+        "bold red" if kind == "Error" else "bold yellow",
+        indent=2,
+        stderr=True,
+    )
 
 
 def print_facts(facts: dict[str, str]) -> None:

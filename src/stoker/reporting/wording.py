@@ -31,9 +31,14 @@ def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3 - tail]}...{text[-tail:]}"
 
 
+def one_line(message: str) -> str:
+    """A message's own line ends are layout. Those in the names that it holds have been escaped."""
+    return printable(message.replace("\n", " "))
+
+
 def _paragraph(text: str, indent: str = "") -> str:
     return textwrap.fill(
-        printable(text),
+        one_line(text),
         WIDTH,
         initial_indent=indent,
         subsequent_indent=f"{indent}  ",
