@@ -108,8 +108,11 @@ class Loader:
 
     @property
     def sampler(self) -> Sampler:
-        """Has only `set_epoch`, which Lightning and scripts written for DistributedSampler call."""
-        return Sampler(self._announce_epoch)
+        """For the `set_epoch` that Lightning and scripts written for DistributedSampler call."""
+        return Sampler(self._announce_epoch, self.batch_size)
+
+    #: Lightning reads this wherever there is a `sampler`.
+    batch_sampler = sampler
 
     def __repr__(self) -> str:
         return (

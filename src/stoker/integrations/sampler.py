@@ -1,4 +1,4 @@
-"""What frameworks find as `loader.sampler`."""
+"""What frameworks find as `loader.sampler` and `loader.batch_sampler`."""
 
 from __future__ import annotations
 
@@ -11,3 +11,5 @@ class Sampler:
     """Lightning, and scripts written for DistributedSampler, announce an epoch here. It samples nothing."""
 
     set_epoch: Callable[[int], None]
+    #: Lightning's DeepSpeed strategy asks for it.
+    batch_size: int

@@ -110,7 +110,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(feed := dataloader, EvaluationFeed):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        step, compute, concatenated = self.prediction_step, self.compute_metrics, self.args.eval_do_concat_batches
+        step, compute, concatenated = (
+            self.prediction_step,
+            self.compute_metrics,
+            self.args.eval_do_concat_batches,
+        )
 
         def compute_by_share(results: Any) -> Any:
             names = ("predictions", "label_ids", "inputs", "losses")

@@ -42,7 +42,9 @@ def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> C
         options.timeout or None,
         deliver,
         deliver_array,
-        options.executor in ("processes", "ray"),
+        # Rows that a cluster has sent in blocks need not go back to it just to be batched.
+        options.executor == "processes"
+        or (options.executor == "ray" and (pipeline.reads or not pipeline.only_batches)),
     )
     asked = options.num_workers is not None
     hire = partial(choose_executor, options.executor, pipeline.program, pipeline.user_code, workers, asked)

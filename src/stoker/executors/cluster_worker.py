@@ -1,0 +1,88 @@
+"""The part of the Ray executor that runs in Ray's workers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from stoker.core.buffers import BufferPool
+from stoker.executors.parcels import Parcel, open_shipment
+from stoker.executors.worker import Worker
+
+_KEPT_PROGRAMS = 4
+
+
+class Witness:
+    """An actor that outlives a worker's crash, and so can tell the step and the row that it was at."""
+
+    def __init__(self) -> None:
+        self._place = (-1, -1)
+
+    def note(self, step: int, slot: int) -> None:
+        self._place = (step, slot)
+
+    def take(self) -> tuple[int, int]:
+        place, self._place = self._place, (-1, -1)
+        return place
+
+
+class _Status:
+    """Stands where a worker process has shared memory. Only a job that has crashed before has a witness."""
+
+    def __init__(self) -> None:
+        self.witness: Any = None
+        self._place = [-1, -1]
+
+    def __setitem__(self, index: int, value: int) -> None:
+        self._place[index] = value
+        if self.witness is not None and index:
+            import ray
+
+            ray.get(self.witness.note.remote(*self._place))
+
+
+_status = _Status()
+#: A Ray worker serves whichever loaders come. These are the latest few programs, already loaded.
+_workers: OrderedDict[str, Worker] = OrderedDict()
+
+
+def as_arrays(parcel: Parcel) -> Parcel:
+    """Ray moves NumPy arrays through its object store without pickling them."""
+    return Parcel(parcel.data, [np.frombuffer(buffer, np.uint8) for buffer in parcel.buffers])
+
+
+def writable(parcel: Parcel, buffers: BufferPool) -> Parcel:
+    """A copy outside the object store, whose memory is read-only."""
+    copies = [buffers.empty(buffer.shape, np.uint8) for buffer in parcel.buffers]
+    for copy, buffer in zip(copies, parcel.buffers, strict=True):
+        copy[:] = buffer
+    return Parcel(parcel.data, copies)
+
+
+def run_job(name: str, shipment: list[Any], folder: str, job: Parcel, witness: Any) -> Parcel | str:
+    """The answer, or the name of a module that the program needs and this machine lacks.
+
+    The shipment's reference is in a list, or Ray would fetch it for every job.
+    """
+    import ray
+
+    with contextlib.ExitStack() as stack:
+        # Relative paths mean what they do in the loader's process, where this machine has that folder.
+        with contextlib.suppress(OSError):
+            stack.callback(os.chdir, os.getcwd())
+            os.chdir(folder)
+        if name not in _workers:
+            try:
+                _workers[name] = Worker(open_shipment(ray.get(shipment[0])), _status)
+            except ModuleNotFoundError as error:
+                return str(error.name)
+            while len(_workers) > _KEPT_PROGRAMS:
+                _workers.popitem(last=False)
+        _workers.move_to_end(name)
+        worker, _status.witness = _workers[name], witness
+        stack.callback(setattr, _status, "witness", None)
+        return as_arrays(worker.answer(writable(job, worker.buffers)))
