@@ -82,7 +82,7 @@ def first_epoch(most: float, check: Check | None, folder: Path) -> int:
     if check is None:
         return _stream.run(0, most, 1)[0]
     with Recorder(check, folder) as recorder:
-        return _stream.run(0, most, 1, recorder.see)[0]
+        return _stream.run(0, most, check.batches, recorder.see)[0]
 
 
 def timed_run(least: float, most: float, multiple: int) -> tuple[int, float]:

@@ -104,6 +104,8 @@ class Check:
     compare: Callable[[np.ndarray, np.ndarray], None]
     #: Every how many batches `values` is taken. It must cost less than making them.
     every: int = 1
+    #: The fewest batches to look at, however slow a peer is.
+    batches: int = 1
     #: Whether no key may come twice in an epoch.
     unique: bool = True
     #: The share by which an epoch's rows may differ from the data's.

@@ -14,34 +14,31 @@ from pathlib import Path
 
 from benchmarks.data import photos
 from benchmarks.harness.process import ROOT
-from benchmarks.harness.turns import Stream, load
-from benchmarks.harness.workload import Data, Figure, Settings, Study, Unavailable
-from benchmarks.workloads.photos import stoker_folder
+from benchmarks.harness.turns import Stream
+from benchmarks.harness.workload import Figure, Settings, Study, Unavailable
+from benchmarks.workloads.photo_jobs import stoker_steps
 
 RATE = 500
 
 
-def _set_up() -> None:
-    """Samples taken in here are left out."""
-    load(("torch", "stoker", "stoker.image.map_image", "stoker.integrations.tensors"))
+def _profiled(folder: str, seconds: str, workers: str, out: str) -> None:
+    import stoker
 
-
-def _profiled(folder: str, seconds: str, out: str) -> None:
-    _set_up()
+    dataset = stoker.read(folder).map_image(*stoker_steps("augment"))
+    stream = Stream(stoker.Loader(dataset, 32, shuffle=True, num_workers=int(workers)), "label")
     before = time.process_time()
-    stream = Stream(stoker_folder(Data(Path(folder), 0, "", 0)), "label")
     images, _ = stream.run(float(seconds), float("inf"), 1)
     Path(out).write_text(json.dumps([images, time.process_time() - before]))
     os._exit(0)
 
 
 def _seconds_held(profile: str) -> float:
-    """Samples of the main thread count from the start of the loop. All other threads are the loader's."""
+    """Counts the loop and the loader's threads, apart from what they import."""
     samples = 0
     for line in profile.splitlines():
         stack, count = line.rsplit(" ", 1)
-        counted = "_set_up (" not in stack and ("_profiled (" in stack or "_bootstrap (threading" in stack)
-        samples += int(count) * counted
+        if ("turns.py" in stack or "threading.py" in stack) and "importlib" not in stack:
+            samples += int(count)
     return samples / RATE
 
 
@@ -52,7 +49,9 @@ def measure(settings: Settings) -> list[Figure]:
     with tempfile.TemporaryDirectory() as scratch:
         profile, counts = Path(scratch, "profile"), Path(scratch, "counts")
         options = ["--gil", "--nonblocking", "--format=raw", f"--rate={RATE}", f"--output={profile}"]
-        loop = [sys.executable, "-m", __name__, data.path, str(settings.seconds * 5), counts]
+        # Half the cores stay free: a thread that waits for a core while it holds the GIL is sampled too.
+        workers = max(settings.cores // 2, 1)
+        loop = [sys.executable, "-m", __name__, data.path, str(settings.seconds * 5), str(workers), counts]
         done = subprocess.run(
             [spy, "record", *options, "--", *loop], cwd=ROOT, capture_output=True, text=True
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import median
 
+from benchmarks.harness.page_cache import warm
 from benchmarks.harness.process import apart
 from benchmarks.harness.turns import Stream, clock, load
 from benchmarks.harness.workload import Contender, Data, Figure, Settings, Study
@@ -69,6 +70,7 @@ def _train(batches: Iterator, step: Step, seconds: float) -> tuple[float, float]
 
 def _beside(contender: Contender, data: Data, key: str, settings: Settings) -> tuple[float, float, float]:
     load(("torch", *contender.imports))
+    warm(data.path)
     with contender.open(data) as loader:
         stream = Stream(loader, key)
         stream.start()

@@ -55,13 +55,14 @@ def torch_loader(dataset, batch_size: int | None, data: Data, **options):
     return DataLoader(dataset, batch_size, num_workers=data.cores, persistent_workers=True, **options)
 
 
-def _traits(columns: tuple[str, ...], batch: Batch) -> np.ndarray:
+def _traits(columns: tuple[str, ...], sharp: bool, batch: Batch) -> np.ndarray:
     """Each image's mean colour, contrast and sharpness, from a few of its lines."""
     traits = []
     for column in columns:
         lines = as_array(batch[column][:, :, :: batch[column].shape[2] // 8])
-        sharpness = np.abs(np.diff(lines[:, 1])).mean(axis=(1, 2))
-        traits += [lines.mean(axis=(2, 3)), lines[:, 1].std(axis=(1, 2)), sharpness]
+        traits += [lines.mean(axis=(2, 3)), lines[:, 1].std(axis=(1, 2))]
+        if sharp:
+            traits.append(np.abs(np.diff(lines[:, 1])).mean(axis=(1, 2)))
     return np.column_stack(traits)
 
 
@@ -69,8 +70,8 @@ def _pixels(batch: Batch) -> np.ndarray:
     return as_array(batch["image"][:, :, 5::16, 5::16]).reshape(len(batch["image"]), -1)
 
 
-def same_photos(*columns: str) -> Check:
-    return Check("label", partial(_traits, columns), alike, unique=False)
+def same_photos(*columns: str, sharp: bool = True, batches: int = 4) -> Check:
+    return Check("label", partial(_traits, columns, sharp), alike, unique=False, batches=batches)
 
 
 #: Decoders and filters differ a little: a photo may be off by 4 levels of 255 on average.

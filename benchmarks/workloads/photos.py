@@ -236,7 +236,7 @@ WORKLOADS = (
             limit(HUFFMAN, partial(huffman, job="pairs", per_row=2)),
         ),
         _each(5, "DALI", "DALI, fused", PILLOW, TENSORS),
-        same_photos("content", "style"),
+        same_photos("content", "style", batches=32),
         units_per_row=2,
     ),
     _images(
@@ -245,6 +245,8 @@ WORKLOADS = (
         photos.class_folders,
         (Contender("Stoker", stoker_cached), DATA_LOADER),
         (Target(8, (PILLOW,)),),
+        # Crops of the smaller cached image are softer than crops of the original.
+        same_photos("image", sharp=False),
     ),
     _images(
         "imagefolder",
@@ -263,6 +265,7 @@ WORKLOADS = (
             peer("DALI", partial(dali.augment, batch_size=4), dali.MODULE),
         ),
         (Target(2, (TENSORS, "DALI")),),
+        same_photos("image", batches=12),
         stretch=1.5,
     ),
     _images(

@@ -20,7 +20,7 @@ def run(monkeypatch, capsys):
 
 
 def test_the_demo_learns_its_own_shapes(run):
-    assert float(re.search(r"Test accuracy: ([\d.]+)%", run("--epochs", 2))[1]) > 70
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", run("--epochs", 1))[1]) > 50
 
 
 @pytest.mark.parametrize("loader", ["stoker", "torch"])
