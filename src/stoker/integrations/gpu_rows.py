@@ -158,7 +158,7 @@ def _header_of(data: Any, decoder: Decoder) -> tuple[Size, int] | None:
         orientation = _orientation([each[4:] for each in segments if each[1] == _METADATA and decoder.exif])
     except Exception:
         return None
-    return ((height, width), orientation) if orientation in range(1, 9) else None
+    return ((height, width), orientation) if orientation and orientation in range(1, 9) else None
 
 
 def _segments(data: bytes) -> tuple[list[bytes], int]:
