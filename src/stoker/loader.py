@@ -11,13 +11,14 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
-from stoker.core.errors import ConfigError, warn
+from stoker.core.errors import ConfigError
 from stoker.dataset import Dataset, node_of
 from stoker.engine.crew import Crew
 from stoker.engine.progress import ProgressBar
 from stoker.engine.stats import NOTABLE_WAIT, Stats
 from stoker.engine.tally import account_for_faults
 from stoker.integrations.agreement import compare_with_other_ranks, warn_if_alone
+from stoker.integrations.lightning_count import recount
 from stoker.integrations.ranks import find_rank, local_ranks, process_group
 from stoker.integrations.sampler import Sampler
 from stoker.loading.assemble import assemble
@@ -26,7 +27,7 @@ from stoker.loading.placement import Placement, mover_for, placement_of
 from stoker.loading.recipe import identity_of, recipe_for
 from stoker.plan import state as states
 from stoker.plan.batches import Batching
-from stoker.plan.epoch import EpochPlan, Leg, Recipe
+from stoker.plan.epoch import EpochPlan, Leg, Recipe, rows_left
 from stoker.plan.state import Position
 from stoker.reporting import Report, Setup, report_on
 
@@ -193,12 +194,10 @@ class Loader:
         return {"batch_size": options.batch_size, "drop_last": options.drop_last, **self.state_dict()}
 
     def _announce_epoch(self, epoch: int) -> None:
-        if self._reached and len((plan := self._reached[0]).legs) > 1 and self._reached[1] < plan.steps:
-            warn(
-                f"epoch {plan.epoch} ended {plan.steps - self._reached[1]:,} step(s) early, after a resume "
-                "under another world size or batch size. Lightning goes on counting from the old run's "
-                "step, so change these at the end of an epoch."
-            )
+        legs = self._upcoming.legs if self._restored else ()
+        if legs and legs[-1].batching != (batching := self._batching()[1]):
+            left = batching.steps(rows_left(self._recipe.layout.rows, legs))
+            recount(self, len(self) - left if epoch == self._upcoming.epoch else None)
         self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:

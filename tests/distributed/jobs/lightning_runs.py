@@ -1,0 +1,129 @@
+"""Lightning on the number of ranks in the second argument, which its own launcher starts. Then Fabric."""
+
+import logging
+import sys
+import warnings
+
+import lightning
+import numpy as np
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from reports import FOLDER, report, rows_of
+
+import stoker
+
+DEVICES = int(sys.argv[2])
+logging.disable(logging.WARNING)
+warnings.simplefilter("ignore")
+# As on a larger machine, so that sharing its cores shows.
+stoker.executors.cores.usable_cores = lambda: 6
+rows = stoker.from_table({"row": np.arange(15 * DEVICES + 1)})
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = torch.nn.Linear(1, 1)
+        self.trained, self.validated = [], []
+
+    def training_step(self, batch, index):
+        self.trained.append([self.current_epoch, batch["row"].tolist()])
+        return self.layer(batch["row"][:, None] / 30).square().mean()
+
+    def validation_step(self, batch, index):
+        self.validated += batch["row"].tolist()
+
+    def predict_step(self, batch, index):
+        return batch["row"].tolist()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(rows)
+
+    def __getitem__(self, index):
+        return {"row": index}
+
+
+def trainer(*callbacks, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"max_epochs": 3, "enable_checkpointing": bool(callbacks), **quiet, **options}
+    return lightning.Trainer(accelerator="cpu", devices=DEVICES, callbacks=list(callbacks), **options)
+
+
+def fit(*callbacks, validate=True, checkpoint=None, loader=None, **options):
+    model, loader = Model(), loader or stoker.Loader(rows, 4, shuffle=True)
+    validation = stoker.Loader(rows, 8) if validate else None
+    trainer(*callbacks, **options).fit(model, loader, validation, ckpt_path=checkpoint)
+    weights = [each.item() for each in model.parameters()]
+    return {"trained": model.trained, "validated": model.validated, "weights": weights}
+
+
+def resumes(name, validate, **when):
+    """The unbroken run, and a resume from each checkpoint up to the second epoch's first step."""
+    whole = fit(ModelCheckpoint(FOLDER / name, "{step}", save_top_k=-1, **when), validate=validate)
+    if DEVICES > 1:
+        torch.distributed.barrier()
+    paths = {int(path.stem.partition("=")[2]): path for path in (FOLDER / name).iterdir()}
+    steps = [step for step in sorted(paths) if step <= 5]
+    return {"whole": whole, "from": {step: fit(validate=validate, checkpoint=paths[step]) for step in steps}}
+
+
+def with_fabric(make_loader):
+    fabric = lightning.Fabric(accelerator="cpu", devices=DEVICES)
+    fabric.launch()
+    loader = make_loader(fabric)
+    return fabric, loader, [rows_of(loader), rows_of(loader)]
+
+
+def fabric_resume():
+    fabric, loader, epochs = with_fabric(lambda fabric: stoker.Loader(rows, 4, shuffle=True))
+    loader.set_epoch(1)
+    next(iter(loader))
+    fabric.save(FOLDER / "fabric.ckpt", {"loader": loader})
+    restored = stoker.Loader(rows, 4, shuffle=True)
+    fabric.load(FOLDER / "fabric.ckpt", {"loader": restored})
+    return {"epochs": epochs, "resumed": rows_of(restored)}
+
+
+def stand_in(kind):
+    def make():
+        torch.manual_seed(1)
+        return kind(Rows(), batch_size=4, shuffle=True)
+
+    predicted = trainer().predict(Model(), kind(Rows(), batch_size=4))
+    return [
+        fit(loader=make(), validate=False),
+        predicted,
+        with_fabric(lambda f: f.setup_dataloaders(make()))[2],
+    ]
+
+
+# Made before any other rank exists.
+early = stoker.Loader(rows, 4, shuffle=True)
+results = {"early": fit(loader=early), "workers": early._stats.workers}
+results["resumes"] = {
+    "steps": resumes("steps", True, every_n_train_steps=1),
+    "steps alone": resumes("steps alone", False, every_n_train_steps=2),
+    "validation's end": resumes("validation's end", True, save_on_train_epoch_end=False),
+    "epoch's end": resumes("epoch's end", True, save_on_train_epoch_end=True),
+    "epoch's end alone": resumes("epoch's end alone", False),
+}
+results["resized"] = [
+    {"saved_at": name, "step": step}
+    | fit(loader=stoker.Loader(rows, size, shuffle=True), checkpoint=path, max_epochs=2)
+    for name, step in [("steps", 1), ("steps", 3), ("steps", 4), ("validation's end", 4), ("epoch's end", 4)]
+    for path in [FOLDER / name / f"step={step}.ckpt"]
+    for size in (3, 8)
+]
+model = Model()
+(validator := trainer()).validate(model, stoker.Loader(rows, 4), verbose=False)
+results["validated"] = model.validated
+results["predicted"] = trainer().predict(model, stoker.Loader(rows, 4))
+results["fabric"] = fabric_resume()
+results["stand_in"] = [stand_in(torch.utils.data.DataLoader), stand_in(stoker.DataLoader)]
+report(validator.global_rank, **results)

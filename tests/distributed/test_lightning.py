@@ -1,0 +1,83 @@
+"""Lightning and Fabric with a plain Loader, alone and on two ranks that Lightning starts itself."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+
+import stoker
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("lightning"), reason="Lightning is not installed"
+)
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["alone", "ddp"])
+def ranks(request, launcher, tmp_path_factory):
+    reports = launcher.results("lightning_runs.py", tmp_path_factory.mktemp("lightning"), request.param)
+    assert len(reports) == request.param
+    return reports
+
+
+def every_row(ranks):
+    return list(range(15 * len(ranks) + 1))
+
+
+def plain_loop(ranks, rank, epochs):
+    dataset = stoker.from_table({"row": np.array(every_row(ranks))})
+    loader = stoker.Loader(dataset, 4, shuffle=True, output="numpy", rank=rank, world_size=len(ranks))
+    return [[batch["row"].tolist() for batch in loader] for _ in range(epochs)]
+
+
+def test_fit_gets_a_plain_loops_batches_from_a_loader_made_before_the_ranks(ranks):
+    for rank, results in enumerate(ranks):
+        expected = [[n, batch] for n, epoch in enumerate(plain_loop(ranks, rank, 3)) for batch in epoch]
+        assert results["early"]["trained"] == expected
+
+
+def test_ranks_divide_the_cores(ranks):
+    assert [results["workers"] for results in ranks] == [6 // len(ranks)] * len(ranks)
+
+
+@pytest.mark.parametrize(
+    ("saved_at", "checkpoints"),
+    [("steps", 5), ("steps alone", 2), ("validation's end", 1), ("epoch's end", 1), ("epoch's end alone", 1)],
+)
+def test_a_resume_gives_the_batches_and_weights_of_an_unbroken_run(ranks, saved_at, checkpoints):
+    for results in ranks:
+        runs = results["resumes"][saved_at]
+        assert len(runs["from"]) == checkpoints
+        for step, run in runs["from"].items():
+            assert run["trained"] == runs["whole"]["trained"][int(step) :], step
+            assert run["weights"] == runs["whole"]["weights"]
+
+
+def test_a_resume_with_more_or_fewer_steps_in_an_epoch_loses_no_row_and_no_validation(ranks):
+    assert len(ranks[0]["resized"]) == 10
+    for runs in zip(*(results["resized"] for results in ranks), strict=True):
+        step = runs[0]["step"]
+        batches = [batch for results in ranks for batch in results["early"]["trained"][:step]]
+        batches += [batch for run in runs for batch in run["trained"]]
+        for epoch in (0, 1):
+            assert sorted(row for at, rows in batches if at == epoch for row in rows) == every_row(ranks)
+        # Those of a resume with the old size, less that of its third epoch.
+        same_size = [results["resumes"][runs[0]["saved_at"]]["from"][str(step)] for results in ranks]
+        validated = [row for run in runs for row in run["validated"]] + every_row(ranks)
+        assert sorted(validated) == sorted(row for run in same_size for row in run["validated"])
+
+
+def test_validate_and_predict_see_each_row_once(ranks):
+    assert [row for results in ranks for row in results["validated"]] == every_row(ranks)
+    assert [row for results in ranks for batch in results["predicted"] for row in batch] == every_row(ranks)
+
+
+def test_fabric_shards_saves_and_restores_a_loader(ranks):
+    for rank, results in enumerate(ranks):
+        epochs = plain_loop(ranks, rank, 2)
+        assert results["fabric"] == {"epochs": epochs, "resumed": epochs[1][1:]}
+
+
+def test_the_dataloader_stand_in_behaves_as_torchs(ranks):
+    for results in ranks:
+        with_torch, with_stoker = results["stand_in"]
+        assert with_stoker == with_torch
