@@ -7,14 +7,13 @@ import math
 import mmap
 import threading
 import weakref
-from collections import deque
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 #: Below this size malloc recycles memory well by itself.
-_SMALLEST = 1 << 17
+_SMALLEST = 1 << 16
 
 
 class BufferPool:
@@ -27,8 +26,9 @@ class BufferPool:
         #: Idle memory is kept up to the first. More is kept while it and what is lent fit in the second, and
         #: are not much more than was ever lent at once.
         self.most_idle_bytes, self.most_bytes = most_idle_bytes, 0
-        self._lent = self._most_lent = 0
-        self._idle: dict[int, deque[mmap.mmap]] = {}
+        self._lent = self._most_lent = self._spare = 0
+        self._idle: dict[int, list[mmap.mmap]] = {}
+        self._loans: dict[int, tuple[weakref.ref[Any], mmap.mmap]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         dtype = np.dtype(dtype)
@@ -37,47 +37,56 @@ class BufferPool:
             return np.empty(shape, dtype)
         memory = self._take(size)
         self._lent += len(memory)
-        self._most_lent = max(self._most_lent, self._lent)
+        if self._lent > self._most_lent:
+            self._most_lent = self._lent
         # NumPy points every view at this array, so it lives exactly as long as any of them.
-        lease = np.frombuffer(memory, np.uint8)
-        weakref.finalize(lease, self._give_back, memory).atexit = False
-        return lease[:size].view(dtype).reshape(shape)
+        lease: NDArray[Any] = np.ndarray(shape, dtype, memory)
+        watch = weakref.ref(lease, self._give_back)
+        self._loans[id(watch)] = (watch, memory)
+        return lease
 
     def close(self) -> None:
         """From now on it keeps nothing."""
         self.most_idle_bytes = self.most_bytes = 0
-        self._idle = {}
+        self._trim(0)
 
     def _take(self, size: int) -> mmap.mmap:
         grain = 1 << (size.bit_length() - 4)
         size = -(-size // grain) * grain
-        idle = self._idle
-        for fitting in sorted(other for other in list(idle) if size <= other <= 1.5 * size):
-            with contextlib.suppress(IndexError):
-                return idle[fitting].pop()
+        for fitting in range(size, 2 * size, grain):
+            if self._idle.get(fitting) and (memory := self._pop(fitting)):
+                return memory
         self._trim(self._room() - size)
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
 
-    def _give_back(self, memory: mmap.mmap) -> None:
-        self._lent -= len(memory)
-        if len(memory) <= (room := self._room()):
-            self._trim(room - len(memory))
-            self._idle.setdefault(len(memory), deque()).append(memory)
+    def _pop(self, size: int) -> mmap.mmap | None:
+        try:
+            memory = self._idle[size].pop()
+        except LookupError:
+            return None
+        self._spare -= size
+        return memory
+
+    def _give_back(self, watch: weakref.ref[Any]) -> None:
+        _, memory = self._loans.pop(id(watch))
+        size = len(memory)
+        self._lent -= size
+        if size <= (room := self._room()):
+            if self._spare + size > room:
+                self._trim(room - size)
+            self._spare += size
+            self._idle.setdefault(size, []).append(memory)
 
     def _room(self) -> int:
         return max(self.most_idle_bytes, min(self.most_bytes, self._most_lent * 9 // 8) - self._lent)
 
     def _trim(self, limit: int) -> None:
-        stacks = list(self._idle.items())
-        idle = sum(size * len(stack) for size, stack in stacks)
-        for size, stack in stacks:
-            with contextlib.suppress(IndexError):
-                while idle > limit:
-                    stack.popleft()
-                    idle -= size
+        for size in list(self._idle):
+            while self._spare > limit and self._pop(size):
+                pass
 
 
 class _ThreadsPool(threading.local):

@@ -80,7 +80,9 @@ def size_in_bytes(column: Column) -> int:
     if isinstance(column, (np.ndarray, *ARROW)):
         return column.nbytes
     if isinstance(column, dict):
-        return sum(map(size_in_bytes, column.values()))
+        return sum(
+            [each.nbytes if type(each) is np.ndarray else size_in_bytes(each) for each in column.values()]
+        )
     if isinstance(column, Marked):
         return column.size()
     if isinstance(column, list | tuple):

@@ -62,7 +62,7 @@ class Sizer:
         self._pipeline, self._batch_size, self._workers, self._memory = pipeline, batch_size, workers, memory
         self.row_bytes = pipeline.held_row_bytes + pipeline.direct_row_bytes + ROW_OVERHEAD
         self._row_seconds = 0.0
-        self._most_batches = 1
+        self._most_batches = self._batches = 1
         #: How many tasks are made ahead of the loop.
         self.depth = 2 * workers + 4
 
@@ -82,7 +82,11 @@ class Sizer:
             return 1
         most_bytes = min(GROUP_BYTES, self._memory / (4 * self.depth))
         rows = min(TASK_SECONDS / self._row_seconds, most_bytes / self.row_bytes)
-        return max(1, min(int(rows / self._batch_size), self._most_batches))
+        count = max(1, min(int(rows / self._batch_size), self._most_batches))
+        # Groups of one size reuse each other's buffers, so a small change is not followed.
+        if not 0.8 * count <= self._batches <= 1.1 * count:
+            self._batches = count
+        return self._batches
 
     def tasks_in_a_batch(self, rows: int) -> int:
         if self._pipeline.whole_batches:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -27,32 +27,44 @@ except ImportError:
 
 #: A column's name, after those of the structs around it.
 Path = tuple[str, ...]
-#: Rows of one block, each column converted once: to a `Flat` where its type allows.
+#: Rows of one block, each column converted once: to an array or a `Flat` where its type allows.
 Piece = dict[Path, Flat | Column]
 
 
 def piece_of(columns: Columns) -> Piece:
-    return dict(_leaves((), unpacked(columns)))
+    return dict(_leaves((), columns))
 
 
 def _leaves(path: Path, column: Column) -> Iterator[tuple[Path, Flat | Column]]:
-    if isinstance(column, dict):
+    if isinstance(column, np.ndarray):
+        yield path, np.ascontiguousarray(column)
+    elif isinstance(column := column if isinstance(column, dict) else unpacked(column), dict):
         for name, member in column.items():
             yield from _leaves((*path, name), member)
-    elif isinstance(column, np.ndarray) and not column.dtype.hasobject:
-        yield path, Flat(np.ascontiguousarray(column))
     else:
         yield path, (isinstance(column, pa.Array) and flatten(column)) or column
 
 
-def columns_of(piece: Piece) -> Columns:
+def columns_of(piece: Piece, *, for_batches: bool = False) -> Columns:
+    """With `for_batches`, no step will see the columns, so lists of one size may become one array."""
     columns: Columns = {}
     for path, column in piece.items():
         inner = columns
         for name in path[:-1]:
             inner = inner.setdefault(name, {})
-        inner[path[-1]] = _column(column)
+        if isinstance(column, Flat):
+            column = (_even(column) if for_batches else column).column()
+        inner[path[-1]] = column
     return columns
+
+
+def _even(flat: Flat) -> Flat:
+    if flat.offsets is None or flat.valid is not None or flat.type is not None or len(flat.offsets) < 2:
+        return flat
+    sizes = np.diff(flat.offsets)
+    if sizes.min() < sizes.max():
+        return flat
+    return Flat(flat.values.reshape(len(sizes), sizes[0], *flat.values.shape[1:]))
 
 
 def _column(column: Flat | Column) -> Column:
@@ -69,6 +81,8 @@ def piece_bytes(piece: Piece) -> int:
 
 
 def _form(column: Flat | Column | None) -> object:
+    if isinstance(column, np.ndarray) and not column.dtype.hasobject:
+        return column.dtype, column.shape[1:], True, None
     if not isinstance(column, Flat):
         return None
     return column.values.dtype, column.values.shape[1:], column.offsets is None, column.type
@@ -80,26 +94,37 @@ class Pieces:
     def __init__(self, pieces: Sequence[Piece], sizes: Sequence[int]) -> None:
         self._paths = list(dict.fromkeys(path for piece in pieces for path in piece))
         self._starts = bounds_of(np.array(sizes))
-        self._native = Gatherer(sizes) if Gatherer is not None else None
-        #: One piece of each native column, as a model. A column's validity follows it as one more.
-        self._models: dict[Path, Flat] = {}
+        self._native: Any = Gatherer(sizes) if Gatherer is not None else None
+        #: The row shape and dtype of each array that is gathered, and which of them have offsets.
+        self._forms: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+        self._varying: list[int] = []
+        #: Each flat column's path, its array, whether its validity follows that, and its Arrow type.
+        self._columns: list[tuple[Path, int, bool, pa.DataType | None]] = []
         self._joined: dict[Path, Column] = {}
         for path in self._paths:
-            parts = [piece.get(path) for piece in pieces]
+            parts: list[Any] = [piece.get(path) for piece in pieces]
             forms = set(map(_form, parts))
-            if self._native is not None and len(forms) == 1 and None not in forms:
-                self._add_native(path, parts, sizes)  # type: ignore[arg-type]
-            else:
+            if self._native is None or len(forms) > 1 or None in forms:
                 filled = zip(parts, sizes, strict=True)
                 self._joined[path] = join([pa.nulls(n) if p is None else _column(p) for p, n in filled])
+            elif all(isinstance(part, np.ndarray) for part in parts):
+                self._columns.append((path, len(self._forms), False, None))
+                self._add(parts, [])
+            else:
+                self._add_flat(path, [p if isinstance(p, Flat) else Flat(p) for p in parts], sizes)
 
-    def _add_native(self, path: Path, parts: list[Flat], sizes: Sequence[int]) -> None:
-        assert self._native is not None
-        self._native.add([p.values for p in parts], [p.offsets for p in parts if p.offsets is not None])
-        self._models[path] = next((part for part in parts if part.valid is not None), parts[0])
-        if self._models[path].valid is not None:
+    def _add(self, values: list[NDArray[Any]], offsets: list[Ints]) -> None:
+        self._native.add(values, offsets)
+        self._varying += [len(self._forms)] * bool(offsets)
+        self._forms.append((values[0].shape[1:], values[0].dtype))
+
+    def _add_flat(self, path: Path, parts: list[Flat], sizes: Sequence[int]) -> None:
+        nullable = any(part.valid is not None for part in parts)
+        self._columns.append((path, len(self._forms), nullable, parts[0].type))
+        self._add([p.values for p in parts], [p.offsets for p in parts if p.offsets is not None])
+        if nullable:
             masks = zip(parts, sizes, strict=True)
-            self._native.add([np.ones(n, bool) if p.valid is None else p.valid for p, n in masks], [])
+            self._add([np.ones(n, bool) if p.valid is None else p.valid for p, n in masks], [])
 
     def take(self, piece: Ints, slot: Ints, buffers: BufferPool, *, together: bool = False) -> Piece:
         """New copies of some rows. With `together`, all columns share one buffer."""
@@ -107,27 +132,18 @@ class Pieces:
         if self._joined:
             rows = self._starts[piece] + slot
             taken.update({path: take_rows(column, rows) for path, column in self._joined.items()})
-        if not self._models:
+        if not self._forms:
             return taken
-        assert self._native is not None
-        shapes: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
-        offsets: dict[Path, Ints] = {}
-        for path, model in self._models.items():
-            count = len(slot)
-            if model.offsets is not None:
-                offsets[path] = self._native.offsets(len(shapes), piece, slot)
-                count = int(offsets[path][-1])
-            shapes.append(((count, *model.values.shape[1:]), model.values.dtype))
-            if model.valid is not None:
-                shapes.append(((len(slot),), model.valid.dtype))
-        arrays = _carve(shapes, buffers) if together else [buffers.empty(*shape) for shape in shapes]
+        offsets = {at: self._native.offsets(at, piece, slot) for at in self._varying}
+        shapes = [((len(slot), *shape), dtype) for shape, dtype in self._forms]
+        for at, ends in offsets.items():
+            shapes[at] = ((int(ends[-1]), *self._forms[at][0]), self._forms[at][1])
+        arrays = _carve(shapes, buffers) if together else list(starmap(buffers.empty, shapes))
         self._native.gather(piece, slot, arrays)
-        filled = iter(arrays)
-        for path, model in self._models.items():
-            flat = Flat(next(filled), offsets.get(path), None, model.type)
-            if model.valid is not None and not (valid := next(filled)).all():
-                flat = replace(flat, valid=valid)
-            taken[path] = flat
+        for path, at, nullable, kind in self._columns:
+            valid = arrays[at + 1] if nullable and not arrays[at + 1].all() else None
+            plain = valid is None and kind is None and at not in offsets
+            taken[path] = arrays[at] if plain else Flat(arrays[at], offsets.get(at), valid, kind)
         return taken
 
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from stoker.core.batch import settle
-from stoker.core.columns import Columns
+from stoker.core.columns import Column, Columns
 from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.graph.chain import Leaf
 from stoker.graph.node import Binder, Node, Notes
@@ -21,13 +21,21 @@ class Settle(Transform):
     takes_foreign_rows = True
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
-        return context.survivors(settle("", columns, context.fail))
+        rest = {name: column for name, column in columns.items() if not _is_ready(column)}
+        return context.survivors(columns | settle("", rest, context.fail)) if rest else columns
 
     def names_after(self, before: Names) -> Names:
         return before
 
     def needs(self, wanted: Wanted) -> Wanted:
         return wanted
+
+
+def _is_ready(column: Column) -> bool:
+    """Most columns of a wide table are, and are spared the checks of `settle`."""
+    if type(column) is not np.ndarray:
+        return False
+    return column.dtype.kind in "biuf" and column.dtype.isnative and column.flags.carray
 
 
 @dataclass(frozen=True)

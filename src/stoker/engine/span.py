@@ -122,7 +122,8 @@ class SpanFeed:
         for span, part, positions in self._by_span(slots):
             piece, faults = span.held[node.number].take(span.find(node.number, positions), self.buffers)
             failures += [Failure(int(part[at]), node.number, error) for at, error in faults.items()]
-            parts.append(Rows(columns_of(piece), np.delete(part, list(faults)) if faults else part))
+            columns = columns_of(piece, for_batches=self.pipeline.only_batches and len(self.spans) == 1)
+            parts.append(Rows(columns, np.delete(part, list(faults)) if faults else part))
         return Loaded(merge(parts), tuple(failures))
 
     def now(self, work: Work) -> Work:

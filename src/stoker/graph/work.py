@@ -86,7 +86,9 @@ def timed(timings: list[Timing], name: str, stage: str, rows: int, node: int = -
         yield
     finally:
         seconds, cpu = time.perf_counter() - start, time.thread_time() - cpu
-        timings.append(Timing(name, stage, start, seconds, cpu, rows, threading.get_native_id(), node))
+        timings.append(
+            Timing(name, stage, start, seconds, cpu, rows, threading.current_thread().native_id or 0, node)
+        )
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def values_of(column):
     if isinstance(column, list):
         return column
     if isinstance(column, np.ndarray):
-        return column.tolist()
+        return comparable(column.tolist())
     column.validate()
     if pa.types.is_struct(column.type) and not column.null_count:
         return values_of(dict(zip(column.type.names, column.flatten(), strict=True)))

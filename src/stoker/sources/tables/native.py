@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow import types
 
 from stoker.core.buffers import read_buffers
+from stoker.core.columns import Column, Columns
 from stoker.sources.tables.schemas import conform, plain_type
 
 #: None where it was not built. pyarrow then does all of its work.
@@ -26,6 +28,9 @@ _PHYSICAL = {"INT32": pa.int32(), "INT64": pa.int64(), "FLOAT": pa.float32(), "D
 #: The numbers of parquet.thrift.
 _UNCOMPRESSED, _SNAPPY = 0, 1
 _MOST_VALUES = 1 << 27
+#: By Arrow type. Such columns without nulls are NumPy arrays, which cost far less Python to pass on.
+PLAIN_DTYPES = {pa.type_for_alias(name).id: name for name in ("int32", "int64", "float32", "float64")}
+Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ def numbers_of(kind: pa.DataType, physical: str, max_definition: int, max_repeti
     return None
 
 
-def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, int, int, Any]]) -> dict[str, pa.Array]:
+def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, int, int, Any]]) -> Columns:
     """From each column's description, codec, number of values and stored bytes. It may leave some out."""
     sizes = {
         name: (count * numbers.stored.byte_width, 8 * (rows + 1) if numbers.is_list else (rows + 7) // 8)
@@ -77,14 +82,17 @@ def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, int, int, Any]
     return {name: array for name, array in arrays if array is not None}
 
 
-def _carved(sizes: list[int]) -> Iterator[pa.Buffer]:
+def _carved(sizes: list[int]) -> Iterator[Bytes]:
     """Buffers out of one piece of recycled memory. Arrow's allocator would hand out fresh pages."""
     starts = [0, *accumulate(-(-size // 64) * 64 for size in sizes)]
     memory = read_buffers.empty((starts[-1],), np.uint8)
-    return (pa.py_buffer(memory[start : start + size]) for start, size in zip(starts, sizes, strict=False))
+    return (memory[start : start + size] for start, size in zip(starts, sizes, strict=False))
 
 
-def _array(numbers: Numbers, rows: int, nulls: int, values: pa.Buffer, shape: pa.Buffer) -> pa.Array | None:
+def _array(numbers: Numbers, rows: int, nulls: int, data: Bytes, layout: Bytes) -> Column | None:
+    if not nulls and (dtype := PLAIN_DTYPES.get(numbers.plain.id)) and numbers.stored.id == numbers.plain.id:
+        return data.view(dtype)
+    values, shape = pa.py_buffer(data), pa.py_buffer(layout)
     count = values.size // numbers.stored.byte_width
     array = pa.Array.from_buffers(numbers.stored, count, [shape if nulls else None, values], nulls)
     if numbers.stored != numbers.item:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import Columns
+from stoker.core.columns import Column, Columns, arrow_numbers
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Stored
@@ -16,6 +16,7 @@ from stoker.sources.tables.cursors import STEP_BYTES
 from stoker.sources.tables.files import FileTableSource, decoding, files_with_data, is_bare
 from stoker.sources.tables.hive import partitions_of
 from stoker.sources.tables.huggingface import features_of
+from stoker.sources.tables.native import PLAIN_DTYPES
 from stoker.sources.tables.parquet_footers import FORMAT, MAGIC, Footer, read_footers
 from stoker.sources.tables.parquet_groups import RowGroup
 from stoker.sources.tables.schemas import conform, unify
@@ -141,7 +142,12 @@ class ParquetSource(FileTableSource):
                 yield self._conformed(step | keys)
 
     def _conformed(self, columns: Columns) -> Columns:
-        return {
-            name: join([conform(chunk, self._types[name]) for chunk in chunks_of(column)])
-            for name, column in columns.items()
-        }
+        return {name: _conformed(column, self._types[name]) for name, column in columns.items()}
+
+
+def _conformed(column: Column, kind: pa.DataType) -> Column:
+    if isinstance(column, np.ndarray):
+        if column.dtype == PLAIN_DTYPES.get(kind.id, "V"):
+            return column
+        column = arrow_numbers(column)
+    return join([conform(chunk, kind) for chunk in chunks_of(column)])
