@@ -145,9 +145,9 @@ def cases(folder: Path, url: str) -> list[Case]:
         Case(
             "a slow training step",
             "training",
-            lambda: photos().take(len(names) // 6).map_image(*_AUGMENT),
-            4,
-            0.05,
+            lambda: photos().take(24).map_image(*_AUGMENT),
+            2,
+            0.1,
         ),
         Case(
             "Parquet from a slow store",
@@ -222,7 +222,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         os.environ["STOKER_CACHE_DIR"] = str(folder / "cache")
-        write_data(folder, 480)
+        write_data(folder, 288)
         url, event = stack.enter_context(slow_store(folder)), seconds_an_event()
         print(f"{'pipeline':<27} limit         named stopwatch   cost  expected    gained")
         passed = [

@@ -1,3 +1,4 @@
+import itertools
 import json
 import pickle
 import time
@@ -80,6 +81,18 @@ def test_steps_of_one_name_are_told_apart():
     assert list(report.stages)[1:] == ["map(step)", "map(step) #2", "batching"]
     assert report.stages["map(step) #2"] >= 40 * 0.004
     assert max(report.work_per_row, key=report.work_per_row.get) == "map(step) #2"
+
+
+def test_a_slow_first_call_is_start_up():
+    calls = itertools.count()
+
+    def sets_up(row):
+        time.sleep(0 if next(calls) else 0.5)
+        return row
+
+    report = report_of(numbers(40).map(sets_up).map(nap), 2, num_workers=0)
+    assert report.stages["map(sets_up)"] >= 0.5
+    assert report.work_per_row["map(sets_up)"] < report.work_per_row["map(nap)"]
 
 
 def test_the_times_of_worker_processes_reach_the_report():

@@ -89,6 +89,10 @@ def test_the_wait_for_the_first_batch_is_start_up(judge, table):
     assert "not your problem" in report.advice
 
 
+def test_an_empty_loop_that_finds_its_epoch_made_ahead_is_not_the_limit(judge, table):
+    assert judge(table, [(1, 1, 0)], latest=0.002, waited=0.0001).bottleneck == "decode"
+
+
 def test_a_window_that_takes_longer_to_read_than_to_train_on_is_no_start_up(judge, table):
     waits = dict.fromkeys(["waited", "waited_for_reads", "first_wait", "first_wait_for_reads"], 8.0)
     report = judge(table, [(8, 0.1, 0)], "remote", **waits)

@@ -18,6 +18,7 @@ MOST_ERRORS = 1000
 MOST_EVENTS = 20_000
 #: A shorter wait is the cost of handing over a batch that was ready.
 NOTABLE_WAIT = 2e-4
+EARLY_STEPS = 3
 LABEL_COLUMNS = ("label", "labels", "cls", "class", "target")
 _MOST_WINDOWS, _LABELS_IN_A_WINDOW = 32, 512
 
@@ -49,6 +50,8 @@ class Total:
     rows: int = 0
     #: The wall and CPU seconds of each foreign function inside the step.
     inner: dict[str, tuple[float, float]] = field(default_factory=dict)
+    #: Each thread's first turn, which may have imported or set up things.
+    firsts: dict[int, Timing] = field(default_factory=dict)
 
 
 def _disk_bytes() -> int:
@@ -69,6 +72,9 @@ class Stats:
     #: The same two, up to the first batch.
     first_wait: float = 0.0
     first_wait_for_reads: float = 0.0
+    #: And up to batch number `EARLY_STEPS`, by when the workers have got ahead if they can.
+    early_wait: float = 0.0
+    early_wait_for_reads: float = 0.0
     steps: int = 0
     rows: int = 0
     repeated: int = 0
@@ -96,6 +102,8 @@ class Stats:
                 total.seconds += timing.seconds
                 total.cpu_seconds += timing.cpu_seconds
                 total.rows += timing.rows
+                if timing.rows:
+                    total.firsts.setdefault(timing.thread, timing)
                 for name, (wall, cpu) in timing.inner:
                     before = total.inner.get(name, (0.0, 0.0))
                     total.inner[name] = (before[0] + wall, before[1] + cpu)
@@ -121,6 +129,8 @@ class Stats:
 
     def add_wait(self, start: float, seconds: float) -> None:
         self.waits.append((start, seconds))
+        if self.steps <= EARLY_STEPS:
+            self.early_wait, self.early_wait_for_reads = self.waited, self.waited_for_reads
         if self.steps == 1:
             self.first_wait, self.first_wait_for_reads = self.waited, self.waited_for_reads
 
@@ -145,7 +155,10 @@ class Stats:
             return replace(
                 self,
                 errors=list(self.errors),
-                totals={key: replace(one, inner=one.inner.copy()) for key, one in self.totals.items()},
+                totals={
+                    key: replace(one, inner=dict(one.inner), firsts=dict(one.firsts))
+                    for key, one in self.totals.items()
+                },
                 events=self.events.copy(),
                 waits=self.waits.copy(),
                 labels={window: list(labels) for window, labels in self.labels.items()},

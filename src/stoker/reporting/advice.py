@@ -214,7 +214,7 @@ def _on_blocks(culprit: Cost, costs: Costs) -> Advice:
 def _on_other_steps(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
     node, opening = culprit.node, f"{culprit.name} is {_holds(culprit, costs)}."
     if culprit.name == BATCHING or not isinstance(node, Step):
-        if costs.row_bytes * setup.options.batch_size > 1 << 20:
+        if node is not None or costs.row_bytes * setup.options.batch_size > 1 << 20:
             return Advice("The work is mostly copying rows into batches. Only smaller rows will speed it up.")
         return Advice(
             "The work is mostly cutting batches, which costs as much for a small batch or a narrow column as "

@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal, cast
 
-from stoker.engine.stats import Stats, Total
+from stoker.engine.stats import EARLY_STEPS, Stats, Total
 from stoker.graph.chain import Leaf, Step
 from stoker.graph.node import Node
 from stoker.reporting.setup import Setup, medium_of, reads_blocks
@@ -62,6 +62,7 @@ class Loop:
 class Costs:
     loop: Loop
     steps: tuple[Cost, ...]
+    batches: int
     rows: int
     row_bytes: float
     workers: int
@@ -82,40 +83,62 @@ class Costs:
 
 
 def steady_loop(stats: Stats, setup: Setup) -> Loop:
-    """Without the wait for the first batch, which later epochs do not have: they are begun ahead."""
+    """Without the wait for the first batches, which later epochs do not have: they are begun ahead."""
     seconds = stats.latest - stats.started
     if stats.steps < 3:
         return Loop(seconds, stats.waited, min(stats.waited_for_reads, stats.waited))
-    seconds, waited = seconds - stats.first_wait, stats.waited - stats.first_wait
-    for_reads = min(stats.waited_for_reads - stats.first_wait_for_reads, waited)
+    start_up, filling = stats.first_wait, stats.first_wait_for_reads
+    if stats.steps >= 4 * EARLY_STEPS:
+        start_up, filling = stats.early_wait, stats.early_wait_for_reads
+    seconds, waited = seconds - start_up, stats.waited - start_up
+    for_reads = min(stats.waited_for_reads - filling, waited)
     # But a first window that takes longer to read than an epoch to consume is waited for every time.
-    filling = min(stats.first_wait_for_reads, stats.first_wait)
+    filling = min(filling, start_up)
     again = max(filling - seconds * setup.plan.steps / stats.steps, 0) * stats.steps / setup.plan.steps
     return Loop(seconds + again, waited + again, for_reads + again)
 
 
 def costs_of(stats: Stats, setup: Setup) -> Costs:
     loop = steady_loop(stats, setup)
-    totals = sorted(stats.totals.values(), key=lambda total: (total.node < 0, total.node))
+    measured = sorted(stats.totals.values(), key=lambda total: (total.node < 0, total.node))
+    totals = list(map(_warmed_up, measured))
     ours = [_own_seconds(t) for t in totals if t.stage != "storage" and not _is_function(setup.node(t.node))]
     wall, cpu = (sum(times[clock] for times in ours) for clock in (0, 1))
     crowding = min(max(wall / cpu, 1), _MOST_CROWDING) if cpu else 1.0
     rows = max(stats.rows + stats.skipped, min(stats.steps * setup.options.batch_size, setup.plan.end))
-    costs = Costs(loop, (), rows, stats.made_bytes / max(stats.made_rows, 1), stats.workers, crowding)
+    costs = Costs(
+        loop, (), stats.steps, rows, stats.made_bytes / max(stats.made_rows, 1), stats.workers, crowding
+    )
 
     ahead = [total for total in totals if _is_read_ahead(total, setup)]
     reading = sum(total.seconds for total in ahead)
     steps: list[Cost] = []
-    for total in totals:
+    for total, real in zip(totals, measured, strict=True):
         node = setup.node(total.node)
         # Some of the work was for rows that the loop has not reached.
         reached = min(rows / max(total.rows, 1), 1)
         if total in ahead:
             waited = loop.waited_for_reads * total.seconds / reading if reading else 0.0
-            steps.append(_reading(total, node, reached, waited, stats.disk_bytes, costs))
+            parts = [_reading(total, node, reached, waited, stats.disk_bytes, costs)]
         else:
-            steps += _making(total, node, reached, crowding)
+            parts = _making(total, node, reached, crowding)
+        steps += (
+            parts
+            if total is real
+            else [replace(parts[0], seconds=real.seconds, cpu_seconds=real.cpu_seconds)]
+        )
     return replace(costs, steps=_told_apart(steps))
+
+
+def _warmed_up(total: Total) -> Total:
+    """As if each thread's first turn had cost what the others did, where there were enough others."""
+    firsts = total.firsts.values()
+    rest = total.rows - sum(first.rows for first in firsts)
+    if total.stage == "storage" or total.inner or 4 * rest <= total.rows:
+        return total
+    wall = total.seconds - sum(first.seconds for first in firsts)
+    cpu = total.cpu_seconds - sum(first.cpu_seconds for first in firsts)
+    return replace(total, seconds=wall * total.rows / rest, cpu_seconds=cpu * total.rows / rest)
 
 
 def _is_function(node: Node | None) -> bool:

@@ -14,6 +14,7 @@ TOLERABLE_WAIT = 0.1
 #: Reads run far ahead of the steps, so the loop hardly ever waits for one unless they cannot keep up. Even
 #: then much of its waiting is for the steps, which get their rows late and in bursts.
 _STARVED = 0.3
+_QUICKEST_STEP = 1e-3
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,14 @@ class Verdict:
 
 def verdict_on(costs: Costs) -> Verdict:
     loop = costs.loop
-    if loop.waited <= TOLERABLE_WAIT * loop.seconds:
+    # A short epoch may have been made ahead whole, and then even an empty loop does not wait.
+    is_empty = (
+        loop.own_seconds < _QUICKEST_STEP * costs.batches
+        and costs.work > loop.own_seconds * costs.workers / 2
+    )
+    if loop.waited <= TOLERABLE_WAIT * loop.seconds and not is_empty:
         return Verdict("training", max(costs.steps, key=lambda cost: cost.work))
-    if costs.stall >= _STARVED * loop.waited:
+    if costs.stall > _STARVED * loop.waited:
         return Verdict("storage", max(costs.steps, key=lambda cost: cost.stall))
     stage = max(
         sorted({cost.stage for cost in costs.steps}),
