@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import pickle
 import sys
@@ -13,6 +14,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import cloudpickle
+import pyarrow as pa
 
 from stoker.core.errors import describe
 
@@ -22,6 +24,7 @@ _OUT_OF_BAND = 1 << 14
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _received_classes: dict[type, int] = {}
 _registry_lock = threading.Lock()
+_MEMOISED = type(functools.cache(print))
 
 
 class Parcel(NamedTuple):
@@ -43,6 +46,22 @@ class UnpicklableError(Exception):
     """Stands for an exception that could not leave its worker."""
 
 
+class _Memoised:
+    """A script's function under `functools.cache`, the usual way to load a model once in each worker."""
+
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        self._function = functools.lru_cache(**state[1])(state[0])
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._function(*arguments, **options)
+
+    def __get__(self, owner: object, kind: object = None) -> Any:
+        return self._function.__get__(owner, kind)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_function"), name)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, buffers: list[Any] | None) -> None:
         def set_aside(buffer: pickle.PickleBuffer) -> bool:
@@ -60,6 +79,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _sent_class, (_received_classes[obj],)
         if isinstance(obj, BaseException) and obj.__traceback__ is not None:
             return _reduce_error(obj)
+        if type(obj) is _MEMOISED and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
+            # It pickles by a name that a worker does not have. Its function may call it, so it is made first.
+            return _Memoised, (), (obj.__wrapped__, obj.cache_parameters())
+        if isinstance(obj, pa.Array) and obj.get_total_buffer_size() > 2 * obj.nbytes + _OUT_OF_BAND:
+            # A slice would be pickled with all of the array that it was cut from.
+            return pa.concat_arrays([obj]).__reduce_ex__(5)
         torch = sys.modules.get("torch")
         if torch is not None and type(obj) is getattr(torch, "Tensor", None):
             # torch's own way goes through torch.save, which is far slower.
