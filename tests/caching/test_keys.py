@@ -223,3 +223,10 @@ def test_tables_in_memory_that_differ_in_one_value_have_their_own_caches():
     other = values.copy()
     other[54_321] = 1
     assert folder_of(stoker.from_table({"n": values})) != folder_of(stoker.from_table({"n": other}))
+
+
+def test_functions_of_compiled_libraries_are_told_apart():
+    chemistry = pytest.importorskip("rdkit.Chem")
+    functions = [chemistry.MolFromSmiles, chemistry.MolFromSmarts, np.sin, np.cos, str.lower, len]
+    datasets = [numbers(2).map(lambda row, tool=tool: tool(row)) for tool in functions]
+    assert len(set(map(folder_of, datasets))) == len(functions)

@@ -121,6 +121,10 @@ def test_the_budget_knows_the_size_of_a_cached_row():
     assert Pipeline.of(cached._node).direct_row_bytes == pytest.approx(50_000, rel=0.01)
 
 
+def as_ragged(batch):
+    return {"x": stoker.Ragged(batch["n"], np.arange(len(batch["n"]) + 1))}
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -129,6 +133,7 @@ def test_the_budget_knows_the_size_of_a_cached_row():
         (lambda d: stoker.mix([d, d], [1, 1]).cache(), "on the parts"),
         (lambda d: d.pad("n").cache(), "whole batch"),
         (lambda d: d.ragged("n").cache(), "whole batch"),
+        (lambda d: epoch(d.map_batches(as_ragged).cache()), "a batch at a time"),
         (lambda d: d.cache("s3://bucket/cache"), "URL"),
         (lambda d: d.cache(__file__), "is a file"),
         (lambda d: d.cache(key=[1]), "key must be text"),

@@ -183,7 +183,8 @@ def test_an_opened_image_keeps_its_orientation_and_a_broken_one_is_not_kept():
     plain = stoker.from_table({"b": files}).map(lambda row: {"image": Image.open(io.BytesIO(row["b"]))})
     expected = epoch(plain.take([0, 2]).map_image())
     assert expected[0]["image"].shape == (2, 3, 64, 48)
-    epoch(plain.cache().map(lambda row: {}))
+    with pytest.warns(RuntimeWarning, match="cannot keep a row"):
+        epoch(plain.cache().map(lambda row: {}))
     assert_same(epoch(plain.cache().take([0, 2]).map_image()), expected)
     assert [info.kept for info in stoker.caching.catalog.list_caches()] == [2]
 

@@ -18,13 +18,13 @@ from stoker.caching import objects
 from stoker.caching.objects import dtype_name, dtype_named
 from stoker.caching.records import Draft, Records, bytes_of
 from stoker.core.batch import Objects
-from stoker.core.columns import Column
-from stoker.core.errors import quoted
+from stoker.core.columns import Column, Marked
+from stoker.core.errors import ConfigError, quoted
 from stoker.core.flat import Flat, flatten, join_arrays, unpacked
 from stoker.core.items import Row
 from stoker.core.keys import Ints
+from stoker.core.ranges import bounds_of
 from stoker.core.values import Loose, as_array, numpy_column
-from stoker.plan.layout import bounds_of
 
 Field = dict[str, Any]
 
@@ -159,12 +159,18 @@ def holds_only_arrays(field: Field, records: Records) -> bool:
 
 def arrays_column(field: Field, records: Records, float_dtype: Any = np.float32) -> Column:
     """A field that `holds_only_arrays` as one column, without an object for each row where that can be."""
+    if field["dtype"] == "|u1" and records.data.flags.writeable:
+        shapes = records.head(field["head"], "<i8", (field["axes"],))
+        if (shapes != shapes[0]).any():
+            # Pixels of varying shape stay where they were read: bytes need no alignment.
+            rows = map(np.asarray, records.each_body(field["body"]))
+            return list(map(np.ndarray.reshape, rows, shapes.tolist()))
     flat, offsets, shapes = _arrays(field, records)
     if field["as"] == "list":
         flat = flat.astype(np.int64 if flat.dtype.kind == "i" else float_dtype, copy=False)
     if (shapes == shapes[0]).all():
         return numpy_column(flat.reshape(len(shapes), *shapes[0]))
-    # Rows of uint8 may be image files, which `map_image` knows only as arrays.
+    # Rows of bytes may be image files, which `map_image` knows only as arrays.
     fits_arrow = flat.dtype.kind in "biuf" and flat.dtype.isnative and 1 < flat.itemsize <= 8
     if field["axes"] == 1 and fits_arrow:
         return Flat(flat, offsets).arrow()
@@ -183,6 +189,11 @@ def put_column(column: Column, draft: Draft, name: str) -> Field:
         return {"kind": "loose", "floats": column.float_dtype, "of": put_values(column.column, draft, name)}
     if isinstance(column, Objects):
         return {"kind": "whole", "of": put_values(column.column, draft, name)}
+    if isinstance(column, Marked):
+        raise ConfigError(
+            f"cache() keeps single rows, but column {quoted([name])} is finished a batch at a time. Move the "
+            "step that makes it after cache()."
+        )
     if isinstance(column, list):
         return put_values(column, draft, name)
     valid = np.ones(draft.count, bool)

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from stoker.caching import bytecode
-from stoker.core.errors import ConfigError, printable
+from stoker.core.errors import ConfigError, describe, printable
 from stoker.core.keys import digest
 from stoker.core.transform import Transform
 from stoker.core.values import as_array
@@ -56,10 +56,9 @@ class Hasher:
             # The name is for messages, and may hold a line number.
             state = {name: value for name, value in vars(step).items() if name != "name"}
             return digest(type(step).__name__, self._own_state(state))
-        except (_UnstableError, RecursionError) as error:
-            names = [name for name in self._trail if name.isidentifier()]
-            subject = printable(".".join(names[:4])) or "a value"
-            cause = "is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        except Exception as error:
+            subject = printable(".".join(self._trail[:4])) or "a value"
+            cause = str(error) if isinstance(error, _UnstableError) else f"gives {describe(error)}"
             raise ConfigError(
                 f"cache() cannot tell when {step.name} changes: it uses {subject}, which {cause}. Pass "
                 'cache(key="v1"), and change the key whenever that does. Or create it inside the function.'
@@ -144,8 +143,11 @@ class Hasher:
             whole = self._deep or isinstance(owner, type)
             return self._of(value.__func__), self._of(owner, name) if whole else self._outline(owner, name)
         if isinstance(value, BuiltinFunctionType):
-            owner = None if isinstance(value.__self__, ModuleType) else value.__self__
-            return *_library(value.__module__), value.__qualname__, self._captured(owner)
+            # Boost.Python's functions, such as RDKit's, pass for built-in ones but lack some attributes.
+            owner = getattr(value, "__self__", None)
+            owner = None if isinstance(owner, ModuleType) else owner
+            name = getattr(value, "__qualname__", value.__name__)
+            return *_library(value.__module__), name, self._captured(owner)
         if _is_wrapper(value):
             return self._of(kind), self._captured(value.__wrapped__)
         return self._object(value, entry)
@@ -172,7 +174,8 @@ class Hasher:
 
     def _function(self, function: FunctionType) -> Iterable[object]:
         space, body = function.__globals__, function.__code__
-        defaults = [*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()]
+        last_first = body.co_varnames[: body.co_argcount][::-1], (function.__defaults__ or ())[::-1]
+        defaults = [*zip(*last_first, strict=False), *(function.__kwdefaults__ or {}).items()]
         if bytecode.is_installed(module := space.get("__name__")):
             known = (*_library(module), function.__qualname__, self._of(body))
             if (inner := vars(function).get("__wrapped__")) is not None:
@@ -183,7 +186,7 @@ class Hasher:
                 return *known, self._captured(inner), self._items(settings)
             if "<locals>" not in function.__qualname__:
                 return known
-            return *known, self._named([*bytecode.closure_of(function).items(), *defaults])  # type: ignore[list-item]
+            return *known, self._named([*bytecode.closure_of(function).items(), *defaults])
         usage, working = bytecode.usage_of(body), bytecode.working_variables(function)
         captured = [(name, v) for name, v in bytecode.captured_by(function).items() if name not in working]
         members = [
@@ -193,7 +196,7 @@ class Hasher:
             (n, v) for n, v in vars(function).items() if n not in usage.attributes_set and n[:2] != "__"
         ]
         imports = [_imported(name, space.get("__package__")) for name in usage.imports]
-        return self._of(body), self._named([*captured, *members, *defaults]), imports  # type: ignore[list-item]
+        return self._of(body), self._named([*captured, *members, *defaults]), imports
 
     def _class(self, kind: type) -> Iterable[object]:
         if bytecode.is_installed(kind.__module__):

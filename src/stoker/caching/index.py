@@ -17,9 +17,9 @@ from stoker.caching.forms import Encoded
 from stoker.caching.journal import DROPPED, ENTRY, Writer
 from stoker.core.errors import printable, warn
 from stoker.core.keys import Ints
-from stoker.plan.layout import bounds_of
+from stoker.core.ranges import bounds_of
 from stoker.storage import local
-from stoker.storage.packing import allocate
+from stoker.storage.binary import allocate
 
 #: A row's form and file are numbered in the order that this process met them. Form 0 is a missing row.
 _PLACE = np.dtype([("start", "i8"), ("size", "u4"), ("checksum", "u4"), ("form", "u4"), ("file", "u4")])

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from stoker.core.buffers import read_buffers
 from stoker.core.flat import Flat
 from stoker.core.keys import Ints
+from stoker.core.ranges import bounds_of
 from stoker.engine.gather import take_ranges
-from stoker.plan.layout import bounds_of
 
 Bytes = NDArray[np.uint8]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from stoker.caching import forms
 from stoker.caching.forms import Encoded
 from stoker.caching.journal import Writer
-from stoker.core.errors import ConfigError
+from stoker.core.errors import ConfigError, warn
 from stoker.core.keys import Ints
 from stoker.core.transform import Wanted
 from stoker.graph.work import Bench, Rows, Timing, Work, timed
@@ -45,16 +44,15 @@ class Keeping(Work):
             encoded = forms.encode(made)
         except ConfigError:
             raise
-        except Exception:
-            # An image that was opened lazily may turn out to be broken. The step that uses it will say so.
+        except Exception as error:
+            # An image that was opened lazily may turn out to be broken. The step that uses it fails its row.
+            if len(made.slots) == 1:
+                warn(f"{NAME} cannot keep a row ({type(error).__name__}), and computes it in every epoch.")
+                return
             for row in range(len(made.slots)):
-                with contextlib.suppress(Exception):
-                    self._add(made.slots[row : row + 1], forms.encode(made.take(np.array([row]))))
+                self._keep(made.take(np.array([row])))
             return
-        self._add(made.slots, encoded)
-
-    def _add(self, slots: Ints, encoded: tuple[str, np.ndarray, Ints]) -> None:
-        self.writer.add(self.rows[np.searchsorted(self.slots, slots)], *encoded)
+        self.writer.add(self.rows[np.searchsorted(self.slots, made.slots)], *encoded)
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,8 @@ def _end_to_end(name: str, column: Any) -> tuple[NDArray[Any], Ints]:
 
 def not_tokens(name: str, found: object) -> ConfigError:
     return ConfigError(
-        f"{NAME}: column {quoted([name])} holds {found}, but needs one flat list of integers a row. Make those "
-        "with a tokenizer: .map(tokenize).cache().pack_tokens(...)."
+        f"{NAME}: column {quoted([name])} holds {found}, but needs one flat list of integers a row. "
+        "Make those with a tokenizer: .map(tokenize).cache().pack_tokens(...)."
     )
 
 

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import importlib
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.keys import Ints
-from stoker.plan.layout import Layout, bounds_of, expand
+from stoker.core.ranges import bounds_of, expand
+from stoker.plan.layout import Layout
 from stoker.tokens import plain
 
 kernel: Any
@@ -87,7 +89,7 @@ class Runs:
             blocks.append(len(documents) - 1)
         rows = [
             kernel.best_fit(_pieces(lengths[start:stop], length)[2], length).max() + 1
-            for start, stop in zip(documents, documents[1:], strict=False)
+            for start, stop in pairwise(documents)
         ]
         firsts = np.arange(len(documents)) if layout.direct else np.array(blocks)
         return Runs(lengths, np.array(documents), bounds_of(np.array(rows, np.int64)), firsts)

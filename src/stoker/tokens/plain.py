@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.keys import Ints
-from stoker.plan.layout import bounds_of, expand
+from stoker.core.ranges import bounds_of, expand
 
 
 def best_fit(sizes: Ints, length: int) -> Ints:

@@ -17,13 +17,13 @@ from stoker.core.columns import Columns
 from stoker.core.errors import DataError
 from stoker.core.flat import Flat
 from stoker.core.keys import Ints, digest
+from stoker.core.ranges import bounds_of
 from stoker.core.source import Source, Stored
 from stoker.engine.group import Outcome
 from stoker.engine.pipeline import Pipeline
 from stoker.engine.scan import evaluate
 from stoker.graph.node import Node
 from stoker.graph.work import Rows
-from stoker.plan.layout import bounds_of
 from stoker.tokens import packing
 from stoker.tokens.documents import Documents, measure
 from stoker.tokens.packing import VERSION, Packing, Runs
