@@ -13,6 +13,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from stoker.core.ranges import bounds_of
 from stoker.engine.blocks import BlockReader
 from stoker.engine.budget import READ_AHEAD, Budget, Sizer
 from stoker.engine.cut import Delivery, deliveries
@@ -20,7 +21,7 @@ from stoker.engine.group import Epoch, Group
 from stoker.engine.shop import Shop
 from stoker.engine.span import Span
 from stoker.executors.threads import start
-from stoker.plan.layout import ROW_OVERHEAD, bounds_of, split_evenly, thin_out
+from stoker.plan.layout import ROW_OVERHEAD, split_evenly, thin_out
 
 #: Windows smaller than this are read together.
 _LEAST_SPAN_BYTES = 32 << 20

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ import pyarrow as pa
 
 from stoker.core.columns import ARROW, Column
 from stoker.core.errors import warn
+from stoker.core.native import native_module
 from stoker.image.conversion import Conversion
 from stoker.image.pixels import fill_for
 from stoker.image.steps import Geometric, Resize
@@ -19,11 +19,7 @@ from stoker.image.steps import Geometric, Resize
 if TYPE_CHECKING:
     from stoker._image import Images, Program
 
-native: Any
-try:
-    native = importlib.import_module("stoker._image")
-except ImportError:
-    native = None
+native = native_module("image")
 
 _MOST_CHANNELS = 4
 #: The bytes of one offset or view, by Arrow type.

@@ -28,7 +28,7 @@ from stoker.image.map_image import MapImage
 from stoker.image.pixels import Array, from_pil
 from stoker.integrations.tensors import to_tensor
 from stoker.storage import local
-from stoker.storage.packing import pack
+from stoker.storage.names import pack_names
 
 _MODULE = "torchvision.datasets.folder"
 
@@ -97,7 +97,7 @@ class SampleFiles(Source):
         return digest(self.samples)
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
-        paths = pack(os.fsdecode(self.samples[row][0]) for row in rows.tolist())
+        paths = pack_names(os.fsdecode(self.samples[row][0]) for row in rows.tolist())
         files, faults = local.read_files("", paths, np.arange(len(rows)))
         return Stored({"image": files}, faults)
 

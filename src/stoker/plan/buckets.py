@@ -8,7 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 from stoker.core.keys import Ints, derive, keys_for
-from stoker.plan.layout import bounds_of, split_evenly
+from stoker.core.ranges import bounds_of
+from stoker.plan.layout import split_evenly
 from stoker.plan.orders import Order, Windowed
 
 #: A window's batches are divided into equal pools of at most this many, so about 256 on average.

@@ -9,25 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from stoker.core.keys import Ints
+from stoker.core.ranges import bounds_of, expand
 
 WINDOW_BYTES = 256 << 20
 #: What the engine spends on keeping track of a row in a window.
 ROW_OVERHEAD = 48
 #: Narrow rows would otherwise make windows that take seconds to fill and to shuffle.
 MOST_WINDOW_ROWS = 1 << 20
-
-
-def bounds_of(sizes: Ints) -> Ints:
-    """Where each of several consecutive pieces starts, and where the last one ends."""
-    bounds = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=bounds[1:])
-    return bounds
-
-
-def expand(starts: Ints, sizes: Ints) -> Ints:
-    """The numbers in several ranges, one range after another."""
-    bounds = bounds_of(sizes)
-    return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], sizes)
 
 
 def split_evenly(sizes: Ints, most: int) -> Ints:

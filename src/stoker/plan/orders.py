@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.keys import Ints, derive
-from stoker.plan.layout import Layout, bounds_of, split_evenly, thin_out
+from stoker.core.ranges import bounds_of
+from stoker.plan.layout import Layout, split_evenly, thin_out
 from stoker.plan.permutation import permute, shuffled
 
 #: Direct data needs no windows. It is planned this many rows at a time.

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.core.keys import Ints, Keys, derive, keys_for
-from stoker.plan.layout import Layout, bounds_of, expand, split_evenly
+from stoker.core.ranges import bounds_of, expand
+from stoker.plan.layout import Layout, split_evenly
 from stoker.plan.orders import Windowed
 from stoker.plan.permutation import fractions, permute, shuffled
 

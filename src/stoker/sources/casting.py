@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.core.errors import DataError, printable, quoted
+from stoker.core.flat import Flat
 
 _REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
@@ -46,13 +47,6 @@ def convert_or_fault(
     return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
 
 
-def from_numpy(values: NDArray[Any], present: NDArray[np.bool_] | None = None) -> pa.Array:
-    """Numbers, with nulls where `present` is false. `pyarrow.array` would import pandas to do the same."""
-    valid = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
-    buffers = [valid, pa.py_buffer(np.ascontiguousarray(values))]
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
-
-
 def spread(values: pa.Array, present: NDArray[np.bool_]) -> pa.Array:
     """`values` at the places where `present` is true, and nulls between them."""
-    return values if present.all() else values.take(from_numpy(np.cumsum(present) - 1, present))
+    return values if present.all() else values.take(Flat(np.cumsum(present) - 1, valid=present).arrow())

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import Columns
+from stoker.core.columns import Columns, take_rows
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Source, Stored
+from stoker.sources.chosen import chosen_columns
 from stoker.sources.folder_classes import Labelled
-from stoker.sources.indexed import chosen_columns
 from stoker.storage import Listing, parallel_map
-from stoker.storage.packing import data_and_offsets, pack, take
+from stoker.storage.binary import data_and_offsets
+from stoker.storage.names import pack_names
 
 IMAGE_SUFFIXES = tuple(
     f".{suffix}"
@@ -72,7 +73,7 @@ class FolderSource(Source):
             if column == self._content:
                 out[column], faults = self._listing.read(rows)
             elif column == "path":
-                out[column] = take(self._paths, rows)
+                out[column] = take_rows(self._paths, rows)
             else:
                 assert self._labels is not None
                 out[column] = self._labels[rows].astype(np.int64)
@@ -95,7 +96,9 @@ def _as_text(paths: pa.LargeBinaryArray) -> pa.LargeStringArray:
     try:
         paths.view(pa.large_string()).validate(full=True)
     except pa.ArrowInvalid:
-        paths = pack(os.fsdecode(path.as_py().decode(errors="backslashreplace").encode()) for path in paths)
+        paths = pack_names(
+            os.fsdecode(path.as_py().decode(errors="backslashreplace").encode()) for path in paths
+        )
     return paths.view(pa.large_string())
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from stoker.core.errors import ConfigError, quoted, warn
 from stoker.storage import Listing
-from stoker.storage.packing import unpack
+from stoker.storage.names import unpack_names
 
 Classes = Sequence[str] | Literal[False] | None
 
@@ -76,7 +76,7 @@ def _top_folders(paths: pa.LargeBinaryArray) -> tuple[list[str], NDArray[np.int3
     """The distinct first folders, "" among them for a file in none, and each path's index in those."""
     tops = pc.extract_regex(paths, "^(?P<top>[^/]*/|)").field(0).dictionary_encode()
     codes = np.frombuffer(tops.indices.buffers()[1], np.int32, len(tops))
-    return [top.removesuffix("/") for top in unpack(tops.dictionary)], codes
+    return [top.removesuffix("/") for top in unpack_names(tops.dictionary)], codes
 
 
 def _refuse_splits(name: str, folders: list[str]) -> None:

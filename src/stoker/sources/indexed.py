@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.errors import ConfigError, missing_column, quoted
+from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Source
 from stoker.sources.contents import Contents
@@ -81,19 +81,6 @@ def scan_threads() -> int:
 def index_all(index: Callable[[File], R], files: Sequence[File]) -> list[R]:
     """Few threads, since each scan holds some blocks in memory."""
     return parallel_map(index, files, 8 if any(file.remote for file in files) else scan_threads())
-
-
-def chosen_columns(columns: Iterable[str] | None, present: Iterable[str], asker: str) -> list[str]:
-    known = dict.fromkeys(present)
-    if columns is None:
-        return list(known)
-    chosen = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
-    if not chosen:
-        raise ConfigError(f"{asker}: columns= is empty. The columns are {quoted(known)}.")
-    for name in chosen:
-        if name not in known:
-            raise missing_column(name, known, asker)
-    return chosen
 
 
 def files_with(

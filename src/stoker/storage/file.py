@@ -15,12 +15,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from stoker.core.columns import take_rows
 from stoker.core.errors import DataError, printable
 from stoker.storage import local
 from stoker.storage.addresses import address_of, beside, display, is_remote, key_of, plain_path
+from stoker.storage.binary import Bytes, allocate
 from stoker.storage.failures import at_location
+from stoker.storage.names import pack_names
 from stoker.storage.options import StorageOptions
-from stoker.storage.packing import Bytes, allocate, pack, take
 
 
 @dataclass(frozen=True)
@@ -188,7 +190,7 @@ def read_whole_files(
     near, far = np.flatnonzero(~remote), np.flatnonzero(remote).tolist()
     parts = []
     if len(near) or not len(far):
-        parts.append(local.read_files("", pack(addresses), near))
+        parts.append(local.read_files("", pack_names(addresses), near))
     if len(far):
         from stoker.storage.remote.reads import read_files
 
@@ -200,7 +202,7 @@ def read_whole_files(
     (near_data, near_faults), (far_data, far_faults) = parts
     faults = {int(near[at]): error for at, error in near_faults.items()}
     faults.update((far[at], error) for at, error in far_faults.items())
-    return take(pa.concat_arrays([near_data, far_data]), np.argsort(np.r_[near, far])), faults
+    return take_rows(pa.concat_arrays([near_data, far_data]), np.argsort(np.r_[near, far])), faults
 
 
 def release(options: StorageOptions) -> None:

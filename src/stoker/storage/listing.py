@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
+from stoker.core.columns import take_rows
 from stoker.core.errors import printable
 from stoker.core.keys import Ints, digest
 from stoker.storage import local
 from stoker.storage.addresses import display
 from stoker.storage.file import File, open_file, read_whole_files, release
+from stoker.storage.names import unpack_names
 from stoker.storage.options import StorageOptions
-from stoker.storage.packing import take, unpack
 from stoker.storage.parallel import parallel_map
 
 
@@ -45,7 +46,7 @@ class Listing:
         return 32 if self.remote else 1
 
     def names(self) -> list[str]:
-        return unpack(self.relative)
+        return unpack_names(self.relative)
 
     def name(self, index: int) -> str:
         return os.fsdecode(self.relative[index].as_py())
@@ -59,9 +60,9 @@ class Listing:
 
     def take(self, indices: Ints | Sequence[int]) -> Listing:
         rows = np.asarray(indices, np.int64)
-        tails = take(self.tails, rows)
-        relative = tails if self.relative is self.tails else take(self.relative, rows)
-        stamps = None if self.stamps is None else take(self.stamps, rows)
+        tails = take_rows(self.tails, rows)
+        relative = tails if self.relative is self.tails else take_rows(self.relative, rows)
+        stamps = None if self.stamps is None else take_rows(self.stamps, rows)
         return replace(self, tails=tails, relative=relative, stamps=stamps)
 
     def read(self, rows: Ints) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:

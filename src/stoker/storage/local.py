@@ -7,21 +7,18 @@ process.
 from __future__ import annotations
 
 import errno
-import importlib
 import os
 
 import pyarrow as pa
 
 from stoker.core.errors import DataError
 from stoker.core.keys import Ints
+from stoker.core.native import native_module
 from stoker.storage import plain_reads
+from stoker.storage.binary import Bytes, allocate, binary_array, data_and_offsets
 from stoker.storage.failures import LARGEST_ROW, Changed, too_large
-from stoker.storage.packing import Bytes, allocate, binary_array, data_and_offsets
 
-try:
-    kernel = importlib.import_module("stoker._files")
-except ImportError:
-    kernel = plain_reads
+kernel = native_module("files") or plain_reads
 
 _SPECIAL = "it is a pipe, a socket or a device, and not a file. Save its contents to a file first."
 

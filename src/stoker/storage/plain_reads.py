@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from stoker.core.keys import Ints
-from stoker.storage.packing import Bytes, offsets_of
+from stoker.core.ranges import bounds_of
+from stoker.storage.binary import Bytes
 
 CHANGED = -1
 
@@ -37,7 +38,7 @@ def read_files(
             outcomes[at] = outcome_of(status) or (errno.EFBIG if status.st_size > largest else 0)
             if not outcomes[at]:
                 found[at], sizes[at] = status, status.st_size
-    offsets = offsets_of(sizes)
+    offsets = bounds_of(sizes)
     data = allocate(int(offsets[-1]))
     for at, status in found.items():
         size = status.st_size

@@ -17,8 +17,8 @@ from stoker.storage.addresses import address_of, display, is_http, is_remote, pl
 from stoker.storage.failures import missing
 from stoker.storage.file import open_file
 from stoker.storage.listing import Listing
+from stoker.storage.names import each_name, pack_names
 from stoker.storage.options import StorageOptions
-from stoker.storage.packing import each, pack
 from stoker.storage.parallel import parallel_map
 from stoker.storage.patterns import Glob, expand_braces, is_glob, is_paperwork
 from stoker.storage.walk import walk
@@ -97,19 +97,19 @@ def _expand(address: str) -> list[str]:
 def _joined(found: list[str | _Folder], options: StorageOptions, remote: bool) -> Listing:
     def addresses() -> Iterator[str]:
         for one in found:
-            yield from [one] if isinstance(one, str) else (one.root + name for name in each(one.names))
+            yield from [one] if isinstance(one, str) else (one.root + name for name in each_name(one.names))
 
     def stamps_of(one: str | _Folder) -> Iterable[str]:
         if isinstance(one, str):
             return [""]
-        return [""] * len(one.names) if one.stamps is None else each(one.stamps)
+        return [""] * len(one.names) if one.stamps is None else each_name(one.stamps)
 
     starts = [one if isinstance(one, str) else one.root for one in found]
     prefix = _common_folder(starts)
     root = _common_folder([plain_path(start) for start in starts])
-    tails = pack(address[len(prefix) :] for address in addresses())
-    relative = pack(plain_path(address)[len(root) :] for address in addresses()) if remote else tails
-    stamps = pack(chain.from_iterable(map(stamps_of, found))) if remote else None
+    tails = pack_names(address[len(prefix) :] for address in addresses())
+    relative = pack_names(plain_path(address)[len(root) :] for address in addresses()) if remote else tails
+    stamps = pack_names(chain.from_iterable(map(stamps_of, found))) if remote else None
     return Listing(prefix, tails, tails if relative.equals(tails) else relative, options, remote, stamps)
 
 
@@ -165,8 +165,10 @@ def _find_in_store(address: str, options: StorageOptions, keep: Keep | None, pro
     for at in reversed([cut for cut in cuts if "*" not in "".join(parts[:cut])]):
         root = "/".join([origin, *parts[:at], ""])
         if len(lines := list_keys(root, Glob(parts[at:]), options)):
-            lines = _chosen(address, each(lines), parts[at:], keep)
-            names, stamps = (pack(line.split("\0")[half] for line in each(lines)) for half in (0, 1))
+            lines = _chosen(address, each_name(lines), parts[at:], keep)
+            names, stamps = (
+                pack_names(line.split("\0")[half] for line in each_name(lines)) for half in (0, 1)
+            )
             return _Folder(root, names, stamps)
     raise missing(display(address))
 
@@ -186,7 +188,7 @@ def _chosen(address: str, names: Iterable[str], pattern: Sequence[str], keep: Ke
             return True
         return (keep is None or keep(name)) and not is_paperwork(name)
 
-    packed = pack(filter(wanted, names))
+    packed = pack_names(filter(wanted, names))
     if pattern and not matched:
         raise FileNotFoundError(errno.ENOENT, "No file matches", display(address))
     return packed.sort()

@@ -10,7 +10,7 @@ from tfrecord import TFRecordWriter, example_pb2
 
 from stoker.core.errors import DataError, StokerError
 from stoker.readers.packed import read_tfrecord
-from stoker.sources.packed import example
+from stoker.sources.packed import example, plain_records
 from tests.sources.packed.writers import tfrecord_bytes
 from tests.sources.reading import mutations, read_all, rows_of, source_of
 
@@ -63,7 +63,7 @@ def test_the_checksum_is_the_standard_crc32c():
     vectors = {b"123456789": 0xE3069283, bytes(32): 0x8A9136AA, bytes(range(32)): 0x46DD794E, b"": 0}
     for data, expected in vectors.items():
         args = np.frombuffer(b"." + data, np.uint8), np.array([1]), np.array([len(data)])
-        assert example.crc32c_in_python(*args) == [expected]
+        assert plain_records.crc32c(*args) == [expected]
         if native := example._native():
             assert native.crc32c(*args) == native.crc32c(*args, portable=True) == [expected]
 
@@ -109,7 +109,7 @@ def parsed(record):
     )
     found = {}
     for feature in (feature for feature in features if len(feature.rows)):
-        pairs = feature.values.reshape(-1, 2).tolist() if feature.kind == example.BYTES else None
+        pairs = feature.values.reshape(-1, 2).tolist() if feature.kind == plain_records.BYTES else None
         found[feature.name] = (
             feature.values.tolist() if pairs is None else [record[a : a + n] for a, n in pairs]
         )

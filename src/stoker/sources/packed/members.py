@@ -18,7 +18,9 @@ import pyarrow.compute as pc
 
 from stoker.core.columns import Column
 from stoker.core.errors import DataError, describe, printable, quoted
-from stoker.sources.casting import convert_or_fault, from_numpy
+from stoker.core.flat import Flat
+from stoker.sources.casting import convert_or_fault
+from stoker.sources.tables.npy_headers import read_header
 
 LARGEST_UNPACKED = 256 << 20
 
@@ -55,11 +57,10 @@ def _gunzip(data: bytes) -> bytes:
 
 @lru_cache(256)
 def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """Remembered, since NumPy takes far longer over a header than over a small array."""
-    stream = io.BytesIO(header)
-    old = np.lib.format.read_magic(stream) == (1, 0)
+    """Remembered, since a header takes far longer than a small array."""
     try:
-        return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+        dtype, shape, fortran, _ = read_header(io.BytesIO(header).read)
+        return shape, fortran, dtype
     except Exception as error:  # the header is a Python literal, whose parser raises errors of many types
         raise DataError(f"its header is damaged: {describe(error)}") from error
 
@@ -70,7 +71,7 @@ def _array(data: bytes) -> Any:
     shape, fortran, dtype = _npy_header(data[: min(start, 1 << 14)])
     if dtype.hasobject:
         raise DataError("it is an array of Python objects, and Stoker never unpickles data")
-    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data) - start:
+    if math.prod(shape) * dtype.itemsize != len(data) - start:
         raise DataError(f"its size does not fit its shape {shape}")
     array = np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
     return np.array(array, dtype.newbyteorder("="), order="C")
@@ -92,7 +93,7 @@ def _each(
 
 def unzipped(name: str, values: pa.Array, zipped: Any, faults: dict[int, Exception]) -> pa.Array:
     """`values`, with those that `zipped` marks decompressed."""
-    chosen = from_numpy(np.arange(len(values)), zipped)
+    chosen = Flat(np.arange(len(values)), valid=zipped).arrow()
     plain = pa.array(_each(name, values.take(chosen).to_pylist(), _gunzip, faults), values.type)
     return pc.if_else(chosen.is_valid(), plain, values)
 

@@ -16,16 +16,18 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from stoker.core.columns import arrow_numbers, take_rows
 from stoker.core.errors import DataError
 from stoker.core.keys import Ints, digest
+from stoker.core.ranges import bounds_of
 from stoker.core.source import Stored
-from stoker.sources.casting import from_numpy
+from stoker.sources.chosen import chosen_columns
 from stoker.sources.contents import Contents, codec_of
-from stoker.sources.indexed import chosen_columns, index_all
+from stoker.sources.indexed import index_all
 from stoker.sources.packed import shards
 from stoker.sources.packed.shards import Cursor, RecordSource, Shard, cut_out, cut_short, fetch
 from stoker.storage import File, Index, cached_index
-from stoker.storage.packing import binary_array, offsets_of, take
+from stoker.storage.binary import binary_array
 
 INDEX_VERSION = 1
 MAGIC = struct.pack("<I", 0xCED7230A)
@@ -96,7 +98,7 @@ def _index(file: File) -> Index:
         "size": shards.compact(sizes),
         "count": shards.compact(counts),
         "labels": np.frombuffer(labels, "<f4"),
-        "label_offsets": shards.compact(offsets_of(np.maximum(np.asarray(counts, np.int64), 1))),
+        "label_offsets": shards.compact(bounds_of(np.maximum(np.asarray(counts, np.int64), 1))),
     }
 
 
@@ -137,15 +139,17 @@ def _images(part: Shard, rows: Ints) -> pa.Array:
     mended = (_rejoined(data[places[at] :][: ends[at] - starts[at]].tobytes())[-sizes[at] :] for at in split)
     order = np.arange(len(rows))
     order[split] = len(rows) + np.arange(len(split))
-    return take(pa.concat_arrays([images, binary_array(b"".join(mended), offsets_of(sizes[split]))]), order)
+    return take_rows(
+        pa.concat_arrays([images, binary_array(b"".join(mended), bounds_of(sizes[split]))]), order
+    )
 
 
 def _labels(index: Index, rows: Ints, to: pa.DataType) -> pa.Array:
     if pa.types.is_primitive(to):
-        return from_numpy(index["labels"][rows]).cast(to)
+        return arrow_numbers(index["labels"][rows]).cast(to)
     offsets = index["label_offsets"][rows[0] : rows[-1] + 2].astype(np.int64)
-    lists = pa.LargeListArray.from_arrays(from_numpy(offsets), from_numpy(index["labels"]))
-    return take(lists, rows - rows[0]).cast(to)
+    lists = pa.LargeListArray.from_arrays(arrow_numbers(offsets), arrow_numbers(index["labels"]))
+    return take_rows(lists, rows - rows[0]).cast(to)
 
 
 class RecordIoSource(RecordSource):

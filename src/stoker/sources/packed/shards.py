@@ -11,12 +11,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from stoker.core.columns import take_rows
 from stoker.core.errors import DataError
 from stoker.core.keys import Ints
+from stoker.core.ranges import bounds_of
 from stoker.sources.contents import Contents
 from stoker.sources.indexed import IndexedSource
 from stoker.storage import Index
-from stoker.storage.packing import binary_array, offsets_of, take
+from stoker.storage.binary import binary_array
 
 BLOCK_BYTES = 2 << 20
 LARGEST_RECORD = 1 << 30
@@ -99,7 +101,7 @@ def too_large(what: str, size: int) -> DataError:
 
 def blocks_of(sizes: Ints) -> Ints:
     """The rows in each block, given each row's size."""
-    counts = np.unique(offsets_of(sizes)[:-1] // BLOCK_BYTES, return_counts=True)[1]
+    counts = np.unique(bounds_of(sizes)[:-1] // BLOCK_BYTES, return_counts=True)[1]
     return counts.astype("<i8")
 
 
@@ -120,9 +122,7 @@ def fetch(contents: Contents, starts: Ints, sizes: Ints) -> tuple[NDArray[np.uin
     run_starts = sorted_starts[firsts]
     run_sizes = reach[np.append(firsts[1:], len(reach)) - 1] - run_starts
     runs = np.searchsorted(run_starts, starts, "right") - 1
-    return contents.read_ranges(run_starts, run_sizes), offsets_of(run_sizes)[runs] + starts - run_starts[
-        runs
-    ]
+    return contents.read_ranges(run_starts, run_sizes), bounds_of(run_sizes)[runs] + starts - run_starts[runs]
 
 
 def cut_out(data: NDArray[np.uint8], starts: Ints, sizes: Ints) -> pa.Array:
@@ -130,4 +130,4 @@ def cut_out(data: NDArray[np.uint8], starts: Ints, sizes: Ints) -> pa.Array:
     distinct, firsts, which = np.unique(starts, return_index=True, return_inverse=True)
     # Every other value of this array is a gap.
     offsets = np.append(0, np.stack([distinct, distinct + sizes[firsts]], 1))
-    return take(binary_array(data, offsets), 2 * which + 1)
+    return take_rows(binary_array(data, offsets), 2 * which + 1)

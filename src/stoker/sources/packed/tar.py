@@ -12,18 +12,20 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from stoker.core.columns import take_rows
 from stoker.core.errors import ConfigError, DataError, missing_column, printable, quoted, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Stored
 from stoker.sources.casting import spread
+from stoker.sources.chosen import chosen_columns
 from stoker.sources.contents import Contents
-from stoker.sources.indexed import IndexedSource, chosen_columns, index_all
+from stoker.sources.indexed import IndexedSource, index_all
 from stoker.sources.packed import manifest as packs
 from stoker.sources.packed.members import TarColumn, decoded, form_of, unzipped
 from stoker.sources.packed.shards import LARGEST_RECORD, Shard, cut_out, fetch, too_large
 from stoker.sources.packed.tar_index import INDEX_VERSION, SECTOR, header_marks, index_tar
 from stoker.storage import File, Index, cached_index, parallel_map
-from stoker.storage.packing import binary_array, take
+from stoker.storage.binary import binary_array
 
 KEY = TarColumn("__key__", (), "string")
 
@@ -120,7 +122,7 @@ def _columns(
 
 def _keys(index: Index, rows: Ints) -> pa.Array:
     offsets = index["key_offsets"][rows[0] : rows[-1] + 2].astype(np.int64)
-    return take(binary_array(index["keys"], offsets), rows - rows[0]).view(pa.large_string())
+    return take_rows(binary_array(index["keys"], offsets), rows - rows[0]).view(pa.large_string())
 
 
 class TarSource(IndexedSource[Shard]):

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from stoker.core.errors import DataError, quoted
 from stoker.core.keys import digest, keys_for
+from stoker.core.ranges import bounds_of
 from stoker.sources.contents import Contents, codec_of
 from stoker.sources.packed.shards import Cursor, blocks_of, compact, cursor_on, cut_short
 from stoker.storage import File, Index
-from stoker.storage.packing import offsets_of
 
 INDEX_VERSION = 1
 #: The unit of a tar file: a header is one, and every member is padded to whole ones.
@@ -238,9 +238,9 @@ def index_tar(file: File) -> Index:
         "unreadable": [[at, samples.unreadable[int(order[at])]] for at in unreadable],
         "blocks": blocks_of(np.bincount(rows[order], sizes + SECTOR).astype(np.int64)),
         "keys": np.frombuffer(b"".join(keys), np.uint8),
-        "key_offsets": compact(offsets_of(np.fromiter(map(len, keys), np.int64, len(keys)))),
+        "key_offsets": compact(bounds_of(np.fromiter(map(len, keys), np.int64, len(keys)))),
         # The members, ordered by sample.
-        "first_members": compact(offsets_of(np.bincount(rows[order]))),
+        "first_members": compact(bounds_of(np.bincount(rows[order]))),
         "suffix": compact(np.asarray(samples.suffix, np.int64)[order]),
         "sector": compact(np.asarray(samples.offset, np.int64)[stored_at[order]] // SECTOR),
         "size": compact(sizes),

@@ -14,17 +14,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from stoker.core.columns import arrow_numbers
 from stoker.core.errors import DataError, quoted
 from stoker.core.keys import Ints, digest
+from stoker.core.ranges import bounds_of
 from stoker.core.source import Stored
-from stoker.sources.casting import from_numpy, spread
+from stoker.sources.casting import spread
+from stoker.sources.chosen import chosen_columns
 from stoker.sources.contents import Contents, codec_of
-from stoker.sources.indexed import chosen_columns, index_all
+from stoker.sources.indexed import index_all
 from stoker.sources.packed import shards
-from stoker.sources.packed.example import BYTES, FLOAT, INT, Feature, masked_checksums, parse_examples
+from stoker.sources.packed.example import Feature, masked_checksums, parse_examples
+from stoker.sources.packed.plain_records import BYTES, FLOAT, INT
 from stoker.sources.packed.shards import Cursor, RecordSource, Shard, cut_out, cut_short, fetch, too_large
 from stoker.storage import File, Index, cached_index
-from stoker.storage.packing import offsets_of
 
 INDEX_VERSION = 1
 MOST_FEATURES = 100_000
@@ -121,7 +124,7 @@ def _index(file: File) -> Index:
         "codec": codec,
         "digest": digest(rows, content),
         "blocks": shards.blocks_of(np.concatenate(sizes)),
-        "offsets": shards.compact(offsets_of(np.concatenate(sizes))),
+        "offsets": shards.compact(bounds_of(np.concatenate(sizes))),
         "bad": shards.compact(bad),
         "features": [[name.decode("latin-1"), kind, *stats] for (name, kind), stats in sorted(seen.items())],
     }
@@ -135,9 +138,9 @@ def _indexed(file: File) -> Shard:
 def _column(feature: Feature, data: NDArray[np.uint8], to: pa.DataType) -> pa.Array:
     """A value for each row that has the feature."""
     flat = feature.values
-    values = cut_out(data, flat[::2], flat[1::2]) if feature.kind == BYTES else from_numpy(flat)
+    values = cut_out(data, flat[::2], flat[1::2]) if feature.kind == BYTES else arrow_numbers(flat)
     if pa.types.is_large_list(to):
-        return pa.LargeListArray.from_arrays(from_numpy(offsets_of(feature.counts)), values)
+        return pa.LargeListArray.from_arrays(arrow_numbers(bounds_of(feature.counts)), values)
     return pa.FixedSizeListArray.from_arrays(values, type=to) if pa.types.is_fixed_size_list(to) else values
 
 

@@ -12,9 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from stoker.core.columns import Column
+from stoker.core.columns import Column, take_rows
 from stoker.core.keys import Ints
-from stoker.storage.packing import offsets_of, take
 
 
 def view_of(array: pa.Array, dtype: DTypeLike, extra: int = 0) -> NDArray[Any]:
@@ -34,14 +33,8 @@ def validity_of(array: pa.Array) -> pa.Buffer | None:
     return array.is_valid().buffers()[1] if array.null_count else None
 
 
-def spread(starts: Ints, counts: Ints) -> Ints:
-    """The ranges `start, ..., start + count - 1`, end to end."""
-    offsets = offsets_of(counts)
-    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
-
-
 def runs_of(numbers: Ints) -> tuple[Ints, Ints]:
-    """The starts and counts that `spread` would make `numbers` of."""
+    """The starts and counts that `expand` would make `numbers` of."""
     firsts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1]) != 1)
     return numbers[firsts], np.diff(firsts, append=len(numbers))
 
@@ -80,7 +73,7 @@ def ungroup(pieces: Sequence[Column], positions: Sequence[Ints]) -> Column:
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
     joined = join(pieces)
-    return joined[back] if isinstance(joined, np.ndarray) else take(whole(joined), back)
+    return joined[back] if isinstance(joined, np.ndarray) else take_rows(whole(joined), back)
 
 
 def pick(column: Column, rows: Ints) -> Column:
@@ -89,7 +82,7 @@ def pick(column: Column, rows: Ints) -> Column:
         return column
     if rows[-1] - rows[0] == len(rows) - 1 and len(rows) > 0.9 * len(column):
         return column[int(rows[0]) : int(rows[-1]) + 1]
-    return column[rows] if isinstance(column, np.ndarray) else take(whole(column), rows)
+    return column[rows] if isinstance(column, np.ndarray) else take_rows(whole(column), rows)
 
 
 def evenly_spaced(total: int, most: int) -> Ints:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from stoker.core.columns import Columns
 from stoker.core.errors import ConfigError, DataError, quoted, warn
 from stoker.core.keys import Ints, digest
+from stoker.core.ranges import bounds_of
 from stoker.core.source import Stored
 from stoker.sources.tables import huggingface
 from stoker.sources.tables.arrays import groups_of, pick, runs_of, ungroup
@@ -49,7 +50,6 @@ from stoker.storage import (
     list_files,
     parallel_map,
 )
-from stoker.storage.packing import offsets_of
 
 SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream")
 _FORMAT = "Arrow IPC data"
@@ -76,7 +76,7 @@ def open_arrow(
         raise ConfigError(
             f"{name}: there are no Arrow files with data ({', '.join(SUFFIXES[:4])}). Check the path."
         )
-    return ArrowSource(name, files, parallel_map(_index, files, 32 if listing.remote else 1), columns)
+    return ArrowSource(name, files, parallel_map(_index, files, listing.threads), columns)
 
 
 def _index(file: File) -> Index:
@@ -128,7 +128,7 @@ class ArrowSource(FileTableSource):
         self._measure()
         self.direct = self.row_bytes >= DIRECT_ROW_BYTES and not self._compressed.any()
         self.blocks = self._file_starts[-1:] if self.direct else self._cut()
-        self._block_starts = offsets_of(self.blocks)
+        self._block_starts = bounds_of(self.blocks)
 
     def _arrange(self, indexes: Sequence[Index], headers: Sequence[Header]) -> None:
         """Numbers the record batches that have rows, over all files, and notes where each is described."""
@@ -149,7 +149,7 @@ class ArrowSource(FileTableSource):
         self._file_of, self._family_of, self._message_of, rows, self._compressed = table[
             :, np.argsort(table[0], kind="stable")
         ]
-        self._batch_starts = offsets_of(rows)
+        self._batch_starts = bounds_of(rows)
 
     def _measure(self) -> None:
         stored, encoded = dict.fromkeys(self.schema.names, 0.0), set()
@@ -214,7 +214,7 @@ class ArrowSource(FileTableSource):
         def read_from(rows: Ints, batches: Ints) -> Columns:
             # A gap between batches keeps a run from crossing into the next one.
             starts, counts = runs_of(rows + batches)
-            batches = batches[offsets_of(counts)[:-1]]
+            batches = batches[bounds_of(counts)[:-1]]
             return self._gather(batches, starts - batches - self._batch_starts[batches], counts, columns)
 
         batches = locate(self._batch_starts, rows)

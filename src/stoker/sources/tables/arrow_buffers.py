@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from stoker.core.buffers import read_buffers
 from stoker.core.keys import Ints
-from stoker.sources.tables.arrays import groups_of, spread
+from stoker.core.ranges import bounds_of, expand
+from stoker.sources.tables.arrays import groups_of
 from stoker.sources.tables.arrow_messages import (
     BUFFERS,
     CODEC,
@@ -29,9 +29,7 @@ from stoker.sources.tables.arrow_messages import (
 )
 from stoker.sources.tables.files import locate, read_scattered
 from stoker.storage import File, Index
-from stoker.storage.packing import offsets_of
-
-Bytes = NDArray[np.uint8]
+from stoker.storage.binary import Bytes
 
 #: A compressed buffer is inflated in one go only up to this size, so that a false claim allocates nothing.
 _MOST_AT_ONCE = 64 << 20
@@ -62,9 +60,9 @@ class Layout:
         self.rows, self.codecs = messages[:, ROWS], messages[:, CODEC]
         self.dictionaries, self.deltas = messages[:, DICTIONARY], messages[:, DELTA]
         self.first_node, self.first_buffer, self._first_view = (
-            offsets_of(messages[:, column]) for column in (NODES, BUFFERS, VIEWS)
+            bounds_of(messages[:, column]) for column in (NODES, BUFFERS, VIEWS)
         )
-        self._view_buffers = offsets_of(views)
+        self._view_buffers = bounds_of(views)
         self.offsets, self.sizes = buffers[:, 0], buffers[:, 1]
         self.release()
 
@@ -101,7 +99,7 @@ class Layout:
 
     def stored_bytes(self, field: Field, messages: Ints) -> int:
         firsts = self.buffer_of(field, messages)
-        return int(self.sizes[spread(firsts, self._buffer_at(messages, *field.end) - firsts)].sum())
+        return int(self.sizes[expand(firsts, self._buffer_at(messages, *field.end) - firsts)].sum())
 
     @staticmethod
     def row_count(index: Index) -> int:
@@ -138,7 +136,7 @@ class _Arena:
         self._layout = layout
         rows = np.repeat(layout.rows, np.diff(layout.first_buffer))
         self.small = layout.sizes <= 16 * rows + 64
-        self._starts = offsets_of(np.where(self.small, layout.sizes, 0))
+        self._starts = bounds_of(np.where(self.small, layout.sizes, 0))
         self._bytes = np.empty(self._starts[-1], np.uint8)
         self._filled = np.zeros(len(rows), np.bool_)
 
@@ -155,11 +153,11 @@ class _Arena:
 
     def read(self, ranges: Ranges) -> Bytes:
         _check(ranges.starts, ranges.lengths, self._layout.sizes[ranges.buffers])
-        return self._bytes[spread(self._starts[ranges.buffers] + ranges.starts, ranges.lengths)]
+        return self._bytes[expand(self._starts[ranges.buffers] + ranges.starts, ranges.lengths)]
 
 
 def _split(data: Bytes, sizes: Ints | Sequence[int]) -> list[Bytes]:
-    bounds = offsets_of(np.asarray(sizes, np.int64)).tolist()
+    bounds = bounds_of(np.asarray(sizes, np.int64)).tolist()
     return [data[start:stop] for start, stop in pairwise(bounds)]
 
 

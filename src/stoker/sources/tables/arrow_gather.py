@@ -15,12 +15,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
+from stoker.core.columns import take_rows
 from stoker.core.keys import Ints
-from stoker.sources.tables.arrays import groups_of, is_flat, spread, ungroup, view_of
-from stoker.sources.tables.arrow_buffers import Bytes, Fetcher, Layout, Ranges
+from stoker.core.ranges import bounds_of, expand
+from stoker.sources.tables.arrays import groups_of, is_flat, ungroup, view_of
+from stoker.sources.tables.arrow_buffers import Fetcher, Layout, Ranges
 from stoker.sources.tables.arrow_messages import NONE, Field
 from stoker.sources.tables.schemas import conform, is_list_view, map_entries, plain_type
-from stoker.storage.packing import offsets_of, take
+from stoker.storage.binary import Bytes
 
 T = TypeVar("T")
 Reading = Generator[Ranges, Bytes, T]
@@ -127,8 +129,8 @@ def _numbers(buffers: Ints, runs: Runs, dtype: str, each: int = 1) -> Reading[ND
 def _bits(buffers: Ints, starts: Ints, counts: Ints) -> Reading[Flags]:
     lengths = (starts + counts + 7) // 8 - starts // 8
     bits = np.unpackbits((yield Ranges(buffers, starts // 8, lengths)), bitorder="little").view(np.bool_)
-    firsts = 8 * offsets_of(lengths)[:-1] + starts % 8
-    return bits[firsts[0] : firsts[0] + counts[0]] if len(counts) == 1 else bits[spread(firsts, counts)]
+    firsts = 8 * bounds_of(lengths)[:-1] + starts % 8
+    return bits[firsts[0] : firsts[0] + counts[0]] if len(counts) == 1 else bits[expand(firsts, counts)]
 
 
 def _offset_type(kind: pa.DataType) -> str:
@@ -147,7 +149,7 @@ def _offsets(kind: pa.DataType, buffers: Ints, runs: Runs) -> Reading[tuple[Ints
     if (sizes < 0).any() or (stored < 0).any():
         raise ValueError("its offsets run backwards")
     starts = stored[lasts - runs.counts]
-    return offsets_of(sizes), starts, stored[lasts] - starts
+    return bounds_of(sizes), starts, stored[lasts] - starts
 
 
 def _lists(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags | None) -> Reading[pa.Array]:
@@ -156,7 +158,7 @@ def _lists(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags |
         starts = (yield from _numbers(first, runs, _offset_type(kind))).astype(np.int64)
         sizes = (yield from _numbers(first + 1, runs, _offset_type(kind))).astype(np.int64)
         sizes = sizes if valid is None else sizes * valid
-        offsets, inner = offsets_of(sizes), _merged(np.repeat(runs.messages, runs.counts), starts, sizes)
+        offsets, inner = bounds_of(sizes), _merged(np.repeat(runs.messages, runs.counts), starts, sizes)
     else:
         offsets, starts, lengths = yield from _offsets(kind, first, runs)
         inner = Runs(runs.messages, starts, lengths)
@@ -173,7 +175,7 @@ def _merged(messages: Ints, starts: Ints, counts: Ints) -> Runs:
     firsts = np.flatnonzero(np.concatenate([[True], apart])[: len(starts)])
     if (counts < 0).any():
         raise ValueError("a list has a negative size")
-    return Runs(messages[firsts], starts[firsts], np.diff(offsets_of(counts)[np.append(firsts, len(starts))]))
+    return Runs(messages[firsts], starts[firsts], np.diff(bounds_of(counts)[np.append(firsts, len(starts))]))
 
 
 def _views(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags | None) -> Reading[pa.Array]:
@@ -222,14 +224,14 @@ def _union(layout: Layout, field: Field, runs: Runs, first: Ints) -> Reading[pa.
 
 def _run_ends(layout: Layout, field: Field, runs: Runs) -> Reading[pa.Array]:
     ends_field, values_field = field.children
-    messages, rows = np.repeat(runs.messages, runs.counts), spread(runs.starts, runs.counts)
+    messages, rows = np.repeat(runs.messages, runs.counts), expand(runs.starts, runs.counts)
     for message, at in groups_of(messages):
         length = layout.nodes[layout.first_node[message] + ends_field.node, 0]
         ends = yield from _gather(layout, ends_field, Runs(*np.array([[message], [0], [length]])))
         rows[at] = np.searchsorted(view_of(ends, f"i{ends.type.byte_width}"), rows[at], "right")
     fresh = np.concatenate([[True], (rows[1:] != rows[:-1]) | (messages[1:] != messages[:-1])])
     distinct = _merged(messages[fresh], rows[fresh], np.ones_like(rows[fresh]))
-    return take((yield from _gather(layout, values_field, distinct)), np.cumsum(fresh) - 1)
+    return take_rows((yield from _gather(layout, values_field, distinct)), np.cumsum(fresh) - 1)
 
 
 def _dictionary(

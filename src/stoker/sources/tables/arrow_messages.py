@@ -15,10 +15,10 @@ import pyarrow as pa
 from pyarrow import types
 
 from stoker.core.keys import Ints
+from stoker.core.ranges import bounds_of
 from stoker.sources.tables.files import sample_digest
 from stoker.sources.tables.schemas import is_list_view, plain_type
 from stoker.storage import File, Index
-from stoker.storage.packing import offsets_of
 
 INDEX_VERSION = 1
 #: The columns of an index's "messages". The last three count the entries that the message has in each table.
@@ -281,13 +281,13 @@ def parse_schema(index: Index, previous: Header | None = None) -> Header:
     source = index["schema"], index["metadata"]
     header = previous if previous and previous.source == source else _header(*source)
     messages, views = index["messages"], index["views"]
-    data_buffers = np.diff(offsets_of(views)[offsets_of(messages[:, VIEWS])])
+    data_buffers = np.diff(bounds_of(views)[bounds_of(messages[:, VIEWS])])
     found = np.column_stack([messages[:, NODES], messages[:, BUFFERS] - data_buffers, messages[:, VIEWS]])
     for dictionary in np.unique(messages[:, DICTIONARY]).tolist():
         expected = header.totals.get(dictionary, (-1, -1, -1))
         if (found[messages[:, DICTIONARY] == dictionary] != expected).any() or (views < 0).any():
             raise ValueError("a batch does not have the columns of its schema")
-    firsts = offsets_of(messages[:, NODES])[:-1]
+    firsts = bounds_of(messages[:, NODES])[:-1]
     if header.fields and (index["nodes"][firsts, 0] != messages[:, ROWS]).any():
         raise ValueError("a batch and its columns differ in length")
     return header

@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from stoker.core.buffers import read_buffers
 from stoker.core.errors import DataError, StokerError, describe, printable
 from stoker.core.keys import Ints, digest
+from stoker.core.ranges import bounds_of
 from stoker.core.source import Source
+from stoker.plan.layout import split_evenly
 from stoker.sources.tables.arrays import evenly_spaced, groups_of
 from stoker.sources.tables.cursors import Cursors
 from stoker.storage import File, Listing, local, parallel_map, release
 from stoker.storage.failures import at_location
-from stoker.storage.packing import offsets_of
 
 #: From this size on, a row is worth a read of its own.
 DIRECT_ROW_BYTES = 8 << 10
@@ -47,7 +48,7 @@ class FileTableSource(TableSource):
     def __init__(self, name: str, files: Sequence[File], rows: Sequence[int]) -> None:
         self.name = name
         self._files = list(files)
-        self._file_starts = offsets_of(np.array(rows, np.int64))
+        self._file_starts = bounds_of(np.array(rows, np.int64))
         self._cursors = Cursors()
 
     def place(self, row: int) -> str:
@@ -76,8 +77,7 @@ def cut_range(starts: Ints, first: int, stop: int) -> tuple[Ints, Ints, Ints]:
 
 def even_blocks(rows: int, most: float) -> Ints:
     """`rows` cut into the fewest equal blocks of at most `most` rows."""
-    count = -(-rows // max(int(most), 1))
-    return rows // max(count, 1) + (np.arange(count) < rows % max(count, 1))
+    return split_evenly(np.array([rows], np.int64), max(int(most), 1))
 
 
 def files_with_data(listing: Listing, recognise: Callable[[bytes], bool]) -> list[File]:
@@ -89,7 +89,7 @@ def files_with_data(listing: Listing, recognise: Callable[[bytes], bool]) -> lis
         return len(listing) == 1 or not is_bare(file.name) or recognise(file.read(0, 8))
 
     files = listing.files()
-    wanted = parallel_map(holds_data, files, 32 if listing.remote else 1)
+    wanted = parallel_map(holds_data, files, listing.threads)
     return [file for file, keep in zip(files, wanted, strict=True) if keep]
 
 
@@ -128,7 +128,7 @@ def read_scattered(files: Sequence[File], which: Ints, starts: Ints, lengths: In
     """Ranges of several files, end to end in the order given. They must lie within their files."""
     if (which == which[0]).all():
         return files[which[0]].read_ranges(starts, lengths)
-    offsets = offsets_of(lengths)
+    offsets = bounds_of(lengths)
     out = read_buffers.empty((int(offsets[-1]),), np.uint8)
 
     if not any(files[index].remote for index in set(which.tolist())):

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.core.columns import arrow_numbers
-from stoker.storage.packing import binary_array
+from stoker.storage.binary import binary_array
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"-?[0-9]{1,18}")

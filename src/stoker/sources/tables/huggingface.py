@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import Columns
+from stoker.core.columns import Columns, take_rows
 from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
 from stoker.core.source import Stored
 from stoker.sources.tables.arrays import flags_of, ungroup, value_bytes, whole
 from stoker.sources.tables.files import decoding
 from stoker.storage import File, Listing, StorageOptions, display, is_remote, read_whole_files
 from stoker.storage.addresses import beside, split_url
-from stoker.storage.packing import take
 
 STATE, SPLITS = "state.json", "dataset_dict.json"
 #: What an image that is only named counts as. Its real size is not part of the stored data.
@@ -181,12 +180,12 @@ def _image_bytes(
 
     # Rows and their addresses, by whether they are in the table's own store. Under None are the refused ones.
     wanted: dict[bool | None, dict[int, str]] = {}
-    paths = dict(zip(named.tolist(), take(_member(images, "path"), named).to_pylist(), strict=True))
+    paths = dict(zip(named.tolist(), take_rows(_member(images, "path"), named).to_pylist(), strict=True))
     for row, path in paths.items():
         own, address = _image_address(path, file_of(row))
         wanted.setdefault(own, {})[row] = address
     others = np.delete(np.arange(len(data)), named)
-    pieces, positions = [take(data, others)], [others]
+    pieces, positions = [take_rows(data, others)], [others]
     for own, addresses in wanted.items():
         rows, table = list(addresses), file_of(next(iter(addresses)))
         errors: Mapping[int, Exception]

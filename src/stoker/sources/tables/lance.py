@@ -15,6 +15,7 @@ import pyarrow as pa
 from stoker.core.columns import BFLOAT16, Columns
 from stoker.core.errors import ConfigError, DataError, StokerError, printable, warn
 from stoker.core.keys import Ints, digest
+from stoker.core.ranges import bounds_of
 from stoker.core.source import Stored
 from stoker.sources.tables.arrays import evenly_spaced, flags_of, join, pick, view_of, whole
 from stoker.sources.tables.files import DamageError, TableSource, even_blocks, locate
@@ -24,7 +25,7 @@ from stoker.sources.tables.schemas import conform, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
 from stoker.storage import Paths, StorageOptions, call_name, display, is_remote
 from stoker.storage.addresses import address_of
-from stoker.storage.packing import offsets_of
+from stoker.storage.failures import missing
 
 ROW_ID, _ROW_ADDRESS = "_rowid", "_rowaddr"
 #: Larger reads get fresh pages from Lance's allocator each time, and run at a third of the speed.
@@ -44,7 +45,7 @@ def open_lance(
         raise ConfigError(f"{name}: version= is a number or a tag, not {type(version).__name__}.")
     address = address_of(path)
     if not is_remote(address) and not os.path.exists(address):
-        raise FileNotFoundError(errno.ENOENT, "No such file or folder", address)
+        raise missing(address)
     if options.cache_dir is not None or options.cache_size is not None:
         warn(f"{name}: Lance reads through its own store, so cache_dir and cache_size have no effect.")
     return LanceSource(name, address, version, columns, options)
@@ -83,14 +84,14 @@ class LanceSource(TableSource):
             [one.id for one, count in zip(described, counts, strict=True) if count], np.int64
         )
         self._counts = np.array([count for count in counts if count], np.int64)
-        self._fragment_starts = offsets_of(self._counts)
+        self._fragment_starts = bounds_of(self._counts)
         # Data files and deletion files have random names, which a copy of the dataset keeps.
         self.fingerprint = digest("lance", self._counts, *(_files_of(one) for one in described))
 
         self._set_sizes(column_sizes(self._features, {}, self.schema.names, len(self._ids), self._sample))
         blocks = [even_blocks(count, _BLOCK_BYTES / self.row_bytes) for count in self._counts.tolist()]
         self.blocks = np.concatenate([np.zeros(0, np.int64), *blocks])
-        self._block_starts = offsets_of(self.blocks)
+        self._block_starts = bounds_of(self.blocks)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_dataset": None, "_fragments": {}}
@@ -254,6 +255,6 @@ def _as_bfloat16(vectors: pa.Array) -> Any:
     items = vectors.values.slice(vectors.offset * size, len(vectors) * size)
     bits = view_of(items, np.uint16).reshape(-1, size)
     if vectors.null_count or items.null_count:
-        missing = flags_of(items.is_null()).reshape(-1, size) | flags_of(vectors.is_null())[:, None]
-        bits = np.where(missing, np.uint16(0x7FC0), bits)
+        null = flags_of(items.is_null()).reshape(-1, size) | flags_of(vectors.is_null())[:, None]
+        bits = np.where(null, np.uint16(0x7FC0), bits)
     return bits.view(BFLOAT16)

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.core.keys import Ints
+from stoker.core.ranges import bounds_of
 from stoker.sources.tables.arrays import fixed_size, pick
 from stoker.sources.tables.files import cut_range, locate
 from stoker.sources.tables.schemas import conform
 from stoker.storage import File, StorageOptions, open_file
-from stoker.storage.packing import offsets_of
 
 #: Fixed-size lists of raw numbers without nulls, in file version 2.0 and from 2.1 on, without punctuation.
 _FLAT = (
@@ -91,7 +91,7 @@ def flat_columns(folder: str, dataset: Any, fragment: Any, schema: pa.Schema) ->
             rows = [_flat_rows(page, getattr(field.type, "storage_type", field.type)) for page in pages]
             if all(rows) and sum(rows) == described.physical_rows:
                 positions = np.array([page.buffers[0].position for page in pages], np.int64)
-                found[field.name] = FlatColumn(file, field.type, offsets_of(np.array(rows)), positions)
+                found[field.name] = FlatColumn(file, field.type, bounds_of(np.array(rows)), positions)
     return found
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -10,19 +9,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from pyarrow import types
 
 from stoker.core.buffers import read_buffers
 from stoker.core.columns import Column, Columns
+from stoker.core.native import native_module
 from stoker.sources.tables.schemas import conform, plain_type
+from stoker.storage.binary import Bytes
 
 #: None where it was not built. pyarrow then does all of its work.
-kernel: Any
-try:
-    kernel = importlib.import_module("stoker._parquet")
-except ImportError:
-    kernel = None
+kernel = native_module("parquet")
 
 _PHYSICAL = {"INT32": pa.int32(), "INT64": pa.int64(), "FLOAT": pa.float32(), "DOUBLE": pa.float64()}
 #: The numbers of parquet.thrift.
@@ -30,7 +26,6 @@ _UNCOMPRESSED, _SNAPPY = 0, 1
 _MOST_VALUES = 1 << 27
 #: By Arrow type. Such columns without nulls are NumPy arrays, which cost far less Python to pass on.
 PLAIN_DTYPES = {pa.type_for_alias(name).id: name for name in ("int32", "int64", "float32", "float64")}
-Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from stoker.core.columns import Columns
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints, digest
+from stoker.core.ranges import bounds_of
 from stoker.core.source import Stored
+from stoker.sources.chosen import chosen_columns
 from stoker.sources.tables.arrays import groups_of, join, pick, runs_of, ungroup
 from stoker.sources.tables.cursors import STEP_BYTES
 from stoker.sources.tables.files import (
@@ -36,9 +38,8 @@ from stoker.sources.tables.npy_headers import (
     check_rows,
     find_arrays,
 )
-from stoker.sources.tables.schemas import chosen_names, column_missing
+from stoker.sources.tables.schemas import column_missing
 from stoker.storage import File, Paths, StorageOptions, call_name, list_files, parallel_map, with_suffix
-from stoker.storage.packing import offsets_of
 
 SUFFIXES = (".npy", ".npz")
 _BLOCK_BYTES = 4 << 20
@@ -52,9 +53,7 @@ def open_numpy(path: Paths, columns: Sequence[str] | None, options: StorageOptio
     files = files_with_data(listing, lambda start: start.startswith((NPY_MAGIC, ZIP_MAGIC)))
     if not files:
         raise ConfigError(f"{name}: there are no .npy or .npz files with data. Check the path.")
-    found = parallel_map(
-        lambda file: (find_arrays(file), sample_digest(file)), files, 32 if listing.remote else 1
-    )
+    found = parallel_map(lambda file: (find_arrays(file), sample_digest(file)), files, listing.threads)
     return NumpySource(name, files, [arrays for arrays, _ in found], [mark for _, mark in found], columns)
 
 
@@ -68,7 +67,7 @@ class NumpySource(FileTableSource):
         columns: Sequence[str] | None,
     ) -> None:
         owners = {key: file for file, some in zip(files, arrays, strict=True) for key in some}
-        names = chosen_names(list(owners), columns, name)
+        names = chosen_columns(columns, owners, name)
         counts = [_row_count(file, some, names, owners) for file, some in zip(files, arrays, strict=True)]
         kept = [number for number, count in enumerate(counts) if count] or [0]
         super().__init__(name, [files[number] for number in kept], [counts[number] for number in kept])
@@ -90,7 +89,7 @@ class NumpySource(FileTableSource):
             deflated = any(some[number].deflated for some in self._arrays.values())
             blocks.append(even_blocks(count, count if deflated else _BLOCK_BYTES / self.row_bytes))
         self.blocks = self._file_starts[-1:] if self.direct else np.concatenate(blocks)
-        self._block_starts = offsets_of(self.blocks)
+        self._block_starts = bounds_of(self.blocks)
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         rows = rows + self._block_starts[block]

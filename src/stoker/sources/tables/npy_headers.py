@@ -78,7 +78,7 @@ def find_arrays(file: File) -> dict[str, StoredArray]:
             return _members(file)
         if start != NPY_MAGIC:
             raise ValueError("it starts as neither a .npy nor a .npz file does")
-        dtype, shape, fortran, size = _header(file.stream(0, 4096).read, file.size)
+        dtype, shape, fortran, size = read_header(file.stream(0, 4096).read, file.size)
         return {"array": StoredArray(dtype, shape, fortran, size)}
 
 
@@ -99,13 +99,16 @@ def _members(file: File) -> dict[str, StoredArray]:
         ):
             raise ValueError(f"member {quoted([member.filename])} claims more than it can hold")
         read = file.stream(start, 4096).read if stored else Inflater(file, start, member.compress_size).read
-        dtype, shape, fortran, size = _header(read, member.file_size)
+        dtype, shape, fortran, size = read_header(read, member.file_size)
         deflated = None if stored else (member.compress_size, size, member.CRC)
         arrays[member.filename[:-4]] = StoredArray(dtype, shape, fortran, start + size * stored, deflated)
     return arrays
 
 
-def _header(read: Callable[[int], bytes], total: int) -> tuple[np.dtype[Any], tuple[int, ...], bool, int]:
+def read_header(
+    read: Callable[[int], bytes], total: float = math.inf
+) -> tuple[np.dtype[Any], tuple[int, ...], bool, int]:
+    """The dtype, the shape, whether the order is Fortran's, and the header's size, of `total` bytes."""
     start = read(8)
     if not start.startswith(NPY_MAGIC) or start[6] not in (1, 2, 3):
         raise ValueError("an array has no header of a known version")

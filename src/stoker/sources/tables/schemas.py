@@ -8,15 +8,17 @@ change what a batch holds. So it depends neither on the writer nor on which type
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from stoker.core.errors import ConfigError, DataError, missing_column, printable, quoted
-from stoker.sources.tables.arrays import spread, validity_of, view_of
-from stoker.storage.packing import offsets_of, take
+from stoker.core.columns import take_rows
+from stoker.core.errors import DataError, printable, quoted
+from stoker.core.ranges import bounds_of, expand
+from stoker.sources.chosen import chosen_columns
+from stoker.sources.tables.arrays import validity_of, view_of
 
 _KEPT_EXTENSIONS = ("arrow.fixed_shape_tensor", "arrow.uuid")
 _UNITS = ("s", "ms", "us", "ns")
@@ -70,7 +72,7 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if types.is_run_end_encoded(stored):
         ends = view_of(array.run_ends, f"i{stored.run_end_type.byte_width}")
         runs = np.searchsorted(ends, np.arange(len(array)) + array.offset, "right")
-        return conform(take(array.values, runs), kind)
+        return conform(take_rows(array.values, runs), kind)
     if isinstance(kind, pa.BaseExtensionType):
         return pa.ExtensionArray.from_storage(kind, conform(array, kind.storage_type))
     if types.is_union(kind):
@@ -91,7 +93,7 @@ def _conform_list(array: pa.Array, kind: pa.DataType) -> pa.Array:
         values = array.values.slice(array.offset * stored.list_size, count * stored.list_size)
     elif is_list_view(stored):
         sizes = view_of(array.sizes, width).astype(np.int64)
-        offsets, values = offsets_of(sizes), take(array.values, spread(view_of(array, width), sizes))
+        offsets, values = bounds_of(sizes), take_rows(array.values, expand(view_of(array, width), sizes))
     else:
         offsets = view_of(array, width, 1).astype(np.int64)
         values = array.values[int(offsets[0]) : int(offsets[-1])]
@@ -113,7 +115,7 @@ def map_entries(pairs: pa.StructArray, kind: pa.MapType) -> pa.StructArray:
 
 
 def _conform_union(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    array = take(array, np.arange(len(array))) if array.offset else array
+    array = take_rows(array, np.arange(len(array))) if array.offset else array
     members = [conform(array.field(index), field.type) for index, field in enumerate(kind)]
     return pa.Array.from_buffers(kind, len(array), array.buffers()[: kind.num_buffers], children=members)
 
@@ -151,32 +153,13 @@ def widen(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     return None
 
 
-def chosen_names(present: Sequence[str], columns: Sequence[str] | str | None, asker: str) -> list[str]:
-    """What a reader's `columns=` stands for."""
-    if columns is None:
-        names = list(present)
-    elif isinstance(columns, Iterable):
-        names = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
-    else:
-        raise ConfigError(f"{asker}: columns= takes a list of names, not {type(columns).__name__}.")
-    if not names:
-        raise ConfigError(f"{asker}: there are no columns to read. At least one is needed.")
-    known = set(present)
-    for name in names:
-        if name not in known:
-            raise missing_column(name, present, asker)
-    return names
-
-
 def unify(schemas: Sequence[tuple[str, pa.Schema]], columns: Sequence[str] | None, asker: str) -> pa.Schema:
     """The plain schema of the chosen columns, from each file's location and schema. Only those must agree."""
     owners: dict[str, str] = {}
     for location, schema in schemas:
         for name in schema.names:
             owners.setdefault(name, location)
-    seen: dict[str, dict[pa.DataType, str]] = {
-        name: {} for name in chosen_names(list(owners), columns, asker)
-    }
+    seen: dict[str, dict[pa.DataType, str]] = {name: {} for name in chosen_columns(columns, owners, asker)}
     unified = dict.fromkeys(seen, pa.null())
     previous = None
     for location, schema in schemas:

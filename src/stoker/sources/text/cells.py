@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stoker.storage.packing import pack
+from stoker.storage.names import pack_names
 
 #: Missing values, in any column but one of text. These are pyarrow's, and the errors of spreadsheets.
 NULLS = frozenset(
@@ -81,7 +81,9 @@ def _trimmed(cells: pa.Array) -> pa.Array:
         cells = pc.replace_substring(cells, "\N{MINUS SIGN}", "-")
         wide = pc.match_substring_regex(cells, r"^[ -~\x{ff0b}-\x{ff19}]*$")
         cells = pc.if_else(wide, pc.utf8_normalize(cells, "NFKC"), cells)
-    return pc.if_else(pc.is_in(cells, pack(NULLS).cast(pa.string())), pa.nulls(1, pa.string())[0], cells)
+    return pc.if_else(
+        pc.is_in(cells, pack_names(NULLS).cast(pa.string())), pa.nulls(1, pa.string())[0], cells
+    )
 
 
 def cast(cells: pa.Array, to: pa.DataType) -> pa.Array:
@@ -244,4 +246,4 @@ def tidied(cells: pa.Array, how: Reading) -> pa.Array:
 
 
 def position(cells: pa.Array, example: str) -> int:
-    return pc.index(_trimmed(cells), pack([example]).cast(pa.string())[0]).as_py()
+    return pc.index(_trimmed(cells), pack_names([example]).cast(pa.string())[0]).as_py()

@@ -18,7 +18,8 @@ from stoker.core.errors import ConfigError, DataError, quoted, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Stored
 from stoker.sources.casting import convert_or_fault, excerpt, spread
-from stoker.sources.indexed import chosen_columns, index_all, scan_threads
+from stoker.sources.chosen import chosen_columns
+from stoker.sources.indexed import index_all, scan_threads
 from stoker.sources.text import cells
 from stoker.sources.text.dialect import Dialect, Overrides, sniff
 from stoker.sources.text.lines import LONGEST_RECORD, Piece, Records

@@ -20,7 +20,8 @@ from stoker.core.errors import DataError, printable
 from stoker.core.keys import Ints
 from stoker.core.source import Stored
 from stoker.sources.casting import convert_or_fault
-from stoker.sources.indexed import chosen_columns, index_all
+from stoker.sources.chosen import chosen_columns
+from stoker.sources.indexed import index_all
 from stoker.sources.text.lines import Piece, Records
 from stoker.sources.text.scan import Scan, TextFile, TextSource, given_types, is_utf8, scan_text, undecodable
 from stoker.sources.text.shapes import Shape

@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from stoker.core.columns import take_rows
 from stoker.core.errors import DataError
 from stoker.core.keys import Ints
-from stoker.storage.packing import binary_array, data_and_offsets, take
+from stoker.storage.binary import binary_array, data_and_offsets
 
 BLOCK_BYTES = 2 << 20
 LONGEST_RECORD = 64 << 20
@@ -122,7 +123,7 @@ class Records:
         """The text of some records, which ascend."""
         if len(records) == len(self.bounds) - 1:
             return self.data
-        data, offsets = data_and_offsets(take(self.array(), records))
+        data, offsets = data_and_offsets(take_rows(self.array(), records))
         return data[: offsets[-1]].tobytes()
 
     def lines_before(self, record: int) -> int:

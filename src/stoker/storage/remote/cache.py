@@ -22,9 +22,9 @@ from typing import Any
 import numpy as np
 
 from stoker.core.keys import digest
+from stoker.storage.binary import Bytes
 from stoker.storage.indexes import scanning
 from stoker.storage.options import StorageOptions
-from stoker.storage.packing import Bytes
 from stoker.storage.remote.room import Room
 from stoker.storage.remote.spans import Span
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from stoker.storage.addresses import split_url
 from stoker.storage.failures import at_location
+from stoker.storage.names import pack_names
 from stoker.storage.options import StorageOptions
-from stoker.storage.packing import pack
 from stoker.storage.parallel import parallel_map
 from stoker.storage.patterns import Glob, is_junk
 from stoker.storage.remote.host import host_of
@@ -52,10 +52,12 @@ class _Search:
             nested = any("/" in key[len(folder) + 1 :] for key, _, _ in page)
             if may_split and not found and len(page) >= PAGE and nested:
                 folders, entries = self.client.children(folder)
-                return [one for one in folders if self.state(one)], [pack(self.lines(entries, states))]
+                return [one for one in folders if self.state(one)], [pack_names(self.lines(entries, states))]
             parents = {key.rpartition("/")[0] for key, _, _ in page}
             found.append(
-                pack(self.lines([entry for entry in page if entry[1] or entry[0] not in parents], states))
+                pack_names(
+                    self.lines([entry for entry in page if entry[1] or entry[0] not in parents], states)
+                )
             )
         return [], found
 
@@ -65,7 +67,7 @@ def list_keys(root: str, glob: Glob, options: StorageOptions) -> pa.LargeBinaryA
     host = host_of(root, options)
     assert host.objects
     search = _Search(host.objects, split_url(root)[1], glob)
-    pending, found = [search.root.rstrip("/")], [pack([])]
+    pending, found = [search.root.rstrip("/")], [pack_names([])]
     while pending:
         scans = [partial(search.scan, folder, len(pending) < _ENOUGH) for folder in pending]
         with at_location(root):

@@ -13,10 +13,11 @@ import pyarrow as pa
 
 from stoker.core.errors import DataError, printable, warn
 from stoker.core.keys import Ints
+from stoker.core.ranges import bounds_of
 from stoker.storage.addresses import display, key_of, split_url
+from stoker.storage.binary import Bytes, allocate, binary_array
 from stoker.storage.failures import LARGEST_ROW, Changed, too_large
 from stoker.storage.options import StorageOptions
-from stoker.storage.packing import Bytes, allocate, binary_array, offsets_of
 from stoker.storage.remote.cache import CachedFile, DiskCache, cache_for
 from stoker.storage.remote.client import Passing, RangesIgnored, Reply
 from stoker.storage.remote.host import host_of
@@ -111,7 +112,7 @@ def read_files(
             faults[at], bodies[at] = DataError(str(error)), []
 
     in_flight.map(fetch, pending)
-    offsets = offsets_of(np.array([sum(map(len, body)) for body in bodies], np.int64))
+    offsets = bounds_of(np.array([sum(map(len, body)) for body in bodies], np.int64))
     data = allocate(int(offsets[-1]))
     if len(data):
         np.concatenate([piece for body in bodies for piece in body], out=data)

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from stoker.core.keys import Ints
-from stoker.storage.packing import Bytes, allocate, offsets_of
+from stoker.core.ranges import bounds_of
+from stoker.storage.binary import Bytes, allocate
 
 Span = tuple[int, int]
 
@@ -31,7 +32,7 @@ class Gathering:
         firsts, ends = firsts[np.r_[True, apart]], reach[np.r_[apart, True]]
         self.spans: list[Span] = list(zip(firsts.tolist(), ends.tolist(), strict=True))
         self._ends: list[int] = ends.tolist()
-        self._shifts = offsets_of(ends - firsts)[:-1] - firsts
+        self._shifts = bounds_of(ends - firsts)[:-1] - firsts
         in_order = (self._starts[1:] >= (self._starts + self._lengths)[:-1]).all()
         self._flat = out if in_order else allocate(int((ends - firsts).sum()))
 

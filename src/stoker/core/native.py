@@ -1,0 +1,14 @@
+"""The compiled modules, any of which may be missing."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+
+def native_module(name: str) -> Any:
+    """What `native/<name>` builds, or None where it was not built."""
+    try:
+        return importlib.import_module(f"stoker._{name}")
+    except ImportError:
+        return None
