@@ -66,7 +66,7 @@ class _Rationed(slow_server._Connection):
     def _answer(self, method: bytes, name: bytes, asked: re.Match[bytes] | None) -> None:
         if method == b"GET":
             with self.turns:
-                time.sleep(0.02 + self.server.files[name][1] / 10e6)
+                time.sleep(0.02 + self.server.files[name][1] / 3e6)
         super()._answer(method, name, asked)
 
 
@@ -113,7 +113,7 @@ def cases(folder: Path, url: str) -> list[Case]:
     photos = partial(stoker.read_images, folder / "photos")
     fetched = partial(stoker.read_images, [f"{url}/photos/{name}" for name in names[: len(names) // 3]])
     tables = partial(
-        stoker.read_parquet, [f"{url}/table/{name}" for name in sorted(os.listdir(folder / "table"))]
+        stoker.read_parquet, [f"{url}/table/{name}" for name in sorted(os.listdir(folder / "table"))[:8]]
     )
     numbers = partial(stoker.from_table, {"n": np.arange(len(names) // 2)})
     cache = partial(tempfile.mkdtemp, dir=folder)

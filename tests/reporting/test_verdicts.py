@@ -82,6 +82,11 @@ def test_slow_reads_that_are_hidden_by_reading_ahead_are_not_blamed(judge, photo
     assert report.bottleneck == "decode"
 
 
+def test_steps_that_are_slow_only_for_lack_of_a_core_do_not_hide_slow_storage(judge, photos):
+    report = judge(photos.map_image(), [(500, 0.1, 0), (20, 1, 0)], "remote", waited_for_reads=2.0)
+    assert report.bottleneck == "storage"
+
+
 def test_the_wait_for_the_first_batch_is_start_up(judge, table):
     report = judge(table.map(dict), [(0.1, 0.1, 0), (1, 1, 0)], waited=6.1, first_wait=6.0)
     assert report.bottleneck == "training"

@@ -79,13 +79,13 @@ def advice_on(verdict: Verdict, costs: Costs, setup: Setup) -> Advice:
 
 
 def _holds(culprit: Cost, costs: Costs) -> str:
-    return f"{culprit.work / max(costs.work, 1e-9):.0%} of the work"
+    return f"{culprit.work / max(costs.work + costs.as_work(costs.stall), 1e-9):.0%} of the work"
 
 
 def _on_training(costs: Costs) -> Advice:
     spare = costs.as_work(costs.loop.seconds) / max(costs.work, 1e-9)
     times = f"about {spare:.2g}x" if spare < _MOST_GAIN else f"{_MOST_GAIN:.0f}x or more"
-    room = f" Its steps could run at {times} this speed." if spare >= 1.5 else ""
+    room = f" The loader has room for {times} this speed." if spare >= 1.5 else ""
     return Advice(f"The loader is not your problem: look at the training step.{room}")
 
 

@@ -33,12 +33,11 @@ def verdict_on(costs: Costs) -> Verdict:
     )
     if loop.waited <= TOLERABLE_WAIT * loop.seconds and not is_empty:
         return Verdict("training", max(costs.steps, key=lambda cost: cost.work))
-    if costs.stall > _STARVED * loop.waited:
+    work = {cost.stage: sum(c.work for c in costs.steps if c.stage == cost.stage) for cost in costs.steps}
+    stage = max(work, key=work.__getitem__)
+    # On a crowded machine the steps can fill most of the wait although they are the lesser cost.
+    if costs.stall > _STARVED * loop.waited or costs.as_work(costs.stall) > work[stage]:
         return Verdict("storage", max(costs.steps, key=lambda cost: cost.stall))
-    stage = max(
-        sorted({cost.stage for cost in costs.steps}),
-        key=lambda stage: sum(cost.work for cost in costs.steps if cost.stage == stage),
-    )
     return Verdict(stage, max((c for c in costs.steps if c.stage == stage), key=lambda cost: cost.work))
 
 
