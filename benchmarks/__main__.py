@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import signal
 import sys
 import time
 from dataclasses import asdict, replace
@@ -83,6 +84,8 @@ def _show(result: tables.Result) -> list[str]:
 
 def main() -> int:
     given = _arguments()
+    # As with Ctrl-C, unwinding ends the stopped contenders and the server.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     cores = _pin(given.cores)
     settings = Settings(
         given.work.resolve(), cores, given.photos, given.molecules, given.scale, given.runs, given.seconds

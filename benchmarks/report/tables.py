@@ -34,7 +34,7 @@ def contenders(result: Result, cpu: bool = False) -> Table:
             reason = f"not run: {one['skipped']}" if one["skipped"] else "FAILED"
             table.append([one["name"], reason, *[""] * (len(table[0]) - 2)])
             continue
-        compared = first["rates"] and one["role"] != "stoker"
+        compared = first["rates"] and first["role"] == "stoker" != one["role"]
         row = [
             f"Limit: {one['name']}" if one["role"] == "limit" else one["name"],
             number(median(rates)),
