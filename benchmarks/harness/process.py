@@ -49,6 +49,8 @@ class Process:
             **os.environ,
             **_OFFLINE,
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
+            # Compiling a module at every import would count toward first batches. Installed packages do not.
+            "PYTHONDONTWRITEBYTECODE": "",
             "STOKER_CACHE_DIR": str(self.folder / "stoker"),
             "HF_HOME": str(self.folder / "huggingface"),
         }
