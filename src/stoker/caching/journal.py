@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import importlib
 import platform
 import shutil
 import zlib
@@ -31,10 +32,11 @@ from stoker.core.errors import printable, warn
 from stoker.core.keys import Ints, derive, digest, keys_for
 from stoker.storage import write_atomically
 
+crc32c: Any
 try:
-    from stoker._records import crc32c
+    crc32c = importlib.import_module("stoker._records").crc32c
 except ImportError:
-    crc32c = None  # type: ignore[assignment]
+    crc32c = None
 
 VERSION = 1
 #: Part of every key, so that installations with and without the native module keep their caches apart.
