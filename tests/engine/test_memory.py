@@ -103,3 +103,16 @@ def test_a_buffer_is_reused_only_when_its_last_view_is_gone():
 )
 def test_sizes_are_read_as_people_write_them(text, size):
     assert parse_bytes(text, "memory") == size
+
+
+@pytest.mark.parametrize("pause", [0, 0.001])
+def test_wide_batches_keep_their_columns_in_order_for_quick_and_slow_loops(pause):
+    stored = {f"c{n}": np.arange(400) * n for n in range(40)}
+    stored = {"first": list(map(str, range(400))), **stored, "lists": [[n, n] for n in range(400)]}
+    with stoker.Loader(stoker.from_table(stored), 8, shuffle=True, num_workers=2) as each:
+        kept = [batch for batch in each if not time.sleep(pause)]
+    assert sorted(row for batch in kept for row in batch["c1"].tolist()) == list(range(400))
+    for batch in kept:
+        assert list(batch) == list(stored)
+        assert batch["first"] == list(map(str, batch["lists"][:, 1].tolist()))
+        assert all(batch[f"c{n}"].equal(batch["c1"] * n) for n in range(40))

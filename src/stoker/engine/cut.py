@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from stoker.core.dense import BatchError
 from stoker.engine.group import Fault, Group, Outcome
 from stoker.engine.refill import StandIns
 from stoker.engine.shop import Settings
+from stoker.engine.wide import WideBatch
 from stoker.executors.threads import finished, start
 from stoker.graph.work import Rows, Timing, timed
 
@@ -30,41 +30,6 @@ class Delivery(NamedTuple):
     repeated: int = 0
     #: What ends the loop here, whatever `on_error` is.
     error: BaseException | None = None
-
-
-class WideBatch:
-    """A batch of many columns, whose tensors are made only just before the loop takes it.
-
-    Made a group at a time, thousands would outlive a young collection. Python would then run a full one every
-    few hundred steps, and with torch imported each of those stops all threads for tens of milliseconds.
-    """
-
-    __slots__ = ("_arrays", "_batch", "_convert", "_names", "_rows")
-
-    def __init__(
-        self,
-        batch: Columns,
-        names: list[str],
-        arrays: list[Column],
-        rows: slice,
-        convert: Callable[[Any], Any],
-    ) -> None:
-        self._batch, self._names, self._arrays, self._rows, self._convert = (
-            batch,
-            names,
-            arrays,
-            rows,
-            convert,
-        )
-
-    def made(self) -> Columns:
-        """Two threads may call this at once. The first to finish decides, and the other's work is dropped."""
-        if arrays := self._arrays:
-            tensors = list(map(self._convert, map(itemgetter(self._rows), arrays)))
-            batch = {**self._batch, **dict(zip(self._names, tensors, strict=True))}
-            if self._arrays:
-                self._batch, self._arrays = batch, []
-        return self._batch
 
 
 async def deliveries(group: Group, outcome: Outcome) -> list[Delivery]:

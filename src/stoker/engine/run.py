@@ -14,11 +14,13 @@ from typing import Any, TypeVar
 
 from stoker.core.errors import ConfigError, WorkerError, warn
 from stoker.core.executor import Executor
-from stoker.engine.cut import Delivery, WideBatch
+from stoker.engine.cut import Delivery
 from stoker.engine.group import Epoch, Group
 from stoker.engine.pipeline import Pipeline
 from stoker.engine.planner import Planner
 from stoker.engine.shop import Settings, Shop
+from stoker.engine.wide import Handover, WideBatch
+from stoker.executors.scheduling import yield_to_training
 from stoker.executors.threads import start
 from stoker.graph.work import Timing, timed
 
@@ -27,7 +29,6 @@ T = TypeVar("T")
 #: Without a timeout, a wait of this many seconds gets a warning.
 PATIENCE = 60.0
 _CLOSE_SECONDS = 1.0
-_UNHURRIED_SECONDS = 0.0002
 
 
 class Run:
@@ -47,7 +48,7 @@ class Run:
         self._chain = _Chain(first, following)
         self._planner = Planner(self._shop, self._chain.epochs(), first.plan.batching.batch_size)
         self._pid = os.getpid()
-        self._handed_over = 0.0
+        self._handover = Handover(self._shop.tensors)
         #: Under `one_ahead`, since when the caller has waited. Only that counts as waiting, or to a timeout.
         self._wanted_since = 0.0
         self._thread: threading.Thread | None = None
@@ -56,6 +57,7 @@ class Run:
             self._thread.start()
 
     def _plan(self) -> None:
+        yield_to_training()
         while not self._shop.stopped:
             self._planner.inbox.get()()
             self._planner.advance()
@@ -88,14 +90,7 @@ class Run:
         step = steps.pop()
         if type(step.batch) is not WideBatch:
             return step
-        # A loop that takes its time gets the next batch's tensors made meanwhile. For a quicker one, the
-        # hand-over between threads would cost more than it saves.
-        unhurried = time.perf_counter() - self._handed_over > _UNHURRIED_SECONDS
-        step = Delivery(step.batch.made(), *step[1:])
-        if unhurried and steps and type(upcoming := steps[-1].batch) is WideBatch:
-            self._shop.tensors.post(upcoming.made)
-        self._handed_over = time.perf_counter()
-        return step
+        return Delivery(self._handover.take(step.batch, steps and steps[-1].batch), *step[1:])
 
     def one_ahead(self, send: Callable[[Any], T], receive: Callable[[T], Any]) -> Iterator[Delivery]:
         """`deliveries`, each batch going to `send` on another thread while the caller has the last one."""

@@ -31,6 +31,8 @@ ONE_THREAD_EACH = {
     "VECLIB_MAXIMUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+#: glibc would hand a task's rows back to the system as they are freed, and fault in fresh pages for the next.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(16 << 20)}
 
 
 class Child:
@@ -50,7 +52,7 @@ class Child:
                 [sys.executable, "-c", _BOOT, setup],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env={**os.environ, **ONE_THREAD_EACH},
+                env={**_KEEP_FREED_MEMORY, **os.environ, **ONE_THREAD_EACH},
             )
 
     def status(self) -> tuple[int, int]:

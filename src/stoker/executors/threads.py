@@ -6,7 +6,6 @@ that completes the future. So a task reads as one function, and no scheduler sta
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
@@ -14,6 +13,8 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from types import coroutine
 from typing import Any, TypeVar
+
+from stoker.executors.scheduling import runnable_seconds, yield_to_training
 
 T = TypeVar("T")
 #: Takes the function that resumes a coroutine, and sees to it that it is called.
@@ -95,6 +96,7 @@ class ThreadPool(Pool):
                 self._threads.append(thread)
 
     def _serve(self) -> None:
+        yield_to_training()
         while (call := self._queue.get()) is not None:
             if not self._closed:
                 self._run(call)
@@ -131,23 +133,11 @@ class IoPool(ThreadPool):
         if self.limit == least and self._queue.empty():
             call()
             return
-        started, own, everyone = time.perf_counter(), _runnable_seconds(), time.process_time()
+        started, own, everyone = time.perf_counter(), runnable_seconds(), time.process_time()
         call()
         elapsed = time.perf_counter() - started
-        if _runnable_seconds() - own > elapsed / 4:
+        if runnable_seconds() - own > elapsed / 4:
             self.limit = max(self.limit - 1, least)
         elif elapsed > 0.002 and not self._queue.empty() and self._loop_waits():
             idle = time.process_time() - everyone < 0.85 * self._cores * elapsed
             self.limit = min(self.limit + idle, self.most)
-
-
-def _runnable_seconds() -> float:
-    """This thread's time on a core, and on Linux in the queue for one: a crowded machine is no slow disk."""
-    try:
-        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
-        return time.thread_time()
-    try:
-        return time.thread_time() + int(os.read(descriptor, 128).split()[1]) / 1e9
-    finally:
-        os.close(descriptor)
