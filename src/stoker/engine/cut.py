@@ -36,8 +36,8 @@ async def deliveries(group: Group, outcome: Outcome) -> list[Delivery]:
     settings, plan, rows = group.shop.settings, group.epoch.plan, outcome.rows
     if settings.deliver is None:
         return [Delivery(rows, len(rows.slots), outcome.faults)]
-    edges = np.searchsorted(rows.slots, group.bounds).tolist()
-    planned = np.diff(group.bounds).tolist()
+    edges = rows.slots.searchsorted(group.bounds).tolist()
+    planned = [end - begin for begin, end in pairwise(group.bounds.tolist())]
     faults: list[list[Fault]] = [[] for _ in planned]
     for fault in outcome.faults:
         faults[int(np.searchsorted(group.bounds, fault.position, side="right")) - 1].append(fault)
@@ -53,14 +53,7 @@ async def deliveries(group: Group, outcome: Outcome) -> list[Delivery]:
                 least - (end - begin),
             )
 
-    if (
-        isinstance(rows.data, dict)
-        and plan.recipe.shuffle
-        and not (plan.shuffles_fully or plan.recipe.lengths)
-    ):
-        window = int(np.searchsorted(plan.cuts, group.bounds[0], side="right"))
-        inside = int(np.searchsorted(rows.slots, plan.cuts[min(window, len(plan.cuts) - 1)]))
-        group.epoch.stats.add_labels(window, rows.data, inside)
+    _note_labels(group, rows)
     result = _cut(group, rows, edges)
     for batch, (refill, added) in refills.items():
         try:
@@ -73,6 +66,19 @@ async def deliveries(group: Group, outcome: Outcome) -> list[Delivery]:
     if group.bounds[-1] > plan.share and not refills.get(len(planned) - 1):
         result[-1] = result[-1]._replace(repeated=result[-1].rows)
     return [each._replace(faults=own) if own else each for each, own in zip(result, faults, strict=True)]
+
+
+def _note_labels(group: Group, rows: Rows) -> None:
+    """For the report, which warns when windows are too small to mix sorted data."""
+    plan = group.epoch.plan
+    if (
+        isinstance(rows.data, dict)
+        and plan.recipe.shuffle
+        and not (plan.shuffles_fully or plan.recipe.lengths)
+    ):
+        window = int(np.searchsorted(plan.cuts, group.bounds[0], side="right"))
+        inside = int(np.searchsorted(rows.slots, plan.cuts[min(window, len(plan.cuts) - 1)]))
+        group.epoch.stats.add_labels(window, rows.data, inside)
 
 
 def _cut(group: Group, rows: Rows, edges: list[int], position: int | None = None) -> list[Delivery]:

@@ -87,7 +87,7 @@ class Group:
             await finished(span.ready)
         self.loaded_at = time.perf_counter()
         positions = np.arange(self.bounds[0], self.bounds[-1])
-        batches = np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
+        batches = np.arange(len(self.bounds) - 1).repeat(self.bounds[1:] - self.bounds[:-1])
         if self.tasks == 1:
             return await self.run_task(self.spans, positions, batches, ThreadMonitor(self.shop))
         shared = SharedBatch(len(positions))
