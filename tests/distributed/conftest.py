@@ -19,6 +19,13 @@ JOBS = Path(__file__).parent / "jobs"
 SET_UP = 'ip link set lo up && mount --bind "$0" /etc/hosts && exec "$@"'
 
 
+def pytest_collection_modifyitems(items):
+    # A test may be the first to need several jobs, each of which starts several interpreters.
+    for item in items:
+        if item.path.parent == JOBS.parent:
+            item.add_marker(pytest.mark.timeout(1200))
+
+
 @dataclass
 class Launcher:
     home: Path
@@ -43,7 +50,7 @@ class Launcher:
             )
             try:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(280)
+                    process.wait(500)
             finally:
                 _end(process)
             log.seek(0)

@@ -3,9 +3,11 @@
 import importlib.util
 import sys
 
+import pyarrow as pa
 import pytest
 
 import stoker
+from stoker.executors.parcels import wrap
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 
@@ -75,6 +77,14 @@ def test_the_users_connection_outlives_the_loaders(nodes):
     assert nodes["connected"]
 
 
+def test_the_cluster_at_ray_address_is_joined(nodes):
+    assert nodes["joined"]
+
+
+def test_a_shutdown_under_a_loader_is_an_error(nodes):
+    assert "Ray was shut down" in nodes["shut_down"]
+
+
 def test_a_cluster_with_every_cpu_reserved_is_named_as_the_cause(nodes):
     assert ["no CPU free" in message for message in nodes["starved"]] == [True]
 
@@ -85,6 +95,14 @@ def test_ray_trains_workers_share_an_epoch_with_either_executor(nodes):
         assert (rank["ray"]["elsewhere"], rank["threads"]["elsewhere"]) == (True, False)
     rows = [row for rank in nodes["train"] for batch in rank["ray"]["rows"] for row in batch]
     assert sorted(rows) == list(range(101))
+
+
+@pytest.mark.parametrize("value", [7, "text", [1.5, 2.5], {"a": b"bytes"}])
+def test_a_slice_of_a_block_travels_without_the_rest(value):
+    rows = pa.chunked_array([pa.array([value, None] * 50_000)]).slice(501, 10)
+    parcel = wrap(rows)
+    assert parcel.size() < 2000
+    assert parcel.open().equals(rows)
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):

@@ -38,7 +38,7 @@ class RayExecutor(Executor):
         cpus = int(cluster_session.free_cpus(ray))
         if cpus < 1:
             warn(
-                'the Ray cluster has no CPU free for executor="ray", so no batch will come until it gains one. '
+                'the Ray cluster has no CPU free for executor="ray", so no batch comes until it has one. '
                 "Add a node, reserve fewer CPUs for training, or leave `executor` out."
             )
         self.workers = workers or max(cpus, 1)
@@ -61,7 +61,7 @@ class RayExecutor(Executor):
         self._patient_until: float | None = time.monotonic() + _START_SECONDS
 
     def submit(self, job: Job, buffers: BufferPool) -> Future[Any]:
-        # A task whose future is cancelled runs on: Ray would interrupt it, perhaps in the middle of an import.
+        # A cancelled future's task runs on: Ray would interrupt it, perhaps in the middle of an import.
         future: Future[Any] = Future()
         start(self._run(job, buffers, future)).add_done_callback(partial(_pass_on, future))
         return future

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stoker.core.errors import ConfigError, describe
+from stoker.core.errors import ConfigError, WorkerError, describe
 
 #: Re-entrant, because the garbage collector may close a loader in the middle of another's start.
 _lock = threading.RLock()
@@ -74,8 +74,14 @@ def _start(ray: Any) -> None:
     # What `ray.init()` would join: RAY_ADDRESS, or the cluster that `ray start` has left on this machine.
     address = services.get_ray_address_from_environment(None, None)
     if address in (None, "local"):
-        with _on_loopback():
-            ray.init(address="local", include_dashboard=False, logging_level="warning")
+        try:
+            with _on_loopback():
+                ray.init(address="local", include_dashboard=False, logging_level="warning")
+        except Exception as error:
+            raise WorkerError(
+                f"Ray could not start a cluster on this machine ({describe(error)}). "
+                'On one machine, executor="processes" does the same work.'
+            ) from error
         return
     try:
         ray.init()

@@ -13,7 +13,7 @@ from typing import Any
 def recount(loader: object, done: int | None) -> None:
     """`done` is the steps of today's size that the restored epoch has behind it, or None if it is over."""
     loop = _calling_fit_loop()
-    loaders = getattr(getattr(loop, "_combined_loader", None), "flattened", ())
+    loaders: Any = getattr(getattr(loop, "_combined_loader", None), "flattened", ())
     if len(loaders) != 1 or loaders[0] is not loader:
         return
     counts = loop.epoch_loop.batch_progress.current

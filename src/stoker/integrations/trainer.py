@@ -15,7 +15,7 @@ try:
     import transformers
 except ModuleNotFoundError as error:
     raise ImportError(
-        f'stoker.integrations.Trainer needs {error.name}. Install the extra: pip install "stoker[transformers]".'
+        f'The Trainer adapter needs {error.name}. Install the extra: pip install "stoker[transformers]".'
     ) from error
 
 from stoker.core.errors import ConfigError, describe, printable, warn
@@ -44,6 +44,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     loader's state, so a resume replays no data, and evaluation counts each row once on any number of ranks.
     """
 
+    _train_batch_size: int
     _feed: Feed | None = None
     _resumption: _Resumption | None = None
     _checkpoint: str | None = None
@@ -159,7 +160,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             state, global_step, pace, lead = (saved[key] for key in ("loader", "global_step", "pace", "lead"))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(
-                f"{printable(folder / STATE_FILE)} should tell which rows the run has had, but cannot be read "
+                f"{printable(folder / STATE_FILE)} should say which rows the run had, but cannot be read "
                 f"({describe(error)}). Set ignore_data_skip=True to start the checkpoint's epoch again."
             ) from error
         loader.load_state_dict(state)

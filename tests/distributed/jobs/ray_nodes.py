@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -12,7 +14,7 @@ from ray.cluster_utils import Cluster
 from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray_data import digests, table
-from reports import FOLDER, report, rows_of, warnings_of
+from reports import FOLDER, refusal, report, rows_of, warnings_of
 
 import stoker
 
@@ -81,6 +83,28 @@ def starved():
     assert rows_of(stoker.Loader(dataset, 4, executor="ray", output="numpy")) == [[0, 1, 2, 3]]
 
 
+def join_by_address():
+    """Another program, which exits in mid-epoch. Returns the node that it ran on."""
+    code = """
+import ray, stoker
+rows = stoker.from_table({"row": range(999)})
+rows = rows.map(lambda row: {"node": ray.get_runtime_context().get_node_id()})
+batches = iter(stoker.Loader(rows, 1, executor="ray", output="numpy"))
+print(next(batches)["node"][0])
+"""
+    variables = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    return subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
+
+
+def shut_down_under_a_loader():
+    with stoker.Loader(
+        stoker.from_table({"row": [1]}).map(dict), 1, executor="ray", output="numpy"
+    ) as loader:
+        rows_of(loader)
+        ray.shutdown()
+        return refusal(lambda: rows_of(loader))
+
+
 health = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 ray.init(num_cpus=2, include_dashboard=False, object_store_memory=MEMORY, _system_config=health)
 second = start_node()
@@ -89,6 +113,7 @@ results["killed"] = batches("ray", lambda: kill(second))
 while sum(node["Alive"] for node in ray.nodes()) > 1:
     time.sleep(0.1)
 results["starved"] = warnings_of(starved)
+results["joined"] = ray.get_runtime_context().get_node_id() in join_by_address()
 (FOLDER / "empty").mkdir()
 trainer = TorchTrainer(
     train,
@@ -98,4 +123,4 @@ trainer = TorchTrainer(
     run_config=RunConfig(storage_path=str(FOLDER / "runs")),
 )
 results["train"] = trainer.fit().metrics["ranks"]
-report(0, **results, connected=ray.is_initialized())
+report(0, **results, connected=ray.is_initialized(), shut_down=shut_down_under_a_loader())
