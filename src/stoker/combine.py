@@ -17,7 +17,8 @@ from stoker.graph.node import Node
 from stoker.graph.union import Concat, Mix
 from stoker.graph.zipped import Zip
 from stoker.sources.tables.schemas import widen
-from stoker.transforms.columnar import Cast
+from stoker.transforms.each_column import Cast
+from stoker.transforms.names import Select
 
 
 def zip(datasets: Mapping[str, Dataset], aligned: bool = True) -> Dataset:
@@ -59,9 +60,11 @@ def mix(datasets: Iterable[Dataset], weights: Sequence[float], length: int | Non
 
 def _parts(datasets: Iterable[Dataset], asker: str) -> list[Node]:
     """The parts, with columns widened where their stored types differ, so that every batch has one type."""
-    parts = [] if isinstance(datasets, Dataset | Mapping) else [node_of(part, asker) for part in datasets]
+    listed = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset | Mapping)
+    parts = [node_of(part, asker) for part in datasets] if listed else []
     if not parts:
         raise ConfigError(f"{asker} needs a list of datasets, with at least one in it.")
+    parts = _in_one_order(parts)
     types = [{name: _delivered(kind) for name, kind in part.types().items()} for part in parts]
     common: dict[str, pa.DataType] = {}
     for each in types:
@@ -76,6 +79,16 @@ def _parts(datasets: Iterable[Dataset], asker: str) -> list[Node]:
     casts = ({name: common[name] for name, kind in each.items() if kind != common[name]} for each in types)
     return [
         Step(part, Cast(cast)) if cast else part for part, cast in builtins.zip(parts, casts, strict=True)
+    ]
+
+
+def _in_one_order(parts: list[Node]) -> list[Node]:
+    """So that `batch.values()` does not depend on which part a batch's rows came from."""
+    names = [part.names() or () for part in parts]
+    first = next(filter(None, names), ())
+    return [
+        Step(part, Select(first)) if own != first and set(own) == set(first) else part
+        for part, own in builtins.zip(parts, names, strict=True)
     ]
 
 

@@ -12,18 +12,19 @@ from numpy.typing import NDArray
 from stoker.core.batch import WHOLE
 from stoker.core.columns import Column, get_column, require_column
 from stoker.core.dense import dense
-from stoker.core.errors import ConfigError, DataError, quoted
+from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
 from stoker.core.flat import flatten, is_list, is_numeric, simplify, validity
 from stoker.core.items import Items
 from stoker.core.keys import Ints
 from stoker.core.transform import Context, Transform
-from stoker.core.values import is_picture, picture_array, plain, python_values
+from stoker.core.values import as_arrow, is_picture, picture_array, plain, python_values
 from stoker.engine.pipeline import Pipeline
 from stoker.engine.scan import evaluate, scan
 from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.graph.subset import Choice
-from stoker.transforms.columnar import as_arrow
+from stoker.graph.union import Concat, Mix, Union
+from stoker.transforms.encode import hashable
 from stoker.transforms.lengths import row_lengths, sequences
 from stoker.transforms.names import Select
 
@@ -77,19 +78,32 @@ def column_parts(node: Node, column: str, asker: str) -> Iterator[tuple[Ints, Co
 
 def distinct_values(node: Node, column: str) -> list[Any]:
     values: set[Any] = set()
-    for _, part in column_parts(node, column, "unique()"):
-        array = as_arrow(part)
-        while is_list(array.type):
-            array = simplify(array.flatten())
-        try:
-            values.update(
-                value for value in python_values(array.unique()) if value is not None and value == value
-            )
-        except (pa.ArrowException, TypeError) as error:
-            raise ConfigError(
-                f"unique(): column {quoted([column])} is {array.type}, which has no order."
-            ) from error
-    return sorted(values)
+    try:
+        for _, part in column_parts(_every_row(node), column, "unique()"):
+            array = as_arrow(part)
+            while is_list(array.type):
+                array = simplify(array.flatten())
+            values.update(v for v in python_values(hashable(array).unique()) if v is not None and v == v)
+        return sorted(values)
+    except (pa.ArrowException, TypeError) as error:
+        raise ConfigError(
+            f"unique(): the values of column {quoted([column])} have no order "
+            f"({printable(describe(error))}). Turn them into text or numbers with .map()."
+        ) from error
+
+
+def _every_row(node: Node) -> Node:
+    """The rows that any epoch may draw, of which a mix's first has only some."""
+    if not node.redraws():
+        return node
+    if isinstance(node, Union):
+        parts = node.drawn_parts() if isinstance(node, Mix) else node.children
+        return Concat([_every_row(part) for part in parts])
+    if isinstance(node, Step):
+        return Step(_every_row(node.child), node.step)
+    raise ConfigError(
+        f"unique(): the rows of {node.describe()} change from epoch to epoch. Call it on the parts."
+    )
 
 
 def numbers_of(node: Node, column: str, asker: str) -> NDArray[np.float64]:
@@ -116,7 +130,7 @@ def balancing_weights(node: Node, column: str) -> NDArray[np.float64]:
         array = as_arrow(part)
         if pa.types.is_nested(array.type):
             raise ConfigError(f'weights="balanced" needs one {column} a row, but it is {array.type}.')
-        encoded = array.dictionary_encode(null_encoding="encode")
+        encoded = hashable(array).dictionary_encode(null_encoding="encode")
         values = (value if value == value else None for value in python_values(encoded.dictionary))
         coded[rows] = np.array([codes.setdefault(v, len(codes) + 1) for v in values])[dense(encoded.indices)]
     return np.where(coded > 0, 1 / np.bincount(coded)[coded], 0)

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 import random
@@ -199,3 +200,27 @@ def test_a_containers_quota_is_found(tmp_path, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(quotas(tmp_path)) == expected
+
+
+def test_a_memoised_function_that_has_no_importable_name_reaches_the_workers():
+    @functools.cache
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    data = numbered([4]).map(lambda row: {"x": fibonacci(80), "misses": fibonacci.cache_info().misses})
+    with loader(data, 2, executor="processes", num_workers=1) as each:
+        made = list(each)
+    assert (rows(made, "x"), rows(made, "misses")) == ([23416728348467685] * 4, [81] * 4)
+    assert fibonacci.cache_info().misses == 0
+
+
+def test_a_task_that_runs_again_gets_its_rows_unchanged():
+    def add_one(row):
+        row["x"] += 1
+        if row["row"] == 39:
+            np.random.rand()
+        return row
+
+    data = stoker.from_table({"x": np.zeros((40, 4096))}).with_row_index().map(add_one)
+    with stoker.Loader(data, 40, num_workers=1, executor="processes", output="numpy") as each:
+        assert all((batch["x"] == 1).all() for batch in each)

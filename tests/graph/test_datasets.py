@@ -1,5 +1,7 @@
 """Subsets and combinations, against plain lists."""
 
+import pickle
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -170,3 +172,64 @@ def test_concat_widens_a_column_for_every_batch():
 def test_a_mistake_is_refused_where_it_is_made(build, message):
     with pytest.raises(stoker.ConfigError, match=message):
         build(numbered([5]))
+
+
+def test_a_zipped_part_stays_nested_when_its_columns_are_replaced():
+    both = stoker.zip({"a": numbered([2]).select("x"), "b": numbered([2]).select("x")})
+    assert both.rename({"a.x": "a.y"})[1] == {"a": {"y": 1}, "b": {"x": 1}}
+    assert both.rename({"a.x": "a"})[1] == {"a": 1, "b": {"x": 1}}
+    assert both.stack("a.all", ["a.x", "b.x"])[1]["a"]["all"].tolist() == [1, 1]
+    assert both.map(lambda row: {"a.x": 0.5}, merge=True)[1] == {"a": {"x": 0.5}, "b": {"x": 1}}
+    assert both.map_batches(lambda b: {"a.x": -b["a"]["x"]}, merge=True)[1] == {"a": {"x": -1}, "b": {"x": 1}}
+
+
+@pytest.mark.parametrize("field", [("p.x",), ("p", "x")])
+def test_an_expression_reaches_members_by_either_spelling(field):
+    stored = stoker.from_table({"p": [{"x": 1, "y": 0}, {"x": 2, "y": 0}], "q": [0, 0]})
+    for data in (stored, stored.map(dict), stoker.zip({"p": numbered([3])})):
+        assert [row["p"]["x"] for row in data.filter(pc.field(*field) > 1)] == [2]
+
+
+def test_an_expression_ignores_a_column_whose_name_is_part_of_another():
+    data = numbered([3]).map(lambda row: {"mesh": object(), "mesh_id": row["x"]})
+    assert len(data.filter(pc.field("mesh_id") > 0)) == 2
+
+
+def test_unique_covers_every_epoch_of_a_mix():
+    parts = [numbered([2]), numbered([5], first=10), numbered([1], first=99)]
+    assert stoker.mix(parts, [1, 1, 0]).select("x").unique("x") == [0, 1, 10, 11, 12, 13, 14]
+    with pytest.raises(stoker.ConfigError, match="on the parts"):
+        stoker.zip({"a": parts[0], "b": parts[1]}, aligned=False).unique("b.x")
+
+
+def test_a_loader_of_redrawn_rows_can_be_pickled():
+    table = stoker.from_table({"x": range(6)})
+    for data in (stoker.zip({"a": table}, aligned=False), stoker.mix([table], [1]).take(4)):
+        each = loader(data, 3, shuffle=True)
+        assert repr(list(pickle.loads(pickle.dumps(each)))) == repr(list(each))
+
+
+def test_changing_a_row_or_a_batch_leaves_stored_objects_alone():
+    def double(row):
+        row["grid"] *= 2
+        return row
+
+    stored = {"grid": [np.ones((1, 1)), np.ones((2, 2))], "meta": [{"tags": [1]}, "none"]}
+    each = loader(stoker.from_table(stored).map(double).select("grid", "meta"), 2, collate_fn=list)
+    for _ in range(2):
+        ((first, _),) = each
+        assert (first["grid"].tolist(), first["meta"]) == ([[2.0]], {"tags": [1]})
+        first["meta"]["tags"].clear()
+
+
+@pytest.mark.parametrize("build", [lambda d: d.select("x"), lambda d: d.map(lambda item: {}, merge=True)])
+def test_steps_on_columns_ask_for_dicts(build):
+    with pytest.raises(stoker.ConfigError, match="dicts, not tuple"):
+        build(stoker.from_dataset([(1, 2)]))[0]
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 1, "executor": "threads"}])
+def test_a_filter_that_a_loader_sets_off_runs_where_its_steps_do(options):
+    seen = []
+    assert len(loader(numbered([5]).filter(lambda row: not seen.append(row["x"])), 2, **options)) == 3
+    assert sorted(seen) == [0, 1, 2, 3, 4]

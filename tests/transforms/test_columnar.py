@@ -174,3 +174,43 @@ def test_uneven_rows_name_pad_and_ragged_after_the_even_batches_have_come():
     assert [next(loop)["x"].shape for _ in range(2)] == [(2, 1), (2, 2)]
     with pytest.raises(stoker.DataError, match=r'row 5: (.|\n)*\.pad\("x"\) or \.ragged\("x"\)'):
         next(loop)
+
+
+def test_a_column_without_a_name_is_one_like_any_other():
+    batch = only_batch(table(**{"": [1], "a": [2]}).map(dict))
+    assert {name: column.tolist() for name, column in batch.items()} == {"": [1], "a": [2]}
+
+
+def test_ragged_lasts_through_a_function_that_adds_columns():
+    batch = only_batch(table(x=[[1], [2, 3]]).ragged("x").map(lambda row: {"n": len(row["x"])}, merge=True))
+    assert [part.tolist() for part in (*batch["x"], batch["n"])] == [[1, 2, 3], [0, 1, 3], [1, 2]]
+
+
+def test_a_name_that_an_unused_stack_frees_can_be_taken():
+    data = table(a=[1], b=[2]).map(dict).stack("s", ["a"]).rename({"b": "a"}).select("a")
+    assert data[0] == {"a": 2}
+
+
+def test_decimals_are_filled_with_plain_numbers():
+    assert only_batch(table(x=[Decimal("1.10"), None]).fill_null(0))["x"].tolist() == [1.1, 0]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [([0.1, 0.3], "float32"), ([0.1, 0.3], "float16"), ([date(2020, 1, 1), date(2021, 1, 1)], "date32")],
+)
+def test_values_are_encoded_as_users_write_them(values, kind):
+    data = table(x=pa.array(values).cast(kind))
+    assert only_batch(data.encode({"x": values[::-1]}))["x"].tolist() == [1, 0]
+    assert only_batch(data.encode({"x": data.unique("x")}))["x"].tolist() == [0, 1]
+
+
+def test_a_filter_on_text_takes_rows_that_are_all_none():
+    data = table(x=[1]).map(lambda row: {"s": None}).filter(pc.utf8_length(pc.field("s")) > 0)
+    with pytest.raises(stoker.ConfigError, match="has no rows"):
+        len(loader(data, 1))
+
+
+def test_the_parts_of_a_concat_give_columns_in_one_order():
+    data = stoker.concat([table(a=[1], b=[2]), table(b=[2], a=[1])])
+    assert [list(batch) for batch in loader(data, 1)] == [["a", "b"]] * 2

@@ -16,7 +16,7 @@ from stoker.core.flat import is_list, is_numeric, unpacked
 from stoker.core.values import is_picture, numpy_column, picture_array, python_values
 
 #: The name of the only column when rows are not dicts, or a `collate_fn` has made the batch.
-WHOLE = ""
+WHOLE = "\0"
 
 
 class Ragged(NamedTuple):
@@ -61,7 +61,7 @@ def settle(name: str, column: Column, fail: Callable[[int, Exception], None]) ->
         return {inner: settle(prefix + str(inner), member, fail) for inner, member in column.items()}
     if isinstance(column, list):
         first = next((value for value in column if value is not None), None)
-        return [picture_array(v) if is_picture(v) else v for v in column] if is_picture(first) else column
+        return _pixels(column, fail) if is_picture(first) else column
     if isinstance(column, Marked):
         return column
     if not is_numeric(column.type):
@@ -70,6 +70,18 @@ def settle(name: str, column: Column, fail: Callable[[int, Exception], None]) ->
         for row in np.flatnonzero(unfit).tolist():
             fail(row, null_error(name, column.type))
     return column if _varies(column.type) else settle(name, dense(column), fail)
+
+
+def _pixels(pictures: list[Any], fail: Callable[[int, Exception], None]) -> list[Any]:
+    """Pillow decodes late, so this is where a broken file shows."""
+    values = list(pictures)
+    for row, picture in enumerate(pictures):
+        try:
+            values[row] = picture_array(picture) if is_picture(picture) else picture
+        except Exception as error:
+            values[row] = None
+            fail(row, error)
+    return values
 
 
 def _varies(kind: pa.DataType) -> bool:

@@ -29,6 +29,7 @@ Columns = dict[str, Column]
 ARROW = (pa.Array, pa.ChunkedArray)
 #: NumPy has no bfloat16. Arrays of this dtype hold its bits, and become torch.bfloat16 in a batch.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+_MUTABLE = frozenset({list, tuple, dict, set, bytearray, np.ndarray})
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,16 @@ class Marked:
     column: Column
     #: Whether a later function sees a row as `finish` leaves it, not as it is in `column`.
     alters_rows: ClassVar[bool] = False
+    #: Whether the mark stays on a column that a later `map(merge=True)` leaves alone.
+    lasts: ClassVar[bool] = False
 
     def finish(self, name: str) -> Any:
         """What the batch holds, when `column` is that batch's rows."""
         raise NotImplementedError
+
+    def settled(self) -> Column:
+        """What a built-in step works on."""
+        return self.column
 
     def __len__(self) -> int:
         return row_count(self.column)
@@ -69,6 +76,16 @@ def take_rows(column: Column, rows: Ints | slice) -> Column:
     return column.take(arrow_numbers(rows))
 
 
+def own_copy(value: Any) -> Any:
+    """A stored Python value, with new containers and arrays, so that changing it harms no later use."""
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind(map(own_copy, value)) if _MUTABLE.intersection(map(type, value)) else kind(value)
+    if kind is dict:
+        return {name: own_copy(member) for name, member in value.items()}
+    return value.copy() if kind in _MUTABLE else value
+
+
 def arrow_numbers(values: NDArray[Any]) -> pa.Array:
     """A view of a 1-D array of numbers. `pyarrow.array` would import pandas, which takes up to seconds."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
@@ -87,7 +104,8 @@ def size_in_bytes(column: Column) -> int:
         return column.size()
     if isinstance(column, list | tuple):
         sample: Sequence[Any] = column[:: len(column) // 64 + 1]
-        return 8 * len(column) + sum(map(size_in_bytes, sample)) * len(column) // max(len(sample), 1)
+        measure = sys.getsizeof if set(map(type, sample)) <= {str, bytes} else size_in_bytes
+        return 8 * len(column) + sum(map(measure, sample)) * len(column) // max(len(sample), 1)
     size = getattr(column, "nbytes", None)
     if isinstance(size, int):
         return size
@@ -127,13 +145,22 @@ def get_column(columns: Columns, name: str, asker: str) -> Column:
 
 
 def with_column(columns: Columns, name: str, column: Column | None) -> Columns:
-    """A copy of `columns` with one replaced or added, or with it removed if `column` is None."""
+    """A copy of `columns` with one replaced or added, or with it removed if `column` is None.
+
+    A struct stays when its last member goes, so that another can be added. `pruned` removes it.
+    """
     if name not in columns:
         for outer, inner, rest in _outer(columns, name):
-            return with_column(columns, outer, with_column(inner, rest, column) or None)
+            return with_column(columns, outer, with_column(inner, rest, column))
     if column is None:
         return {other: value for other, value in columns.items() if other != name}
     return {**columns, name: column}
+
+
+def pruned(columns: Columns) -> Columns:
+    """Without the structs that have no members left."""
+    inner = {name: pruned(column) if isinstance(column, dict) else column for name, column in columns.items()}
+    return {name: column for name, column in inner.items() if not isinstance(column, dict) or column}
 
 
 def dotted_names(columns: Columns) -> Iterator[str]:

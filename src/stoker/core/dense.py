@@ -115,7 +115,17 @@ def common_dtype(arrays: Sequence[NDArray[Any]]) -> np.dtype[Any]:
     kinds = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
     if len(kinds) == 1:
         return kinds.pop()
-    return np.result_type(*([kind for kind in kinds if kind.kind == "f"] or kinds))
+    if inexact := [kind for kind in kinds if kind.kind in "fc"]:
+        return np.result_type(*inexact)
+    dtype = np.result_type(*kinds)
+    if dtype.kind != "f":
+        return dtype
+    # NumPy would make floats of uint64 among signed integers.
+    if all(array.min(initial=0) >= 0 for array in arrays):
+        return np.dtype(np.uint64)
+    if all(int(array.max(initial=0)) < 2**63 for array in arrays):
+        return np.dtype(np.int64)
+    raise BatchError("no integer type holds both negative numbers and those from 2**63. Give them one sign.")
 
 
 def stacked(name: str, rows: Sequence[NDArray[Any] | None]) -> NDArray[Any]:

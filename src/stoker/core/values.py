@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,36 +13,40 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from stoker.core.columns import ARROW, BFLOAT16, Column, Marked
-from stoker.core.dense import dense, jagged, null_error, unfit_rows
-from stoker.core.flat import Flat, is_list, is_numeric, unpacked, validity
+from stoker.core.dense import BatchError, common_dtype, dense, jagged, null_error, unfit_rows
+from stoker.core.flat import Flat, is_list, is_numeric, simplify, unpacked, validity
 
 _NONE = type(None)
-_SCALARS = {bool: np.bool_, int: np.int64}
+_PYTHON = frozenset({bool, int, float, _NONE})
+_SCALARS: dict[type, type] = {bool: np.bool_, int: np.int64}
 
 
 @dataclass(frozen=True)
 class Loose(Marked):
-    """Python numbers of several types, or with None among them.
+    """Numbers of several types, Python's or NumPy's, or with None among them.
 
     Each batch settles its own type, which would otherwise depend on how rows fell into tasks.
     """
 
+    #: What Python's floats become.
     float_dtype: str = "float32"
+    #: Whether the column was stored as floats, so that a batch with nothing but None is NaN too.
+    floating: bool = False
 
     def settled(self) -> Column:
         present = [value for value in self.column if value is not None]
-        if not present:
+        if not present and not self.floating:
             return pa.nulls(len(self.column))
-        floating = any(type(value) is float for value in present)
-        values = np.array(
-            [present[0] if v is None else v for v in self.column], self.float_dtype if floating else None
-        )
-        valid = np.array([value is not None for value in self.column])
-        return Flat(values, valid=None if valid.all() else valid).column()
+        by_type = ([value for value in present if type(value) is kind] for kind in set(map(type, present)))
+        try:
+            arrays = [_numbers(values, self.float_dtype) for values in by_type]
+            return with_nulls(self.typed(), common_dtype(arrays) if arrays else self.float_dtype)
+        except (OverflowError, BatchError):
+            return list(self.column)
 
     def finish(self, name: str) -> Any:
         column = self.settled()
-        if isinstance(column, np.ndarray):
+        if not isinstance(column, pa.Array):
             return column
         if pa.types.is_null(column.type):
             return list(self.column)
@@ -49,12 +54,46 @@ class Loose(Marked):
             raise null_error(name, column.type, self.column.index(None))
         return dense(column)
 
+    def typed(self) -> list[Any]:
+        """The values, with Python's floats as NumPy's."""
+        make = np.dtype(self.float_dtype).type
+        return [make(value) if type(value) is float else value for value in self.column]
+
+
+def _numbers(values: Sequence[Any], float_dtype: DTypeLike) -> NDArray[Any]:
+    """Numbers of one type as an array. Raises OverflowError for integers that none can hold."""
+    kind = type(values[0])
+    if kind is int and min(values) >= 0 and max(values) >= 2**63:
+        return np.array(values, np.uint64)
+    return np.array(values, float_dtype if kind is float else _SCALARS.get(kind, kind))
+
+
+def with_nulls(values: Sequence[Any], dtype: DTypeLike) -> Column:
+    """Numbers and None as a column of `dtype`, which holds all of them."""
+    valid = np.array([value is not None for value in values])
+    filled = np.array([0 if value is None else value for value in values], dtype)
+    return Flat(filled, valid=None if valid.all() else valid).column()
+
 
 def plain(column: Column) -> Column:
     """A column without marks, encodings or chunks: an array, a simplified Arrow array, a list or a dict."""
-    if isinstance(column, Loose):
-        return column.settled()
-    return plain(column.column) if isinstance(column, Marked) else unpacked(column)
+    return plain(column.settled()) if isinstance(column, Marked) else unpacked(column)
+
+
+def as_arrow(column: Column) -> pa.Array:
+    column = plain(column)
+    if isinstance(column, dict):
+        return pa.StructArray.from_arrays(list(map(as_arrow, column.values())), list(column))
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf" and column.dtype.isnative:
+        return Flat(column).arrow()
+    if isinstance(column, list) and np.ndarray in set(map(type, column)):
+        column = [_for_arrow(value) for value in column]
+    return column if isinstance(column, pa.Array) else simplify(pa.array(column))
+
+
+def _for_arrow(value: Any) -> Any:
+    """An empty array says nothing of its neighbours' type, and pyarrow takes none with several axes."""
+    return value.tolist() if isinstance(value, np.ndarray) and (value.ndim > 1 or not value.size) else value
 
 
 def numpy_column(values: NDArray[Any]) -> Column:
@@ -71,6 +110,8 @@ def numpy_column(values: NDArray[Any]) -> Column:
 
 def python_values(column: Column) -> list[Any]:
     """Each row's value: a Python scalar, text, bytes, None, a writable array, or a dict or list of such."""
+    if isinstance(column, Loose):
+        return [None if value is None else _item(value) for value in column.typed()]
     if isinstance(column, Marked):
         return python_values(column.column)
     if isinstance(column, np.ndarray):
@@ -95,6 +136,10 @@ def python_values(column: Column) -> list[Any]:
         for row in np.flatnonzero(~valid).tolist():
             values[row] = None
     return values
+
+
+def _item(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _numeric_values(array: pa.Array) -> list[Any]:
@@ -129,6 +174,11 @@ def as_array(value: Any, float_dtype: DTypeLike = np.float32) -> Any:
             return value
         if array.dtype.kind not in "biufc":
             return value
+        if array.dtype == np.float64 and isinstance(first, int) and array.max() >= 2**63:
+            # NumPy makes floats of integers on both sides of 2**63, such as hashes.
+            whole = np.array(value, object)
+            if all(isinstance(item, int) for item in whole.flat):
+                return whole.astype(np.uint64) if array.min() >= 0 else value
         from_python = array.dtype == np.float64 and type(first) in (float, int, bool, list, tuple)
         return array.astype(float_dtype) if from_python else array
     if type(value).__module__.startswith("torch") and hasattr(value, "detach"):
@@ -149,14 +199,10 @@ def column_of(values: Sequence[Any], float_dtype: DTypeLike = np.float32) -> Col
     kinds = set(map(type, values))
     if kinds <= {str, bytes} or kinds in ({str, _NONE}, {bytes, _NONE}):
         return list(values)
-    if kinds <= {bool, int, float, _NONE}:
-        try:
-            if len(kinds) == 1 and kinds != {_NONE}:
-                return np.array(values, _SCALARS.get(kinds.pop(), float_dtype))
-            np.array([value for value in values if type(value) is int], np.int64)
-        except OverflowError:
-            fits = all(type(value) is int and 0 <= value < 2**64 for value in values)
-            return np.array(values, np.uint64) if fits else list(values)
+    if all(kind in _PYTHON or _is_numpy_number(kind) for kind in kinds):
+        if len(kinds) == 1 and (kind := kinds.pop()) is not _NONE:
+            with contextlib.suppress(OverflowError):
+                return np.array(values, float_dtype if kind is float else _SCALARS.get(kind, kind))
         return Loose(list(values), np.dtype(float_dtype).name)
     if all(kind is _NONE or issubclass(kind, Mapping) for kind in kinds):
         names = dict.fromkeys(name for value in values if value for name in value)
@@ -171,15 +217,27 @@ def column_of(values: Sequence[Any], float_dtype: DTypeLike = np.float32) -> Col
     return _stacked_if_alike(values, float_dtype)
 
 
+def _is_numpy_number(kind: type) -> bool:
+    return issubclass(kind, np.generic) and np.dtype(kind).kind in "biuf"
+
+
 def _stacked_if_alike(values: Sequence[Any], float_dtype: DTypeLike) -> Column:
     numpy = (np.ndarray, np.generic)
     forms = {(value.shape, value.dtype) if isinstance(value, numpy) else None for value in values}
     if len(forms) == 1 and None not in forms:
         return numpy_column(np.array(values))
-    scalars = [value.item() if isinstance(value, numpy) and not value.ndim else value for value in values]
-    if all(type(value) in (bool, int, float, str, bytes, _NONE) for value in scalars) and any(
-        isinstance(value, numpy) for value in values
-    ):
-        wide = any(getattr(value, "dtype", None) == np.float64 for value in values)
-        return column_of(scalars, np.float64 if wide else float_dtype)
+    if any(form and _needs_converting(*form) for form in forms):
+        values = [_converted(value) if isinstance(value, numpy) else value for value in values]
+        if all(type(value) in _PYTHON or _is_numpy_number(type(value)) for value in values):
+            return column_of(values, float_dtype)
     return list(values)
+
+
+def _needs_converting(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    return not shape or dtype.kind not in "biufcV" or not dtype.isnative
+
+
+def _converted(value: Any) -> Any:
+    """A row's value as it would be if all rows were like it."""
+    column = numpy_column(np.array([value]))
+    return None if isinstance(column, pa.Array) else column[0]

@@ -13,11 +13,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.core.buffers import BufferPool
-from stoker.core.columns import Column, Columns, size_in_bytes, take_rows
+from stoker.core.columns import Column, Columns, own_copy, size_in_bytes, take_rows
 from stoker.core.flat import Flat, flatten, unpacked
 from stoker.core.join import join
 from stoker.core.keys import Ints
-from stoker.plan.layout import bounds_of
+from stoker.core.ranges import bounds_of
 
 Gatherer: Any
 try:
@@ -131,7 +131,10 @@ class Pieces:
         taken: Piece = dict.fromkeys(self._paths)
         if self._joined:
             rows = self._starts[piece] + slot
-            taken.update({path: take_rows(column, rows) for path, column in self._joined.items()})
+            for path, column in self._joined.items():
+                # A row may be drawn again, as by `weights` or `refill`.
+                some = take_rows(column, rows)
+                taken[path] = own_copy(some) if isinstance(some, list) else some
         if not self._forms:
             return taken
         offsets = {at: self._native.offsets(at, piece, slot) for at in self._varying}

@@ -9,7 +9,7 @@ import numpy as np
 from stoker.core.errors import DataError
 from stoker.core.keys import Ints, derive
 from stoker.engine.blocks import BlockReader
-from stoker.engine.group import Group
+from stoker.engine.group import Group, Outcome
 from stoker.engine.shop import ThreadMonitor
 from stoker.engine.span import Span
 from stoker.executors.threads import finished
@@ -40,7 +40,7 @@ class StandIns:
         give_up = min(_MOST_FAILED_CANDIDATES, self._plan.recipe.layout.rows)
         for turn in itertools.count():
             near = turn < _NEAR_ROUNDS
-            rows = await self._make(await (self._near(count) if near else self._far(count)))
+            rows = (await self._make(await (self._near(count) if near else self._far(count)))).rows
             parts.append(rows.take(np.arange(min(needed, len(rows.slots)))))
             needed -= len(parts[-1].slots)
             if not needed:
@@ -54,7 +54,15 @@ class StandIns:
                 )
         if self._group.shop.pipeline.whole_batches:
             # A step that sees a batch as a whole must see this one as it is delivered.
-            return await self._make(np.concatenate([part.slots for part in parts]))
+            outcome = await self._make(np.concatenate([part.slots for part in parts]))
+            if outcome.faults:
+                raise outcome.faults[0].error()
+            if not len(outcome.rows.slots):
+                raise DataError(
+                    "A function dropped a whole batch once it had its stand-ins, which would leave a step "
+                    "out. Drop single rows with .map() or .filter() instead."
+                )
+            return outcome.rows
         starts = np.cumsum([0, *(len(part.slots) for part in parts)])
         return merge(
             [Rows(p.data, at + np.arange(len(p.slots))) for p, at in zip(parts, starts, strict=False)]
@@ -88,8 +96,8 @@ class StandIns:
         self._spans.append(span)
         return np.arange(span.start, span.stop)
 
-    async def _make(self, positions: Ints) -> Rows:
+    async def _make(self, positions: Ints) -> Outcome:
         if not len(positions):
-            return Rows({}, positions)
+            return Outcome(Rows({}, positions), [])
         monitor = ThreadMonitor(self._group.shop)
-        return (await self._group.run_task(self._spans, positions, np.zeros_like(positions), monitor)).rows
+        return await self._group.run_task(self._spans, positions, np.zeros_like(positions), monitor)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -24,6 +26,19 @@ from stoker.plan.batches import Batching
 from stoker.plan.epoch import EpochPlan, Leg, Recipe
 
 _SCAN_MEMORY = 512 << 20
+_crew: ContextVar[tuple[str, int | None]] = ContextVar("crew", default=("auto", None))
+
+
+@contextmanager
+def scanning_on(executor: str, workers: int | None) -> Iterator[None]:
+    """The scans that a loader sets off run where its own steps do, though never on a cluster."""
+    token = _crew.set(
+        ("auto", None) if executor == "ray" else ("threads" if executor == "threads" else "auto", workers)
+    )
+    try:
+        yield
+    finally:
+        _crew.reset(token)
 
 
 def _plan(node: Node, batch_size: int) -> EpochPlan:
@@ -38,8 +53,9 @@ def scan(node: Node, wanted: Wanted, frozen_by: str | None = None) -> Iterator[O
     heavy = pipeline.user_code or any(p.step.stage != "transform" for p in pipeline.program.steps.values())
     row_bytes = pipeline.held_row_bytes + pipeline.direct_row_bytes + 1
     batch_size = int(np.clip((2 << 20) / row_bytes, 1, 64 if heavy else 8192))
-    cores = share_of_cores()
-    executor = choose_executor("auto", pipeline.program, pipeline.user_code, cores)
+    name, cores = _crew.get()
+    cores = share_of_cores() if cores is None else cores
+    executor = choose_executor(name, pipeline.program, pipeline.user_code, cores)
     run = Run(pipeline, Settings(_SCAN_MEMORY, cores), executor, Epoch(_plan(node, batch_size), 0, Stats()))
     try:
         for delivery in run.deliveries():

@@ -13,6 +13,8 @@ import threading
 import time
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from stoker.core.buffers import BufferPool, read_buffers
 from stoker.core.errors import ConfigError, describe
 from stoker.core.executor import Monitor
@@ -53,12 +55,19 @@ class Worker(Monitor):
     def allocator(self, step: int) -> Allocate:
         return lambda column, rows, shape, dtype: self.buffers.empty((rows, *shape), dtype)
 
+    def _copy_of(self, job: Parcel) -> Parcel:
+        """A function may change its rows in place, and the job may have to run again."""
+        copies = [self.buffers.empty((len(buffer),), np.uint8) for buffer in job.buffers]
+        for copy, buffer in zip(copies, job.buffers, strict=True):
+            copy[:] = np.frombuffer(buffer, np.uint8)
+        return Parcel(job.data, copies)
+
     def answer(self, job: Parcel) -> Parcel:
         read_buffers.pool = self.buffers
         try:
             while True:
                 self._seeder.begin_job()
-                opened, started = job.open(), time.thread_time()
+                opened, started = self._copy_of(job).open(), time.thread_time()
                 result = opened.run(self._program, self)
                 if not self._seeder.must_repeat_job():
                     break

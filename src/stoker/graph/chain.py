@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 import pyarrow as pa
 
 from stoker.core.errors import ConfigError, quoted
+from stoker.core.items import RowTransform
 from stoker.core.keys import Ints
 from stoker.core.source import Source
 from stoker.core.transform import Names, Transform, Types, Wanted, is_wanted
 from stoker.graph.node import Binder, Feed, Node, Notes, Picks, Wrapper
-from stoker.graph.work import Added, Applied, Loaded, Placed, Read, Rows, Work
+from stoker.graph.work import Added, Applied, Loaded, Placed, Read, Rows, Work, applied_to_parts
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout
 
@@ -74,6 +75,9 @@ class Leaf(Node):
 
 
 class Step(Wrapper):
+    #: Whether it can run on each part of a concat or mix by itself. Set when it is bound.
+    _by_part = False
+
     def __init__(self, child: Node, step: Transform) -> None:
         super().__init__(child)
         self.step = step
@@ -88,6 +92,9 @@ class Step(Wrapper):
     def types(self) -> Types:
         return self.step.types_after(self.child.types())
 
+    def is_foreign(self) -> bool:
+        return isinstance(self.step, RowTransform) and (self.step.makes_foreign_rows or super().is_foreign())
+
     def bind(self, binder: Binder, wanted: Wanted, frozen_by: str | None) -> Node:
         step = self.step.narrowed(wanted)
         unused = step.writes is not None and not any(is_wanted(name, wanted) for name in step.writes)
@@ -98,16 +105,23 @@ class Step(Wrapper):
             return child
         light = not any(_is_heavy(node) for node in child.walk())
         node = binder.add(self, children=(child,), step=step, reads=light and step.stage == "storage")
+        pads = any(isinstance(each, Step) and each.step.pads_to_batch for each in child.walk())
+        node._by_part = isinstance(step, RowTransform) and not pads
         binder.program.steps[node.number] = Placed(step, place, frozen_by)
         return node
 
     def load(self, slots: Ints, feed: Feed) -> Work:
-        work = Applied(self.number, (self.child.load(slots, feed),))
+        work = self.child.load(slots, feed)
+        work = applied_to_parts(self.number, work) if self._by_part else Applied(self.number, (work,))
         return feed.now(work) if self.reads else work
 
 
 def _is_heavy(node: Node) -> bool:
     return isinstance(node, Step) and (node.step.user_code or node.step.stage == "decode")
+
+
+def has_user_code(node: Node) -> bool:
+    return any(isinstance(each, Step) and each.step.user_code for each in node.walk())
 
 
 def refuse_random(node: Node, asker: str) -> None:
@@ -143,6 +157,9 @@ class Numbered(Wrapper):
 
     def types(self) -> Types:
         return {**self.child.types(), self.name: pa.int64()}
+
+    def is_foreign(self) -> bool:
+        return False
 
     def bind(self, binder: Binder, wanted: Wanted, frozen_by: str | None) -> Node:
         if is_wanted(self.name, wanted):

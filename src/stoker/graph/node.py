@@ -129,6 +129,10 @@ class Node(ABC):
         """See `Recipe.lanes`."""
         return None
 
+    def is_foreign(self) -> bool:
+        """Whether its rows are a torch-style dataset's items. See `Items.foreign`."""
+        return False
+
     def is_filling(self) -> bool:
         """Whether tasks under way change what later ones must do, so that epochs should not overlap."""
         return False
@@ -181,6 +185,9 @@ class Wrapper(Node):
 
     def lanes(self) -> Callable[[Ints, Draw], Ints] | None:
         return self.child.lanes()
+
+    def is_foreign(self) -> bool:
+        return self.child.is_foreign()
 
     def bind(self, binder: Binder, wanted: Wanted, frozen_by: str | None) -> Node:
         return binder.add(self, children=(self.child.bind(binder, wanted, frozen_by),))

@@ -63,7 +63,10 @@ class Subset(Wrapper):
 
     def lanes(self) -> Callable[[Ints, Draw], Ints] | None:
         inner = self.child.lanes()
-        return None if inner is None else lambda rows, draw: inner(self.child_rows(rows), draw)
+        return None if inner is None else partial(self._lanes, inner)
+
+    def _lanes(self, inner: Callable[[Ints, Draw], Ints], rows: Ints, draw: Draw) -> Ints:
+        return inner(self.child_rows(rows), draw)
 
     def route(self, rows: Ints, positions: Ints, draw: Draw, notes: Notes) -> None:
         rows = self.child_rows(rows)
@@ -114,6 +117,8 @@ def split(child: Node, fractions: tuple[float, ...], seed: int) -> list[Subset]:
         raise ConfigError(f"{call}: pass the share of each part, as in split(0.9, 0.1).")
     if abs(sum(fractions) - 1) > 1e-6:
         raise ConfigError(f"{call}: the shares must add up to 1, as in split(0.9, 0.1).")
+    if not isinstance(seed, int | np.integer):
+        raise ConfigError(f"{call}: seed={seed!r} must be a whole number.")
     if child.redraws():
         raise ConfigError("The rows of a mix or an unaligned zip change by epoch. Split its parts instead.")
     edges = [0.0, *np.cumsum(fractions[:-1]).tolist(), 1.0]

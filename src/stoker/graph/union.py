@@ -10,12 +10,13 @@ import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, derive, digest
+from stoker.core.ranges import bounds_of
 from stoker.core.transform import Names, Types, Wanted
 from stoker.graph.node import Binder, Feed, Lazy, Node, Notes, Picks
-from stoker.graph.work import Merged, Work
+from stoker.graph.work import Merged, Native, Work
 from stoker.plan.epoch import Draw
 from stoker.plan.interleave import Interleave
-from stoker.plan.layout import Layout, bounds_of, one_after_another
+from stoker.plan.layout import Layout, one_after_another
 from stoker.plan.windows import draw_in_passes
 
 
@@ -44,6 +45,10 @@ class Union(Node):
                     f"{quoted(classes, 4)}). Open them all with the same classes=[...]."
                 )
         self._classes = longest or None
+        self._foreign = [part.is_foreign() for part in parts]
+
+    def is_foreign(self) -> bool:
+        return all(self._foreign)
 
     def names(self) -> Names:
         names = [child.names() for child in self.children]
@@ -72,7 +77,11 @@ class Union(Node):
 
     def load(self, slots: Ints, feed: Feed) -> Work:
         parts = _by_part(feed.values(self, slots))
-        return Merged(tuple(self.children[part].load(slots[indices], feed) for part, indices in parts))
+        return Merged(tuple(self._load_part(part, slots[indices], feed) for part, indices in parts))
+
+    def _load_part(self, part: int, slots: Ints, feed: Feed) -> Work:
+        work = self.children[part].load(slots, feed)
+        return Native((work,)) if self._foreign[part] and not self.is_foreign() else work
 
 
 def _has_labels(node: Node) -> bool:
@@ -145,6 +154,9 @@ class Mix(Union):
 
     def redraws(self) -> bool:
         return True
+
+    def drawn_parts(self) -> list[Node]:
+        return [part for part, weight in zip(self.children, self._interleave.weights, strict=True) if weight]
 
     def _draws(self, rows: Ints, draw: Draw) -> Iterator[tuple[int, Ints, Ints, Ints]]:
         """For each part in use: its index, which of `rows` it gives, their passes, and where in those."""

@@ -14,14 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.core.batch import WHOLE, Objects
-from stoker.core.columns import Columns, size_in_bytes, take_rows, with_column
+from stoker.core.columns import Columns, Marked, size_in_bytes, take_rows, with_column
 from stoker.core.errors import ConfigError, DataError
 from stoker.core.executor import Monitor
 from stoker.core.items import Items, RowTransform
 from stoker.core.join import join
 from stoker.core.keys import Ints, derive
 from stoker.core.source import Source, Stored
-from stoker.core.transform import Context, Transform
+from stoker.core.transform import Allocate, Context, Transform, allocate_fresh
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ def merge(parts: list[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     slots = np.concatenate([part.slots for part in parts])
-    items = [part.data for part in parts if isinstance(part.data, Items) and part.data.foreign]
-    if len(items) == len(parts):
-        rows = Rows(Items([row for part in items for row in part.rows], foreign=True), slots)
+    items = [part.data for part in parts if isinstance(part.data, Items)]
+    if len(items) == len(parts) and all(part.is_like(items[0]) for part in items):
+        rows = Rows(replace(items[0], rows=[row for part in items for row in part.rows]), slots)
     else:
         rows = Rows(join([part.columns() for part in parts]), slots)
     return rows if np.all(slots[1:] > slots[:-1]) else rows.take(np.argsort(slots))
@@ -149,18 +149,18 @@ class Bench:
     timings: list[Timing] = field(default_factory=list)
 
     def apply(self, node: int, rows: Rows) -> Rows:
-        placed = self.program.steps[node]
-        step = placed.step
         if self.task.barred:
-            rows = self._without_barred(node, rows, step.whole_batches)
-        slots = rows.slots
-        if not len(slots):
-            return rows
+            rows = self._without_barred(node, rows, self.program.steps[node].step.whole_batches)
+        return self._attempt(node, rows, self.monitor.allocator(node)) if len(rows.slots) else rows
+
+    def _attempt(self, node: int, rows: Rows, allocator: Allocate) -> Rows:
+        placed, slots = self.program.steps[node], rows.slots
+        step, halves = placed.step, []
         context = Context(
             self.task.ids[slots],
             derive(self.task.key, "step", placed.place),
             self.task.batches[slots],
-            self.monitor.allocator(node),
+            allocator,
             placed.frozen_by,
             self.monitor.on_row,
         )
@@ -173,6 +173,10 @@ class Bench:
                 raise
             except Exception as error:
                 data, context.lost = {}, dict.fromkeys(range(len(slots)), error)
+                halves = _halves(context, step.whole_batches or (step.user_code and _is_padded(rows.data)))
+        if halves:
+            # The error does not tell its row, and which rows share a task is a matter of timing.
+            return merge([self._attempt(node, rows.take(half), allocate_fresh) for half in halves])
         if context.inner_seconds:
             self.timings[-1] = self.timings[-1]._replace(inner=tuple(context.inner_seconds.items()))
         if not context.lost:
@@ -191,13 +195,37 @@ class Bench:
         return rows
 
 
+def _is_padded(data: object) -> bool:
+    """Whether what a step sees of a row depends on its batch."""
+    if isinstance(data, dict):
+        return any(map(_is_padded, data.values()))
+    return isinstance(data, Marked) and data.alters_rows
+
+
+def _halves(context: Context, whole_batches: bool) -> list[Ints]:
+    """The indices of the rows in two parts, or none if they cannot be parted."""
+    starts = [rows.start for rows in context.batch_slices()] if whole_batches else range(len(context))
+    return np.split(np.arange(len(context)), [starts[len(starts) // 2]]) if len(starts) > 1 else []
+
+
 def _call(step: Transform, rows: Rows, context: Context) -> Columns | Items:
     data = rows.data
     if isinstance(step, RowTransform):
         return step.on_items(data if isinstance(data, Items) else Items.of(data, context), context)
     if isinstance(data, Items) and data.foreign and step.takes_foreign_rows:
         return step({WHOLE: Objects(data.rows)}, context)
-    return step(rows.columns(), context)
+    columns = rows.columns()
+    if not step.takes_foreign_rows:
+        _require_dicts(columns, step.name)
+    return step(columns, context)
+
+
+def _require_dicts(columns: Columns, asker: str) -> None:
+    if isinstance(columns.get(WHOLE), Objects):
+        raise ConfigError(
+            f"{asker} needs rows that are dicts, not {type(columns[WHOLE].column[0]).__name__}. "
+            'Name their parts first, as in .map(lambda item: {"image": item[0], "label": item[1]}).'
+        )
 
 
 class Work(ABC):
@@ -288,9 +316,21 @@ class Added(Work):
     def run(self, bench: Bench) -> Rows:
         rows = self.parts[0].run(bench)
         values, columns = self.values[np.searchsorted(self.slots, rows.slots)], rows.columns()
-        if WHOLE in columns:
-            raise ConfigError(f'with_row_index("{self.name}") needs rows that are dicts. Use .map() first.')
+        _require_dicts(columns, f'with_row_index("{self.name}")')
         return Rows(with_column(columns, self.name, values), rows.slots)
+
+
+@dataclass(frozen=True)
+class Native(Work):
+    """A torch-style dataset's rows among other rows. They follow the same rules as those."""
+
+    parts: tuple[Work]
+
+    def run(self, bench: Bench) -> Rows:
+        rows = self.parts[0].run(bench)
+        columns = rows.columns()
+        _require_dicts(columns, "A concat or mix of from_dataset() with other data")
+        return Rows(columns, rows.slots)
 
 
 @dataclass(frozen=True)
@@ -303,6 +343,13 @@ class Merged(Work):
             return merge(parts)
         except (ValueError, TypeError) as error:
             raise DataError(f"The parts of a concat or mix give columns that do not fit: {error}") from error
+
+
+def applied_to_parts(node: int, work: Work) -> Work:
+    """A step on single rows, applied before they are merged, which would turn them into columns."""
+    if isinstance(work, Merged) and not all(isinstance(part, Loaded) for part in work.parts):
+        return Merged(tuple(applied_to_parts(node, part) for part in work.parts))
+    return Applied(node, (work,))
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Zip(Node):
         return not self.aligned or super().redraws()
 
     def lanes(self) -> Callable[[Ints, Draw], Ints] | None:
-        return None if self.aligned else lambda rows, draw: np.zeros_like(rows)
+        return None if self.aligned else _one_lane
 
     def bind(self, binder: Binder, wanted: Wanted, frozen_by: str | None) -> Node:
         children = tuple(child.bind(binder, _inside(key, wanted), frozen_by) for key, child in self._parts())
@@ -88,6 +88,10 @@ class Zip(Node):
             if column and column.startswith(f"{key}."):
                 return child.places(column[len(key) + 1 :], notes)
         return super().places(None, notes)
+
+
+def _one_lane(rows: Ints, draw: Draw) -> Ints:
+    return np.zeros_like(rows)
 
 
 def _inside(key: str, wanted: Wanted) -> Wanted:

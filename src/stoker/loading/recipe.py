@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, digest
+from stoker.engine.scan import scanning_on
 from stoker.graph.chain import Step
 from stoker.graph.node import Node, Wrapper
 from stoker.graph.subset import Subset
@@ -21,6 +22,11 @@ from stoker.queries import balancing_weights, lengths_of, numbers_of
 
 
 def recipe_for(node: Node, options: Options) -> Recipe:
+    with scanning_on(options.executor, options.num_workers):
+        return _recipe(node, options)
+
+
+def _recipe(node: Node, options: Options) -> Recipe:
     if not len(node):
         raise ConfigError(f"{node.describe()} has no rows. Check its path, and any filter, take or split.")
     if node.redraws() and (options.weights is not None or options.fixed_shares):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,9 +16,9 @@ from stoker.core.dense import BatchError, common_dtype, jagged, null_error, unfi
 from stoker.core.errors import ConfigError, printable, quoted
 from stoker.core.flat import is_list, is_numeric, list_items, simplify, validity
 from stoker.core.keys import Ints
+from stoker.core.ranges import bounds_of, expand
 from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.core.values import as_array, is_picture, picture_array, plain, python_values
-from stoker.plan.layout import bounds_of, expand
 
 
 def sequences(name: str, column: Column, asker: str) -> Column:
@@ -38,7 +38,7 @@ def sequences(name: str, column: Column, asker: str) -> Column:
 
 def row_lengths(column: Column, axis: int = 0) -> Ints:
     """The length of each of some `sequences`."""
-    if isinstance(column, np.ndarray):
+    if isinstance(column, np.ndarray) and column.shape[1:] != (0,):
         return np.full(len(column), column.shape[1:][axis])
     if isinstance(column, pa.Array) and not axis:
         sizes, valid = np.diff(list_items(column)[1]), validity(column)
@@ -95,7 +95,7 @@ def _padded(
 def _padded_by_row(
     name: str, rows: list[NDArray[Any]], length: int | None, value: float, axes: tuple[int, ...]
 ) -> NDArray[Any]:
-    model = max(rows, key=np.ndim)
+    model = max(rows, key=lambda row: (row.ndim, row.size > 0))
     present = [(index, row) for index, row in enumerate(rows) if row.shape != (0,)]
     padded = {axis % model.ndim for axis in axes}
     shape = list(model.shape)
@@ -137,13 +137,20 @@ class Padded(Marked):
     alters_rows: ClassVar[bool] = True
     value: float = 0
     axes: tuple[int, ...] = (0,)
+    #: Set for rows that are all empty, and so do not tell their type or their other axes.
+    length: int | None = None
+
+    def settled(self) -> Column:
+        return self.column if self.length is None else self.finish("")
 
     def finish(self, name: str) -> Any:
-        return _padded(name, self.column, None, self.value, self.axes)
+        return _padded(name, self.column, self.length, self.value, self.axes)
 
 
 @dataclass(frozen=True)
 class Jagged(Marked):
+    lasts: ClassVar[bool] = True
+
     def finish(self, name: str) -> Any:
         values, offsets = end_to_end(name, self.column)
         return Ragged(values if values.flags.writeable else values.copy(), offsets)
@@ -190,14 +197,22 @@ class Pad(_OnSequences):
         except IndexError:
             raise ConfigError(f"{self.name}: its rows have no axis {self.axis}.") from None
         if self.length is None:
-            axes = (*before.axes, self.axis) if isinstance(before, Padded) else (self.axis,)
+            axes = (
+                (*before.axes, self.axis)
+                if isinstance(before, Padded) and not before.length
+                else (self.axis,)
+            )
             column = Padded(column, self.value, axes)
         else:
             lengths = np.minimum(lengths, self.length)
             column = self._to_length(column)
+            if isinstance(before, Padded) and before.length is None and before.axes != (self.axis,):
+                column = replace(before, column=column)
         return with_column(with_column(columns, self.column, column), f"{self.column}_length", lengths)
 
     def _to_length(self, column: Column) -> Column:
+        if isinstance(column, list | np.ndarray) and all(row.shape == (0,) for row in column):
+            return Padded(list(column), self.value, (self.axis,), self.length)
         try:
             return _padded(self.column, column, self.length, self.value, (self.axis,))
         except BatchError:

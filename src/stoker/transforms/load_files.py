@@ -10,11 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
-
 from stoker.core.columns import ARROW, Column, Columns, get_column, require_column, with_column
 from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
 from stoker.core.transform import Context, Names, Transform, Wanted
+from stoker.core.values import python_values
 from stoker.storage import StorageOptions, display, is_remote, read_whole_files
 from stoker.storage.addresses import address_of, is_http
 
@@ -105,9 +104,7 @@ def _parsed(asker: str, template: str) -> tuple[list[str], list[_Field]]:
 
 
 def _values(column: Column) -> list[Any]:
-    if isinstance(column, np.ndarray):
-        return column.tolist()
-    return column.to_pylist() if isinstance(column, ARROW) else list(column)
+    return column.to_pylist() if isinstance(column, ARROW) else python_values(column)
 
 
 def _formatted(value: Any, field: _Field) -> str:

@@ -10,6 +10,7 @@ from stoker.core.columns import (
     get_column,
     members,
     overlaps,
+    pruned,
     require_column,
     with_column,
 )
@@ -84,19 +85,27 @@ class Rename(Transform):
             )
         self.name, self.names = f"rename({quoted(names, 4)})", dict(names)
         self._optional: frozenset[str] = frozenset()
+        self._narrowed = False
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         moved = {old: get_column(columns, old, self.name) for old in self.names if old not in self._optional}
         inner = [old for old in moved if old not in columns]
         for old in inner:
             columns = with_column(columns, old, None)
+        if self._narrowed:
+            # A step that was left out as unused, such as `stack`, may have been the one to free a new name.
+            new = set(self.names.values()) - self.names.keys()
+            columns = {n: c for n, c in columns.items() if n not in new or isinstance(c, dict)}
+        # A struct that gives up its last member may leave its name to it.
+        taken = {self.names[old] for old in inner}
+        columns = {n: c for n, c in columns.items() if n not in taken or not isinstance(c, dict) or pruned(c)}
         self._refuse_clash(
             [*(self.names.get(name, name) for name in columns), *map(self.names.__getitem__, inner)]
         )
         columns = {self.names.get(name, name): column for name, column in columns.items()}
         for old in inner:
             columns = with_column(columns, self.names[old], moved[old])
-        return columns
+        return pruned(columns) if inner else columns
 
     def _refuse_clash(self, names: list[str]) -> None:
         if len(set(names)) < len(names):
@@ -132,6 +141,7 @@ class Rename(Transform):
         # An unused column that keeps its old name could collide with a new one, so it is still renamed.
         step = Rename(self.names)
         step._optional = frozenset(old for old, new in self.names.items() if not is_wanted(new, wanted))
+        step._narrowed = wanted is not None
         return step
 
     def types_after(self, before: Types) -> Types:

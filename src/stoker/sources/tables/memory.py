@@ -13,10 +13,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.columns import ARROW, BFLOAT16, Column, Columns, row_count, size_in_bytes
+from stoker.core.columns import (
+    ARROW,
+    BFLOAT16,
+    Column,
+    Columns,
+    own_copy,
+    row_count,
+    size_in_bytes,
+    take_rows,
+)
 from stoker.core.errors import ConfigError, quoted, warn
 from stoker.core.keys import Ints, digest
+from stoker.core.ranges import bounds_of
 from stoker.core.source import Stored
+from stoker.sources.chosen import chosen_columns
 from stoker.sources.tables.arrays import (
     chunks_of,
     contents,
@@ -30,8 +41,7 @@ from stoker.sources.tables.arrays import (
 from stoker.sources.tables.files import TableSource, locate
 from stoker.sources.tables.huggingface import features_of
 from stoker.sources.tables.ndarrays import arrow_type, delivered
-from stoker.sources.tables.schemas import chosen_names, conform, plain_type, unify
-from stoker.storage.packing import offsets_of, take
+from stoker.sources.tables.schemas import conform, plain_type, unify
 
 #: Small chunked columns are joined once, up to this much in all: one `take` beats one for each chunk.
 _MOST_JOINED = 32 << 20
@@ -49,7 +59,7 @@ class _Chunks:
     @cached_property
     def _parts(self) -> tuple[list[pa.Array], Ints]:
         chunks = self.column.chunks
-        return chunks, offsets_of(np.fromiter(map(len, chunks), np.int64))
+        return chunks, bounds_of(np.fromiter(map(len, chunks), np.int64))
 
     def __len__(self) -> int:
         return len(self.column)
@@ -64,7 +74,7 @@ class _Chunks:
 
     def _take(self, chunk: pa.Array, rows: Ints) -> pa.Array:
         try:
-            return conform(take(chunk, rows), self.kind)
+            return conform(take_rows(chunk, rows), self.kind)
         except pa.ArrowInvalid:
             # With rows that repeat, the result may pass the 2 GiB that the chunk's own type can hold.
             starts, counts = runs_of(rows)
@@ -81,7 +91,7 @@ class MemorySource(TableSource):
         self.name = f"from_table({type(table).__name__})"
         self._indices: Ints | None = None
         pairs, metadata = self._unpack(table)
-        names = chosen_names([name for name, _ in pairs], columns, self.name)
+        names = chosen_columns(columns, (name for name, _ in pairs), self.name)
         wanted = set(names)
         pairs = [(name, _as_column(name, values)) for name, values in pairs if name in wanted]
         described = [(self.name, pa.schema([(name, _type_of(one)) for name, one in pairs], metadata))]
@@ -275,7 +285,7 @@ def _take(column: Column, rows: Ints) -> Column:
     if isinstance(column, np.ndarray):
         # `take` is faster for short rows, but would first copy an array that is not contiguous.
         return delivered(column.take(rows, axis=0) if column.flags.c_contiguous else column[rows])
-    return [column[row] for row in rows.tolist()] if isinstance(column, list) else column.take(rows)
+    return own_copy([column[row] for row in rows.tolist()]) if isinstance(column, list) else column.take(rows)
 
 
 def _parts(column: Column, complete: bool) -> Iterator[NDArray[Any] | bytes | str]:
