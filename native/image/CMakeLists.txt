@@ -17,16 +17,22 @@ if(STOKER_JPEG)
   find_package(JPEG)
 endif()
 if(STOKER_JPEG AND JPEG_FOUND)
-  include(CheckCXXSymbolExists)
+  include(CheckCXXSourceCompiles)
   set(CMAKE_REQUIRED_INCLUDES ${JPEG_INCLUDE_DIRS})
   set(CMAKE_REQUIRED_LIBRARIES ${JPEG_LIBRARIES})
-  check_cxx_symbol_exists(jpeg_crop_scanline "stdio.h;jpeglib.h" JPEG_IS_TURBO)
+  # Before 2.0, skipping rows can loop for ever on a progressive file.
+  check_cxx_source_compiles([[
+    #include <cstdio>
+    #include <jpeglib.h>
+    static_assert(LIBJPEG_TURBO_VERSION_NUMBER >= 2000000, "");
+    int main() { return jpeg_skip_scanlines(nullptr, 0); }
+  ]] JPEG_IS_TURBO)
 endif()
 if(STOKER_JPEG AND JPEG_IS_TURBO)
   target_compile_definitions(_image PRIVATE STOKER_JPEG)
   target_link_libraries(_image PRIVATE JPEG::JPEG)
 else()
-  message(WARNING "No libjpeg-turbo headers: Stoker will decode JPEG in Pillow, which is slower.")
+  message(WARNING "No headers of libjpeg-turbo 2.0 or later: Stoker will decode JPEG in Pillow, which is slower.")
 endif()
 
 if(STOKER_PNG)

@@ -24,6 +24,8 @@ struct EntropyMethods {
   boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW*);
 };
 constexpr bool kKnownEntropyMethods = LIBJPEG_TURBO_VERSION_NUMBER < 4000000;
+// Before 2.0.6, skipping rows crashes where plain upsampling is merged with colour conversion.
+constexpr bool kSkipsWhenMerged = LIBJPEG_TURBO_VERSION_NUMBER >= 2000006;
 
 // libjpeg reports errors by longjmp, so nothing between `setjmp` and it may have a destructor.
 struct JpegDecoder::State {
@@ -91,7 +93,8 @@ struct JpegDecoder::State {
     if (int(jpeg.image_height) != stored.height || int(jpeg.image_width) != stored.width) return false;
     jpeg.scale_num = 1;
     jpeg.scale_denom = shrink;
-    jpeg.do_fancy_upsampling = shrink == 1;  // on shrunken colour its blur would be magnified
+    // On shrunken colour its blur would be magnified.
+    jpeg.do_fancy_upsampling = shrink == 1 || !kSkipsWhenMerged;
     rows_needed = (rect.top + rect.height) * shrink;
     jpeg_start_decompress(&jpeg);
     jpeg.progress = nullptr;

@@ -14,7 +14,7 @@ from stoker.storage import cache_home
 
 _REQUIRED = ("torch", "numpy", "pyarrow", "pillow")
 _OPTIONAL = ("obstore", "pylance", "ray", "torchvision", "transformers")
-_KERNELS = ("files", "image", "parquet", "records", "rows")
+_KERNELS = ("files", "image", "parquet", "records", "rows", "tokens")
 
 
 def version_of(package: str) -> str | None:
