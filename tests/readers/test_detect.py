@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import io
 import shutil
@@ -11,6 +12,7 @@ import pytest
 import stoker
 from stoker import ConfigError
 from stoker.readers.detect import format_of
+from tests.sources.packed.writers import recordio_bytes, tfrecord_bytes
 
 
 def written(write):
@@ -30,6 +32,8 @@ def write_arrow(out):
         writer.write_table(pa.table({"a": [1, 2]}))
 
 
+#: A tf.train.Example whose feature "a" is the int64 1.
+EXAMPLE = b"\n\x0c\n\n\n\x01a\x12\x05\x1a\x03\n\x01\x01"
 #: Each table has two rows.
 CONTENTS = {
     "parquet": lambda: written(lambda out: pq.write_table(pa.table({"a": [1, 2]}), out)),
@@ -41,6 +45,11 @@ CONTENTS = {
     "csv": lambda: b"a,b\n1,2\n3,4\n",
     "csv.gz": lambda: gzip.compress(b"a,b\n1,2\n3,4\n"),
     "jsonl": lambda: b'\xef\xbb\xbf{"a": 1}\n{"a": 2}\n',
+    "jsonl.gz": lambda: gzip.compress(CONTENTS["jsonl"]()),
+    "tfrecord": lambda: tfrecord_bytes([EXAMPLE] * 2),
+    "tfrecord.bz2": lambda: bz2.compress(CONTENTS["tfrecord"]()),
+    "rec": lambda: recordio_bytes([(1.0, b"image")] * 2),
+    "rec.gz": lambda: gzip.compress(CONTENTS["rec"]()),
     "jpg": lambda: b"\xff\xd8\xff\xe0",
     "wav": lambda: b"RIFF\0\0\0\0WAVE",
     "txt": lambda: b"A fine film, I thought.\n",
@@ -136,3 +145,69 @@ def test_what_is_ambiguous_or_unknown_is_refused(tmp_path):
         stoker.read(tmp_path / "two/a.csv", split="train")
     with pytest.raises(FileNotFoundError):
         stoker.read(tmp_path / "nothing")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "a.parquet b.parquet.gzip=parquet",
+        "a.parquet.snappy=parquet b.PARQUET.zstd=parquet",
+        "a.tar b.tar.gzip=tgz",
+        "shard-0=tar shard-1=tar",
+        "a.tfrecord b.TFRECORD=tfrecord",
+        "a.tfrecord.bz2 b.tfrecord",
+        "a.rec b.rec.gz",
+        "a.data=csv b.data=csv",
+        "a.tab=csv b.psv=csv",
+        "part-0=csv part-1=csv _SUCCESS",
+        "part-0=jsonl part-1.gz=jsonl.gz",
+        "a.txt=jsonl b.txt=jsonl",
+        "a.jsonl b.jsonlines=jsonl",
+    ],
+)
+def test_the_reader_takes_every_file_by_which_a_folder_was_told(tmp_path, files):
+    assert len(stoker.read(make(tmp_path, files))) == 4
+
+
+@pytest.mark.parametrize("extension", ["csv", "jsonl", "parquet", "arrow", "npy", "tar", "tfrecord", "rec"])
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 9\n", "lfs pull"),
+        (b"\n<!DOCTYPE html>\n<html>\n<body>Sign in</body>\n</html>\n", "an HTML page"),
+    ],
+    ids=["lfs", "html"],
+)
+def test_a_failed_download_is_named_for_what_it_is(tmp_path, extension, stored, cause):
+    (make(tmp_path, f"a.{extension}") / f"b.{extension}").write_bytes(stored)
+    for path in (tmp_path, tmp_path / f"b.{extension}"):
+        with pytest.raises(stoker.DataError, match=rf"b\.{extension} is .*{cause}"):
+            stoker.read(path)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "npy"])
+def test_a_table_that_was_gzipped_whole_is_not_called_damaged(tmp_path, kind):
+    (tmp_path / f"a.{kind}.gz").write_bytes(gzip.compress(CONTENTS[kind]()))
+    with pytest.raises(stoker.DataError, match=r"gzip\. Unpack it"):
+        stoker.read(tmp_path / f"a.{kind}.gz")
+
+
+@pytest.mark.filterwarnings("error:stoker")
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet", "arrow", "npy", "tar", "tfrecord", "rec"])
+def test_splits_that_are_read_as_one_get_a_warning_unless_each_was_named(tmp_path, kind):
+    make(tmp_path, f"data/train-0.{kind} data/validation-0.{kind}")
+    with pytest.warns(RuntimeWarning, match=r"train-0.*validation-0.*different splits"):
+        assert len(stoker.read(tmp_path)) == 4
+    assert len(stoker.read(tmp_path / "**/train*")) == 2
+    assert len(stoker.read(sorted(tmp_path.glob("data/*")))) == 4
+
+
+@pytest.mark.filterwarnings("error:stoker")
+@pytest.mark.parametrize("files", ["trains.csv latest.csv", "train/a.csv train/test-rig.csv"])
+def test_other_names_are_not_taken_for_splits(tmp_path, files):
+    assert len(stoker.read(make(tmp_path, files))) == 4
+
+
+def test_photos_that_need_a_plugin_are_not_left_out_in_silence(tmp_path):
+    with pytest.warns(RuntimeWarning, match=r"1 photo.*cat/2\.HEIC"):
+        assert len(stoker.read(make(tmp_path, "cat/1.jpg cat/2.HEIC dog/1.jpg"))) == 2

@@ -9,7 +9,7 @@ import pytest
 
 from stoker.core.errors import DataError
 from stoker.readers.text import read_csv, read_jsonl
-from stoker.sources import contents
+from stoker.sources import contents, unpacked
 from stoker.sources.text import lines
 from tests.sources.reading import rows_of, source_of
 
@@ -26,8 +26,9 @@ TEXT = ("n\n" + "".join(f"{n}\n" for n in range(ROWS))).encode()
 @pytest.fixture(autouse=True)
 def passes(monkeypatch):
     """Makes frames and blocks small, and counts how often a file is decompressed from its start."""
-    monkeypatch.setattr(contents, "_FRAME", 256)
-    monkeypatch.setattr(contents, "_unwritable", set())
+    for module in (contents, unpacked):
+        monkeypatch.setattr(module, "FRAME", 256)
+    monkeypatch.setattr(unpacked, "_unwritable", set())
     monkeypatch.setattr(lines, "BLOCK_BYTES", 700)
     calls, real = [], contents._decompressed
     monkeypatch.setattr(contents, "_decompressed", lambda *args: calls.append(1) or real(*args))
@@ -96,7 +97,7 @@ def test_reading_goes_on_when_the_cache_cannot_be_written(
 ):
     (cache_home / "unpacked").write_text("in the way")
     if scratch_too:
-        monkeypatch.setattr(contents, "_unwritable", {contents.Path(contents._scratch().name)})
+        monkeypatch.setattr(unpacked, "_unwritable", {unpacked.Path(unpacked._scratch().name)})
     with pytest.warns(RuntimeWarning, match="STOKER_CACHE_DIR"):
         source = source_of(read_csv, zipped)
     passes.clear()

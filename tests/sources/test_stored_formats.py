@@ -9,7 +9,7 @@ import pytest
 
 from stoker.readers.packed import read_recordio, read_tar, read_tfrecord
 from stoker.readers.text import read_csv, read_jsonl
-from stoker.sources import contents
+from stoker.sources import contents, unpacked
 from stoker.sources.packed import recordio, tar_index, tfrecord
 from stoker.sources.text import csv, jsonl
 from tests.sources.packed.writers import recordio_bytes, tar_bytes, tfrecord_bytes
@@ -48,7 +48,7 @@ def test_an_index_is_built_once_and_keeps_its_format(tmp_path, monkeypatch, kind
 
 def test_an_unpacked_copy_of_version_1_is_read():
     head = b"stoker unpacked 1\n" + b"0" * 32
-    frames = contents._read_copy(GOLDEN / "unpacked-1.golden", head, [0, 9])
+    frames = unpacked.read_copy(GOLDEN / "unpacked-1.golden", head, [0, 9])
     assert [bytes(frame) for frame in frames] == [b"frame 0", b"frame 9"]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Iterator, Sequence
 from itertools import starmap
@@ -17,13 +16,10 @@ from stoker.core.columns import Column, Columns, own_copy, size_in_bytes, take_r
 from stoker.core.flat import Flat, flatten, unpacked
 from stoker.core.join import join
 from stoker.core.keys import Ints
+from stoker.core.native import native_module
 from stoker.core.ranges import bounds_of
 
-Gatherer: Any
-try:
-    Gatherer = importlib.import_module("stoker._rows").Gatherer
-except ImportError:
-    Gatherer = None
+Gatherer = getattr(native_module("rows"), "Gatherer", None)
 
 #: A column's name, after those of the structs around it.
 Path = tuple[str, ...]

@@ -13,15 +13,15 @@ from PIL import Image
 
 from stoker.core.columns import BFLOAT16
 from stoker.core.errors import DataError, describe, printable
+from stoker.core.tensors import from_tensor, is_tensor
 from stoker.image.pixels import (
     Array,
     channels_first,
     from_pil,
-    from_tensor,
-    is_tensor,
     require_within,
     to_pil,
 )
+from stoker.storage.downloads import is_lfs_pointer, is_web_page
 
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 #: Pillow hands these to another program or to the operating system's drawing code. Data is never run.
@@ -47,16 +47,20 @@ class Decoder:
     max_pixels: int
 
     def pixels(self, value: Any) -> Array:
-        """Upright CHW levels in this mode. Floats stay as they are."""
+        """Upright CHW levels in this mode. Floats stay floats."""
         stored = self._stored(value)
         if isinstance(stored, np.ndarray):
             stored = as_levels(channels_first(stored, CHANNELS[self.mode]))
+            if stored.dtype != np.uint8 and self.mode == "RGB" and len(stored) in (1, 4):
+                return stored[:3] if len(stored) == 4 else stored.repeat(3, axis=0)
             if stored.dtype != np.uint8 or len(stored) == CHANNELS[self.mode]:
                 return stored
             stored = to_pil(stored)
         elif stored.mode.startswith("I;16") or (stored.mode == "I" and stored.format in ("PNG", "PPM")):
             # Pillow's own conversion would clip these.
             stored = Image.fromarray(as_levels(np.asarray(stored).astype(np.uint16)))
+        elif stored.mode in ("I", "F"):
+            _require_levels(np.asarray(stored))
         elif isinstance(stored.info.get("transparency"), bytes):
             stored = stored.convert("RGBA")  # Pillow warns if a palette's alpha is dropped at once
         return from_pil(stored if stored.mode == self.mode else stored.convert(self.mode))
@@ -122,6 +126,16 @@ class Decoder:
         return upright
 
 
+def _require_levels(samples: Array) -> None:
+    """Nothing tells the scale of 32-bit samples, and Pillow would clip them to all black or all white."""
+    low, high = samples.min(), samples.max()
+    if not 0 <= low <= high <= 255 or (samples.dtype.kind == "f" and 0 < high <= 1):
+        raise DataError(
+            f"the image has {samples.dtype} samples from {low:g} to {high:g}, and not levels from 0 to 255. "
+            "Decode it in map(), and return its pixels as floats from 0 to 1."
+        )
+
+
 def _opened(data: bytes) -> Image.Image:
     """As `Image.open`, less its limit on size: that is a global setting, which `max_pixels` replaces."""
     failure = None
@@ -137,10 +151,9 @@ def _opened(data: bytes) -> Image.Image:
         raise failure
     if not data:
         raise DataError(f"the file is empty. {_REMEDY}")
-    start = data[:200].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
-    if start.startswith((b"<!doctype html", b"<html")):
+    if is_web_page(data):
         raise DataError(f"the file is an HTML page, not an image: perhaps a download failed. {_REMEDY}")
-    if start.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(data):
         raise DataError("the file is a Git LFS pointer, not the image itself. Run `git lfs pull`.")
     raise DataError(
         f"the file is in no image format that Pillow reads: it starts with {data[:16]!r}. {_REMEDY}"

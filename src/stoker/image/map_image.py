@@ -26,6 +26,7 @@ from stoker.core.columns import (
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Keys
 from stoker.core.rng import RowScope
+from stoker.core.tensors import from_tensor, is_tensor
 from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.image import kernel
 from stoker.image.conversion import Conversion
@@ -33,7 +34,7 @@ from stoker.image.counterparts import flattened, is_random, keeps_levels, moves_
 from stoker.image.decode import CHANNELS, Decoder, as_levels
 from stoker.image.fused import Fused, value_at
 from stoker.image.geometry import Move, Size, draws_for, fixed_size, moves_for
-from stoker.image.pixels import Array, channels_first, from_pil, from_tensor, is_tensor, to_pil, to_tensor
+from stoker.image.pixels import Array, channels_first, from_pil, to_pil, to_tensor
 from stoker.image.stages import Foreign, name_of, stages_for
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,25 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from stoker.core.columns import BFLOAT16
 from stoker.core.errors import ConfigError, DataError
 from stoker.image.arguments import FILTERS
 from stoker.image.conversion import narrowed, widened
 from stoker.image.geometry import Crop, Flip, Move, Resample
 
 Array = NDArray[Any]
-
-
-def is_tensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def from_tensor(tensor: Any) -> Array:
-    torch = sys.modules["torch"]
-    tensor = tensor.detach().cpu()
-    return (
-        tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    )
 
 
 def to_tensor(pixels: Array) -> Any:

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
+from stoker.sources import suffixes
 from stoker.sources.contents import Contents, codec_of
-from stoker.sources.folder import IMAGE_SUFFIXES
+from stoker.sources.suffixes import COMPRESSED, IMAGE_SUFFIXES
 from stoker.storage import File, Listing, Paths, StorageOptions, call_name, display, list_files
 
 if TYPE_CHECKING:
@@ -38,23 +39,22 @@ _IMAGE_START = (
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|....ftypavi[fs]|....jP  "
 )
 FORMATS = (
-    Format("parquet", "tables", "parquet|parq|pq|pqt", b"PAR1\x15", container=True),
+    Format("parquet", "tables", suffixes.PARQUET, b"PAR1\x15", container=True),
     Format("arrow", "tables", "arrows?|feather|ipc", rb"ARROW1\0|\xff{4}...\0", container=True),
     Format("lance", "tables", "lance", container=True),
-    Format("tar", "packed", "tar|tgz", rb".{257}ustar[\0 ]", container=True),
-    Format("tfrecord", "packed", r"(?:tfrec|tfrecords?|records?)(?:-\d+-of-\d+)?", container=True),
-    Format("recordio", "packed", "rec", b"\x0a\x23\xd7\xce", container=True),
+    Format("tar", "packed", suffixes.TAR, rb".{257}ustar[\0 ]", container=True),
+    Format("tfrecord", "packed", suffixes.TFRECORD, container=True),
+    Format("recordio", "packed", suffixes.RECORDIO, b"\x0a\x23\xd7\xce", container=True),
     Format("numpy", "tables", "np[yz]", rb"\x93NUMPY|PK\x03\x04.{26}[^\0]{1,255}\.npy"),
-    Format("csv", "text", "csv|tsv"),
-    Format("jsonl", "text", "jsonl|ndjson"),
+    Format("csv", "text", suffixes.CSV),
+    Format("jsonl", "text", suffixes.JSONL),
     Format("images", "folders", "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES), _IMAGE_START),
     Format("files", "folders", "(?!)"),
 )
 _BY_NAME = {one.name: one for one in FORMATS}
-_COMPRESSED = r"(?:\.(?:gz|gzip|bz2|xz|zst|zstd))?$"
 _KNOWN = "|".join(f"(?P<{one.name}>{one.extensions})" for one in FORMATS)
-_EXTENSION = re.compile(rf"\.(?:{_KNOWN}|(?P<notes>txt|json)){_COMPRESSED}")
-_TEXT = re.compile(rf"((^|/)[^./]*|\.(txt|json|data?|tab|psv)){_COMPRESSED}")
+_EXTENSION = re.compile(rf"\.(?:{_KNOWN}|(?P<notes>txt|json)){COMPRESSED}")
+_TEXT = re.compile(rf"((^|/)[^./]*|\.(txt|json|{suffixes.OTHER_TEXT})){COMPRESSED}")
 _INDEX = re.compile(r"\.(idx|index|lst|md5|sha\d+|ya?ml|md|py|ipynb|log|lock)$|(^|/)stoker\.json$")
 _SIDECAR = re.compile(
     r"(^|/)(meta(data)?|labels?|annotations?|index|classes|captions?|manifest|stats)\.[^/]*$"
@@ -146,7 +146,13 @@ def _format_of_listing(asker: str, listing: Listing) -> str:
             return "csv"
     if len(names) > 1:
         return "files"
-    advice = "Unpack it first" if head.startswith(b"PK\x03\x04") else "read_files reads any file as bytes"
+    advice = "read_files reads any file as bytes"
+    if names[0].endswith((".xlsx", ".xlsm", ".xls", ".ods")):
+        advice = "Save the sheet as CSV"
+    elif names[0].endswith((".pt", ".pth", ".pkl", ".pickle")):
+        advice = "Stoker never unpickles data: load it yourself, and use from_table"
+    elif head.startswith(b"PK\x03\x04"):
+        advice = "Unpack it first"
     raise ConfigError(
         f"{asker}: {quoted([file.name])} is in none of the formats {quoted(list(_BY_NAME)[:-1])}. {advice}."
     )

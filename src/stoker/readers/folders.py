@@ -6,11 +6,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker.core.errors import ConfigError
+from stoker.core.errors import ConfigError, quoted, warn
 from stoker.dataset import Dataset, dataset_of
-from stoker.sources.folder import IMAGE_SUFFIXES, FolderSource
+from stoker.sources.folder import FolderSource
 from stoker.sources.folder_classes import Classes, label_files
-from stoker.storage import Paths, StorageOptions, call_name, list_files, with_suffix
+from stoker.sources.suffixes import IMAGE_SUFFIXES, PLUGIN_SUFFIXES
+from stoker.storage import Paths, StorageOptions, call_name, list_files
 
 
 def read_images(
@@ -29,12 +30,26 @@ def read_images(
     `classes=train.classes` fixes the numbering, and `classes=False` reads any tree without labels.
     """
     options = StorageOptions(storage_options, cache_dir, cache_size)
-    listing = list_files(path, options, with_suffix(*IMAGE_SUFFIXES))
+    unread: list[str] = []
+
+    def keep(relative: str) -> bool:
+        if (lower := relative.lower()).endswith(IMAGE_SUFFIXES):
+            return True
+        if lower.endswith(PLUGIN_SUFFIXES):
+            unread.append(relative)
+        return False
+
+    listing = list_files(path, options, keep)
     name = call_name("read_images", path)
     if not len(listing):
         raise ConfigError(
             f"{name}: no file there has an image's extension ({' '.join(IMAGE_SUFFIXES)}). For images under "
             'other names, use a glob such as "photos/**/*.heic", or read_files.'
+        )
+    if unread:
+        warn(
+            f"{name}: {len(unread):,} photo(s), such as {quoted([min(unread)])}, are left out, since Pillow "
+            "needs a plugin for their format. Convert them to JPEG."
         )
     return dataset_of(FolderSource(name, label_files(name, listing, classes), "image", columns))
 

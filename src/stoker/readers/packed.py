@@ -9,11 +9,13 @@ from typing import Any
 
 from stoker.dataset import Dataset, dataset_of
 from stoker.sources.indexed import files_with
+from stoker.sources.suffixes import RECORDIO, TAR, TFRECORD, matching, with_extension
 from stoker.storage import Paths, StorageOptions, call_name
 
-_TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd))?|tgz)$", re.IGNORECASE)
-_TFRECORD = re.compile(r"\.(tfrec|tfrecords?|records?)(-\d+-of-\d+)?(\.(gz|zlib|z))?$|-\d+-of-\d+(\.gz)?$")
-_RECORDIO = re.compile(r"\.rec$", re.IGNORECASE)
+_TAR = with_extension(TAR)
+#: TensorFlow's own scripts write `train-00000-of-01024`.
+_TFRECORD = matching(rf"\.{TFRECORD}|-\d+-of-\d+")
+_RECORDIO = with_extension(RECORDIO)
 
 
 def read_tar(

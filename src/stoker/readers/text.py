@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.dataset import Dataset, dataset_of
 from stoker.sources.indexed import files_with
+from stoker.sources.suffixes import CSV, JSONL, OTHER_TEXT, with_extension
 from stoker.storage import Paths, StorageOptions, call_name
 
-
-def _maybe_compressed(extensions: str) -> re.Pattern[str]:
-    return re.compile(rf"\.({extensions})(\.(gz|gzip|bz2|xz|zst|zstd))?$", re.IGNORECASE)
+#: From a folder, the first of these kinds that it has.
+_CSV = [with_extension(kind) for kind in (CSV, "txt", OTHER_TEXT)]
+_JSONL = [with_extension(kind) for kind in (JSONL, "json", "txt", OTHER_TEXT)]
 
 
 def read_csv(
@@ -68,7 +68,7 @@ def read_csv(
         Overrides(delimiter, skip_rows, names), check_encoding(encoding, call), decimal, types, columns
     )
     storage = StorageOptions(storage_options, cache_dir, cache_size)
-    files = files_with(path, storage, call, ".csv", _maybe_compressed("csv|tsv"), _maybe_compressed("txt"))
+    files = files_with(path, storage, call, ".csv", *_CSV)
     return dataset_of(CsvSource(call, files, options))
 
 
@@ -98,7 +98,5 @@ def read_jsonl(
     call = call_name("read_jsonl", path)
     encoding = check_encoding(encoding, call)
     storage = StorageOptions(storage_options, cache_dir, cache_size)
-    files = files_with(
-        path, storage, call, ".jsonl", _maybe_compressed("jsonl|ndjson"), _maybe_compressed("json")
-    )
+    files = files_with(path, storage, call, ".jsonl", *_JSONL)
     return dataset_of(JsonlSource(call, files, columns, types, encoding))

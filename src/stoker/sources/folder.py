@@ -17,28 +17,6 @@ from stoker.storage import Listing, parallel_map
 from stoker.storage.binary import data_and_offsets
 from stoker.storage.names import pack_names
 
-IMAGE_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in [
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "webp",
-        "avif",
-        "bmp",
-        "gif",
-        "tif",
-        "tiff",
-        "ppm",
-        "pgm",
-        "pbm",
-        "pnm",
-        "jp2",
-    ]
-)
-
 _SAMPLE = 32
 
 

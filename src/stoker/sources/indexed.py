@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -15,6 +13,9 @@ from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Source
 from stoker.sources.contents import Contents
+from stoker.sources.impostors import exposing_impostor
+from stoker.sources.splits import warn_of_splits
+from stoker.sources.suffixes import matching
 from stoker.storage import File, Paths, StorageOptions, list_files, parallel_map, release
 
 
@@ -80,21 +81,24 @@ def scan_threads() -> int:
 
 def index_all(index: Callable[[File], R], files: Sequence[File]) -> list[R]:
     """Few threads, since each scan holds some blocks in memory."""
-    return parallel_map(index, files, 8 if any(file.remote for file in files) else scan_threads())
+
+    def explained(file: File) -> R:
+        with exposing_impostor(file):
+            return index(file)
+
+    return parallel_map(explained, files, 8 if any(file.remote for file in files) else scan_threads())
 
 
 def files_with(
-    path: Paths, options: StorageOptions, asker: str, usual: str, *patterns: re.Pattern[str]
+    path: Paths, options: StorageOptions, asker: str, usual: str, *kinds: Callable[[str], bool]
 ) -> list[File]:
-    """The files that `path` names. From a folder, those that match the first pattern that any does."""
-    for pattern in patterns:
-        if len(listing := list_files(path, options, partial(_matches, pattern))):
-            return listing.files()
+    """The files that `path` names. From a folder, those of the first kind that it has, or else bare ones."""
+    for keep in (*kinds, matching("(^|/)[^./]+")):
+        if len(listing := list_files(path, options, keep)):
+            files = listing.files()
+            warn_of_splits(asker, path, files)
+            return files
     raise ConfigError(
         f"{asker}: there is no {usual} file there. Name the files, or choose them by a pattern such as "
-        '"data/*.dat".'
+        '"data/*.bin".'
     )
-
-
-def _matches(pattern: re.Pattern[str], name: str) -> bool:
-    return pattern.search(name) is not None

@@ -5,24 +5,19 @@ Checkpoints count packed rows, so a golden test pins this: a change to it must c
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.keys import Ints
+from stoker.core.native import native_module
 from stoker.core.ranges import bounds_of, expand
 from stoker.plan.layout import Layout
 from stoker.tokens import plain
 
-kernel: Any
-try:
-    kernel = importlib.import_module("stoker._tokens")
-except ImportError:
-    kernel = plain
+kernel = native_module("tokens") or plain
 
 VERSION = 1
 #: A run is packed by itself. Short ones waste room in their last rows, and long ones take memory.

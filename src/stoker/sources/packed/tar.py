@@ -17,7 +17,7 @@ from stoker.core.errors import ConfigError, DataError, missing_column, printable
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Stored
 from stoker.sources.casting import spread
-from stoker.sources.chosen import chosen_columns
+from stoker.sources.chosen import chosen_columns, named_columns
 from stoker.sources.contents import Contents
 from stoker.sources.indexed import IndexedSource, index_all
 from stoker.sources.packed import manifest as packs
@@ -104,9 +104,9 @@ def _columns(
     if asked is None:
         return list((own or known).values())
     if not isinstance(asked, Mapping):
-        asked = {name: name for name in ([asked] if isinstance(asked, str) else asked)}
+        asked = {name: name for name in named_columns(asked, asker)}
     columns = []
-    for name in chosen_columns(list(asked), asked, asker):
+    for name in chosen_columns(asked, [*known, *asked], asker):
         spelled = str(asked[name])
         choices = [spelled] if spelled in known else [s.strip(" .").lower() for s in spelled.split(";")]
         found = [known[choice] for choice in choices if choice in known]

@@ -47,7 +47,7 @@ def groups_of(keys: Ints) -> Iterator[tuple[int, Ints]]:
         yield int(keys[order[first]]), order[first:stop]
 
 
-def join(pieces: Sequence[Column]) -> Column:
+def chained(pieces: Sequence[Column]) -> Column:
     """Pieces of one column, one after another. Arrow arrays are not copied."""
     if len(pieces) == 1:
         return pieces[0]
@@ -72,7 +72,7 @@ def ungroup(pieces: Sequence[Column], positions: Sequence[Ints]) -> Column:
     order = np.concatenate(positions)
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
-    joined = join(pieces)
+    joined = chained(pieces)
     return joined[back] if isinstance(joined, np.ndarray) else take_rows(whole(joined), back)
 
 

@@ -13,6 +13,9 @@ from stoker.core.errors import ConfigError, DataError, quoted, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.core.source import Stored
+from stoker.sources.impostors import exposing_impostor
+from stoker.sources.splits import warn_of_splits
+from stoker.sources.suffixes import is_bare
 from stoker.sources.tables import huggingface
 from stoker.sources.tables.arrays import groups_of, pick, runs_of, ungroup
 from stoker.sources.tables.arrow_buffers import Fetcher, Layout
@@ -35,7 +38,6 @@ from stoker.sources.tables.files import (
     decoding,
     even_blocks,
     files_with_data,
-    is_bare,
     locate,
 )
 from stoker.sources.tables.schemas import conform, type_name, unify
@@ -76,11 +78,12 @@ def open_arrow(
         raise ConfigError(
             f"{name}: there are no Arrow files with data ({', '.join(SUFFIXES[:4])}). Check the path."
         )
+    warn_of_splits(name, path, files)
     return ArrowSource(name, files, parallel_map(_index, files, listing.threads), columns)
 
 
 def _index(file: File) -> Index:
-    with decoding(file.location, _FORMAT):
+    with exposing_impostor(file, must_be_plain=True), decoding(file.location, _FORMAT):
         if not file.size:
             raise ValueError("it is empty")
         if file.remote or file.size >= _CACHED_FROM:

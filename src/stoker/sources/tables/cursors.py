@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.core.columns import Columns, row_count
 from stoker.core.keys import Ints
-from stoker.sources.tables.arrays import join, pick
+from stoker.sources.tables.arrays import chained, pick
 
 #: A cursor decodes about this much at a time.
 STEP_BYTES = 8 << 20
@@ -65,4 +65,4 @@ class _Cursor:
             here, rows = np.split(rows, [np.searchsorted(rows, self._stop)])
             here = here - self.start
             pieces.append({name: pick(column, here) for name, column in self._step.items()})
-        return {name: join([piece[name] for piece in pieces]) for name in pieces[0]}
+        return {name: chained([piece[name] for piece in pieces]) for name in pieces[0]}

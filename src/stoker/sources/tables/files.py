@@ -16,6 +16,7 @@ from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.core.source import Source
 from stoker.plan.layout import split_evenly
+from stoker.sources.suffixes import is_bare
 from stoker.sources.tables.arrays import evenly_spaced, groups_of
 from stoker.sources.tables.cursors import Cursors
 from stoker.storage import File, Listing, local, parallel_map, release
@@ -91,11 +92,6 @@ def files_with_data(listing: Listing, recognise: Callable[[bytes], bool]) -> lis
     files = listing.files()
     wanted = parallel_map(holds_data, files, listing.threads)
     return [file for file, keep in zip(files, wanted, strict=True) if keep]
-
-
-def is_bare(name: str) -> bool:
-    """Whether a file has no suffix, as those that Hive and Athena write."""
-    return "." not in name.rpartition("/")[2]
 
 
 def sample_digest(file: File) -> str:

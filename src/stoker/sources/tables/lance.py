@@ -17,7 +17,7 @@ from stoker.core.errors import ConfigError, DataError, StokerError, printable, w
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.core.source import Stored
-from stoker.sources.tables.arrays import evenly_spaced, flags_of, join, pick, view_of, whole
+from stoker.sources.tables.arrays import chained, evenly_spaced, flags_of, pick, view_of, whole
 from stoker.sources.tables.files import DamageError, TableSource, even_blocks, locate
 from stoker.sources.tables.huggingface import features_of
 from stoker.sources.tables.lance_pages import FlatColumn, flat_columns
@@ -192,7 +192,7 @@ class LanceSource(TableSource):
         return {
             name: view_of(whole(table[name]), np.int64)
             if name in (ROW_ID, _ROW_ADDRESS)
-            else join([conform(chunk, stored.field(name).type) for chunk in table[name].chunks])
+            else chained([conform(chunk, stored.field(name).type) for chunk in table[name].chunks])
             for name in names
         }
 

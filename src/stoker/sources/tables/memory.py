@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from stoker.core.columns import (
     ARROW,
-    BFLOAT16,
     Column,
     Columns,
     own_copy,
@@ -27,6 +26,7 @@ from stoker.core.errors import ConfigError, quoted, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.core.source import Stored
+from stoker.core.tensors import from_tensor, is_tensor
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.tables.arrays import (
     chunks_of,
@@ -190,7 +190,7 @@ def _as_column(name: str, values: Any) -> Column:
             return pa.array(values, from_pandas=True)
         if values.dtype.hasobject:
             return _from_objects(values.to_numpy(na_value=None).tolist())
-    values = _from_tensor(values)
+    values = _untensored(values)
     if isinstance(values, np.ma.MaskedArray) and values.mask.any():
         return _from_objects(values.tolist()) if values.ndim > 1 else pa.array(values)
     if hasattr(values, "__array__") and (values := np.asarray(values)).ndim:
@@ -203,20 +203,15 @@ def _as_column(name: str, values: Any) -> Column:
     )
 
 
-def _from_tensor(value: Any) -> Any:
-    if not hasattr(value, "detach"):
-        return value
-    value = value.detach().cpu()
-    if str(value.dtype) == "torch.bfloat16":
-        return value.view(value.new_empty(0).short().dtype).numpy().view(BFLOAT16)
-    return value.numpy(force=True)
+def _untensored(value: Any) -> Any:
+    return from_tensor(value) if is_tensor(value) else value
 
 
 def _from_objects(values: list[Any]) -> Column:
     """An array if the values have one type. Otherwise they stay as they are."""
     first = next((value for value in values if value is not None), None)
-    if hasattr(first, "detach") or isinstance(first, np.ndarray):
-        values = [_from_tensor(value) for value in values]
+    if is_tensor(first) or isinstance(first, np.ndarray):
+        values = [_untensored(value) for value in values]
         forms = {(value.shape, value.dtype) if isinstance(value, np.ndarray) else None for value in values}
         if len(forms) == 1 and not values[0].dtype.hasobject:
             return np.stack(values)
@@ -303,7 +298,7 @@ def _parts(column: Column, complete: bool) -> Iterator[NDArray[Any] | bytes | st
 
 
 def _object_parts(value: Any, complete: bool) -> Iterator[NDArray[Any] | bytes | str]:
-    value = _from_tensor(value)
+    value = _untensored(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield from _parts(value, complete)
     elif value is None or isinstance(value, str | bytes | int | float):

@@ -16,7 +16,8 @@ from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.core.source import Stored
 from stoker.sources.chosen import chosen_columns
-from stoker.sources.tables.arrays import groups_of, join, pick, runs_of, ungroup
+from stoker.sources.splits import warn_of_splits
+from stoker.sources.tables.arrays import chained, groups_of, pick, runs_of, ungroup
 from stoker.sources.tables.cursors import STEP_BYTES
 from stoker.sources.tables.files import (
     DIRECT_ROW_BYTES,
@@ -53,6 +54,7 @@ def open_numpy(path: Paths, columns: Sequence[str] | None, options: StorageOptio
     files = files_with_data(listing, lambda start: start.startswith((NPY_MAGIC, ZIP_MAGIC)))
     if not files:
         raise ConfigError(f"{name}: there are no .npy or .npz files with data. Check the path.")
+    warn_of_splits(name, path, files)
     found = parallel_map(lambda file: (find_arrays(file), sample_digest(file)), files, listing.threads)
     return NumpySource(name, files, [arrays for arrays, _ in found], [mark for _, mark in found], columns)
 
@@ -140,7 +142,7 @@ class NumpySource(FileTableSource):
             if rows[-1] - rows[0] >= step
             else [rows]
         )
-        return join(
+        return chained(
             [
                 pick(_read_range(file, array, int(some[0]), int(some[-1]) + 1), some - some[0])
                 for some in pieces

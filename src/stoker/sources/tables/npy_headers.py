@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from stoker.core.errors import DataError, quoted
+from stoker.sources.impostors import exposing_impostor
 from stoker.sources.tables.files import decoding
 from stoker.storage import File
 
@@ -72,7 +73,7 @@ class Inflater:
 
 
 def find_arrays(file: File) -> dict[str, StoredArray]:
-    with decoding(file.location, FORMAT):
+    with exposing_impostor(file, must_be_plain=True), decoding(file.location, FORMAT):
         start = file.read(0, 6)
         if start.startswith(ZIP_MAGIC):
             return _members(file)

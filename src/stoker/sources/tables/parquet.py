@@ -11,9 +11,11 @@ from stoker.core.columns import Column, Columns, arrow_numbers
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Stored
-from stoker.sources.tables.arrays import chunks_of, evenly_spaced, join, pick
+from stoker.sources.splits import warn_of_splits
+from stoker.sources.suffixes import PARQUET, is_bare, with_extension
+from stoker.sources.tables.arrays import chained, chunks_of, evenly_spaced, pick
 from stoker.sources.tables.cursors import STEP_BYTES
-from stoker.sources.tables.files import FileTableSource, decoding, files_with_data, is_bare
+from stoker.sources.tables.files import FileTableSource, decoding, files_with_data
 from stoker.sources.tables.hive import partitions_of
 from stoker.sources.tables.huggingface import features_of
 from stoker.sources.tables.native import PLAIN_DTYPES
@@ -23,7 +25,7 @@ from stoker.sources.tables.schemas import conform, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
 from stoker.storage import File, Paths, StorageOptions, call_name, list_files
 
-SUFFIXES = (".parquet", ".parq", ".pq", ".pqt")
+_is_parquet = with_extension(PARQUET)
 #: Up to this decoded size a row group is decoded whole, even for some of its rows.
 _MOST_AT_ONCE = 64 << 20
 
@@ -38,11 +40,12 @@ def open_parquet(path: Paths, columns: Sequence[str] | None, options: StorageOpt
                 f"{name}: this is a Delta Lake or Iceberg table, whose folder also holds deleted and "
                 "replaced rows. Pass the list of its current files."
             )
-        return base.lower().endswith(SUFFIXES) or is_bare(base)
+        return _is_parquet(base) or is_bare(base)
 
     files = files_with_data(list_files(path, options, keep), lambda start: start.startswith(MAGIC))
     if not files:
         raise ConfigError(f"{name}: there are no Parquet files with data (.parquet). Check the path.")
+    warn_of_splits(name, path, files)
     return ParquetSource(name, files, read_footers(files), columns)
 
 
@@ -150,4 +153,4 @@ def _conformed(column: Column, kind: pa.DataType) -> Column:
         if column.dtype == PLAIN_DTYPES.get(kind.id, "V"):
             return column
         column = arrow_numbers(column)
-    return join([conform(chunk, kind) for chunk in chunks_of(column)])
+    return chained([conform(chunk, kind) for chunk in chunks_of(column)])

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.core.keys import Ints, digest
+from stoker.sources.impostors import exposing_impostor
 from stoker.sources.tables import native, parquet_thrift
 from stoker.sources.tables.files import decoding
 from stoker.storage import File, Index, cached_index, parallel_map
@@ -128,7 +129,7 @@ def read_footers(files: Sequence[File]) -> list[Footer]:
     shared: dict[object, FileColumns] = {}
 
     def read(file: File) -> Footer:
-        with decoding(file.location, FORMAT):
+        with exposing_impostor(file, must_be_plain=True), decoding(file.location, FORMAT):
             index = (
                 cached_index("parquet", FOOTER_VERSION, file, lambda: build_index(file))
                 if file.remote

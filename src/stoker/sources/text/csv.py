@@ -29,6 +29,8 @@ from stoker.storage import File, Index, cached_index
 INDEX_VERSION = 1
 
 _TOTAL = re.compile(rb'[\s",;|]*(grand )?totals?:?[\t",;|][\s\d",;|.+-]*$', re.IGNORECASE)
+_TSV_FIELD = rb'(?:"(?:[^"]|"")*"|[^"\t\r\n][^\t\r\n]*|)'
+_SOUND_TSV = re.compile(rb"%s(?:\t%s)*[\r\n]*" % (_TSV_FIELD, _TSV_FIELD))
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,19 @@ def _bad_rows(records: Records, rows: Ints, dialect: Dialect, count_fields: bool
     return faults
 
 
+def _swallowing_record(records: Records, width: int) -> int | None:
+    """Tab-separated text is often written without quoting. Two stray quotes then join the rows between."""
+    if records.delimiter != b"\t" or width < 2 or len(records.line_ends) < len(records.bounds) - 1:
+        return None
+    lines = np.diff(np.searchsorted(records.line_ends, records.bounds[:-1]), append=len(records.line_ends))
+    lines[-1] += records.data[-1:] not in b"\r\n"
+    for record in np.flatnonzero(lines > 1).tolist():
+        text = records[record]
+        if text.count(b"\t") == lines[record] * (width - 1) and not _SOUND_TSV.fullmatch(text):
+            return record
+    return None
+
+
 class _Census:
     """Gathers the forms and the sizes of each column's cells, from blocks in any order."""
 
@@ -104,6 +119,12 @@ class _Census:
             raise DataError(
                 f"{self._location}, line {piece.line_of(-2)}: a field starts with a quote that is never "
                 "closed, which would swallow the rest of the file. Close or remove it."
+            )
+        if (record := _swallowing_record(records, len(self._dialect.names))) is not None:
+            raise DataError(
+                f"{self._location}, line {piece.line_of(record)}: a field starts with a quote that seems to "
+                "be plain text, and would swallow the rows after it. Write the file with quoting, as in "
+                'pandas.read_csv(path, sep="\\t", quoting=3).to_csv(new_path, index=False).'
             )
         with self._lock:
             self.last_row = max(

@@ -64,6 +64,8 @@ def sniff(head: bytes, whole: bool, name: str, given: Overrides) -> Dialect | No
     if records.widths[sample].max() > MOST_COLUMNS:
         raise ConfigError(f"{name} has more than the limit of {MOST_COLUMNS:,} columns.")
     rows = [_cells(records, record) for record in sample]
+    if not given.delimiter:
+        _refuse_spaces(rows, name)
 
     if given.names is not None:
         if len(given.names) not in map(len, rows):
@@ -153,6 +155,17 @@ def _is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
+def _refuse_spaces(rows: Sequence[Sequence[str]], name: str) -> None:
+    """What `numpy.savetxt` writes would pass for one column of text, with its first row as the header."""
+    lines = [row[0].removeprefix("# ").split() if len(row) == 1 else [] for row in rows]
+    numbers = all(_is_number(word) or word in NULLS for line in lines[1:] for word in line)
+    if len(lines) > 1 and len(lines[0]) > 1 and len(set(map(len, lines))) == 1 and numbers:
+        raise ConfigError(
+            f'{name}: the fields seem to be separated by spaces. Pass delimiter=" " if one space stands '
+            'between them, or delimiter="," to keep each line whole, and names=[...] if there is no header.'
+        )
+
+
 def _numeric_columns(rows: Sequence[Sequence[str]], width: int) -> list[int]:
     columns = zip(*(row for row in rows if len(row) == width), strict=True)
     filled = ([cell for cell in column if cell not in NULLS] for column in columns)
@@ -162,6 +175,12 @@ def _numeric_columns(rows: Sequence[Sequence[str]], width: int) -> list[int]:
 def _header_row(rows: list[list[str]], records: Sequence[int], name: str) -> int:
     """The first row that is not a title. Only clear titles are passed over: a wrong guess would lose rows."""
     width = _usual_width([len(row) for row in rows])
+    # A comment may hold delimiters. But where numbers follow it, it is the header, as NumPy writes one.
+    comments = next((at for at, row in enumerate(rows) if not row[0].startswith("# ")), 0)
+    if comments and len(below := rows[comments]) == width and not any(map(_is_number, below)):
+        numeric = _numeric_columns(rows[comments + 1 :], width)
+        if numeric and all(below[column] not in NULLS for column in numeric):
+            return comments
 
     def is_title(at: int) -> bool:
         row = rows[at]

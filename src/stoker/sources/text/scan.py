@@ -24,6 +24,7 @@ from stoker.core.errors import (
 )
 from stoker.core.keys import Ints, digest
 from stoker.sources.contents import Contents, codec_of
+from stoker.sources.impostors import refuse_impostor
 from stoker.sources.indexed import IndexedSource
 from stoker.sources.text.lines import Piece, Records, cut
 from stoker.storage import File, Index
@@ -148,6 +149,7 @@ def scan_text(file: File, encoding: str | None, threads: int, index: Callable[[S
     """`index` of the file's text. That it is not UTF-8 may show only at its end: then it is scanned again."""
     codec = codec_of(file.read(0, 10))
     head = Contents(file, codec).head(256)
+    refuse_impostor(file, head)
     for magic, what in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise DataError(f"{file.location} is {what}, not text. Unpack it or save it as text.")

@@ -1,0 +1,40 @@
+"""The names that each format's files go by. `read` and the readers share them, so that they agree."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+#: Each is a regular expression for what follows a dot.
+PARQUET = r"(?:parquet|parq|pq|pqt)(?:\.(?:snappy|lz4|br|brotli))?"
+TAR = "tar|tgz"
+TFRECORD = r"(?:tfrec|tfrecords?|records?)(?:-\d+-of-\d+)?(?:\.(?:zlib|z))?"
+RECORDIO = "rec"
+CSV = "csv|tsv"
+JSONL = "jsonl|ndjson|jsonlines"
+#: Text that may be in any format.
+OTHER_TEXT = "data?|tab|psv"
+#: What may follow any of those.
+COMPRESSED = r"(?:\.(?:gz|gzip|bz2|xz|zst|zstd))?$"
+
+IMAGE_SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm",
+    ".pgm", ".pbm", ".pnm", ".jp2",
+)  # fmt: skip
+#: Photos that Pillow reads only with a plugin.
+PLUGIN_SUFFIXES = (".heic", ".heif", ".jxl")
+
+
+def matching(pattern: str) -> Callable[[str], bool]:
+    """Keeps the names that end in `pattern`, in any case and with any compression."""
+    search = re.compile(f"(?:{pattern}){COMPRESSED}", re.IGNORECASE).search
+    return lambda name: search(name) is not None
+
+
+def with_extension(extensions: str) -> Callable[[str], bool]:
+    return matching(rf"\.(?:{extensions})")
+
+
+def is_bare(name: str) -> bool:
+    """Whether a file has no suffix, as those that Hive and Athena write."""
+    return "." not in name.rpartition("/")[2]
