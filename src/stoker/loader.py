@@ -101,10 +101,12 @@ class Loader:
 
     @property
     def dataset(self) -> Dataset:
+        """The dataset that it was given."""
         return self._dataset
 
     @property
     def batch_size(self) -> int:
+        """The rows in a full batch of one rank."""
         return self._options.batch_size
 
     @property
