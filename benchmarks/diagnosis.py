@@ -161,11 +161,11 @@ def cases(folder: Path, url: str) -> list[Case]:
     ]
 
 
-def run(dataset: stoker.Dataset, case: Case, epochs: int = 1, **options: object) -> Timed:
-    """The last of some epochs, with a stopwatch around `next`."""
-    clock = time.perf_counter
+def epochs(dataset: stoker.Dataset, case: Case, count: int, **options: object) -> list[Timed]:
+    """With a stopwatch around `next`."""
+    clock, results = time.perf_counter, []
     with stoker.Loader(dataset, case.batch_size, shuffle=True, output="numpy", **options) as loader:
-        for _ in range(epochs):
+        for _ in range(count):
             batches, waited, started = iter(loader), 0.0, clock()
             while True:
                 asked = clock()
@@ -176,7 +176,8 @@ def run(dataset: stoker.Dataset, case: Case, epochs: int = 1, **options: object)
                 if case.step:
                     time.sleep(case.step)
             seconds = clock() - started
-        return Timed(loader.report(), seconds, waited)
+            results.append(Timed(loader.report(), seconds, waited))
+    return results
 
 
 def seconds_an_event() -> float:
@@ -190,7 +191,7 @@ def seconds_an_event() -> float:
 
 
 def check(case: Case, runs: int, event: float) -> bool:
-    results = [run(case.dataset(), case) for _ in range(runs)]
+    results = [epochs(case.dataset(), case, 1)[0] for _ in range(runs)]
     right = sum(one.report.bottleneck == case.bottleneck for one in results)
     difference = max(abs(one.report.wait_fraction - one.waited / one.seconds) for one in results)
     events = [len(one.report._timeline.events) + len(one.report._timeline.waits) for one in results]
@@ -201,9 +202,9 @@ def check(case: Case, runs: int, event: float) -> bool:
     passed = right == runs and difference <= MOST_DIFFERENCE and cost < MOST_COST
     if case.advised:
         expected = statistics.median(one.report.expected_gain or 1 for one in results)
-        # Second epochs on both sides: workers have started, and caches are full.
-        pairs = [(run(case.dataset(), case, 2), run(case.advised(), case, 2)) for _ in range(min(runs, 3))]
-        gain = statistics.median(plain.seconds / advised.seconds for plain, advised in pairs)
+        # After two epochs workers have started, and caches and buffers are full.
+        plain, advised = (epochs(dataset(), case, 6)[2:] for dataset in (case.dataset, case.advised))
+        gain = sum(one.seconds for one in plain) / sum(one.seconds for one in advised)
         line += f" {expected:>8.1f}x {gain:>8.1f}x"
         passed &= gain > 1.2 and all(case.advice in one.report.advice for one in results)
     print(line if passed else f"{line}  MISSED", flush=True)

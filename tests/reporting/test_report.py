@@ -52,7 +52,7 @@ def nap(value):
 )
 def test_a_known_limit_is_named_and_the_wait_agrees_with_a_stopwatch(known, name):
     case = known[1][name]
-    timed = diagnosis.run(case.dataset(), case, executor="threads", num_workers=2)
+    [timed] = diagnosis.epochs(case.dataset(), case, 1, executor="threads", num_workers=2)
     assert timed.report.bottleneck == case.bottleneck, timed.report
     assert timed.report.rows == len(case.dataset())
     # A thread can lose its core between the two clocks.

@@ -16,13 +16,13 @@ from stoker.image.map_image import MapImage
 from stoker.image.steps import RandomResizedCrop
 from stoker.reporting.costs import BATCHING, Cost, Costs
 from stoker.reporting.setup import Setup, medium_of, reads_blocks
-from stoker.reporting.verdict import Verdict, gain_with_work, gain_without_stalls
+from stoker.reporting.verdict import MOST_GAIN, Verdict, gain_with_work, gain_without_stalls
 from stoker.sources.folder import FolderSource
 
 #: Roughly what it takes to get a cached row into a batch. This alone is assumed rather than measured.
 _CACHED_ROW_SECONDS, _CACHED_BYTE_SECONDS = 2e-6, 0.6e-9
-#: A smaller gain is not worth a change, and a larger one brings out some other limit.
-_LEAST_GAIN, _MOST_GAIN = 1.15, 20.0
+#: A smaller gain is not worth a change.
+_LEAST_GAIN = 1.15
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Advice:
     def __str__(self) -> str:
         if self.gain is None or self.gain < _LEAST_GAIN:
             return self.text
-        if self.gain >= _MOST_GAIN:
-            return f"{self.text} Expect {_MOST_GAIN:.0f}x the speed or more."
+        if self.gain >= MOST_GAIN:
+            return f"{self.text} Expect {MOST_GAIN:.0f}x the speed or more."
         return f"{self.text} Expect about {self.gain:.2g}x the speed."
 
 
@@ -84,7 +84,7 @@ def _holds(culprit: Cost, costs: Costs) -> str:
 
 def _on_training(costs: Costs) -> Advice:
     spare = costs.as_work(costs.loop.seconds) / max(costs.work, 1e-9)
-    times = f"about {spare:.2g}x" if spare < _MOST_GAIN else f"{_MOST_GAIN:.0f}x or more"
+    times = f"about {spare:.2g}x" if spare < MOST_GAIN else f"{MOST_GAIN:.0f}x or more"
     room = f" The loader has room for {times} this speed." if spare >= 1.5 else ""
     return Advice(f"The loader is not your problem: look at the training step.{room}")
 

@@ -15,6 +15,8 @@ TOLERABLE_WAIT = 0.1
 #: then much of its waiting is for the steps, which get their rows late and in bursts.
 _STARVED = 0.3
 _QUICKEST_STEP = 1e-3
+#: A larger gain would bring out some limit that this epoch has not shown.
+MOST_GAIN = 20.0
 
 
 @dataclass(frozen=True)
@@ -51,4 +53,4 @@ def gain_with_work(costs: Costs, work: float) -> float:
 
 
 def _gain(costs: Costs, loader_seconds: float) -> float:
-    return max(costs.loop.seconds / max(loader_seconds, costs.loop.own_seconds, 1e-9), 1.0)
+    return min(max(costs.loop.seconds / max(loader_seconds, costs.loop.own_seconds, 1e-9), 1.0), MOST_GAIN)
