@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stoker.core.tensors import from_tensor, is_tensor
 from stoker.core.columns import BFLOAT16
 from stoker.core.errors import DataError, missing_column
+from stoker.core.tensors import from_tensor, is_tensor
 from stoker.engine.stats import LABEL_COLUMNS
 from stoker.image.decode import Decoder, as_levels
 from stoker.image.pixels import Array, channels_first, to_pil
