@@ -15,7 +15,7 @@ from stoker.core.errors import ConfigError, quoted
 from stoker.core.source import Source
 from stoker.core.transform import Transform
 from stoker.graph import subset
-from stoker.graph.chain import Leaf, Numbered, Step, has_user_code, refuse_random
+from stoker.graph.chain import Leaf, Numbered, Step, refuse_random
 from stoker.graph.node import Node
 from stoker.transforms.encode import Encode
 from stoker.transforms.functions import Keep, Map
@@ -221,7 +221,7 @@ class Dataset:
 
     def fill_null(self, value_or_dict: Any) -> Dataset:
         """Replaces nulls: by column with a dict, or with one value in every column of that value's kind."""
-        return self._then(FillNull(value_or_dict, has_user_code(self._node)))
+        return self._then(FillNull(value_or_dict))
 
     def pad(self, column: str, length: int | None = None, value: float = 0, axis: int = 0) -> Dataset:
         """Pads to the batch's longest row, or pads and cuts to `length`. Adds `<column>_length`."""

@@ -102,8 +102,15 @@ def test_one_value_fills_only_a_functions_columns_of_its_kind():
 def test_missing_arrays_can_be_filled_and_stacked():
     data = returning([None, [1.0, 2.0]])
     assert column(data.fill_null({"x": [3.0, 4.0]}), 2) == [("float32", "[[3.0, 4.0], [1.0, 2.0]]")]
-    stacked = loader(data.stack("s", ["x"]), 2)
-    assert exactly(list(stacked)) == [{"s": ("float32", "[[nan, nan], [1.0, 2.0]]")}]
+    assert column(data.fill_null({"x": 0}), 2) == [("float32", "[[0.0, 0.0], [1.0, 2.0]]")]
+    assert column(data.stack("s", ["x"]), 2, "s") == [("float32", "[[nan, nan], [1.0, 2.0]]")]
+
+
+def test_steps_after_a_function_settle_types_for_each_batch():
+    stacked = returning([1, 2, 0.5, 1]).stack("s", ["x"])
+    assert column(stacked, 2, "s") == [("int64", "[[1], [2]]"), ("float32", "[[0.5], [1.0]]")]
+    tags = returning([None, ["a"]]).encode({"x": ["b", "a"]}).pad("x")
+    assert column(tags, 2) == [("int64", "[[0], [1]]")]
 
 
 def test_lists_of_text_are_encoded_even_if_some_are_empty():

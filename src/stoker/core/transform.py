@@ -103,6 +103,9 @@ class Transform(ABC):
     user_code: bool = False
     #: Whether a task must hold whole batches.
     whole_batches: bool = False
+    #: Whether the types that it gives follow from those that it gets. After a user's function these follow
+    #: from the values at hand, so it is then run on each batch by itself.
+    follows_types: bool = False
     #: Whether the size of its rows depends on their batch, so that later functions need `whole_batches`.
     pads_to_batch: bool = False
     #: Whether the rows of a torch-style dataset reach it as one column of objects, even if they are dicts.

@@ -77,7 +77,8 @@ class Pipeline:
             row_bytes[False],
             any(bound.reads for bound in binder.nodes),
             any(step.user_code for step in steps),
-            any(
+            any(placed.by_batch for placed in binder.program.steps.values())
+            or any(
                 step.whole_batches or (step.user_code and padded)
                 for step, padded in zip(steps, pads, strict=True)
             ),

@@ -105,9 +105,10 @@ class Step(Wrapper):
             return child
         light = not any(_is_heavy(node) for node in child.walk())
         node = binder.add(self, children=(child,), step=step, reads=light and step.stage == "storage")
-        pads = any(isinstance(each, Step) and each.step.pads_to_batch for each in child.walk())
-        node._by_part = isinstance(step, RowTransform) and not pads
-        binder.program.steps[node.number] = Placed(step, place, frozen_by)
+        before = [each.step for each in self.child.walk() if isinstance(each, Step)]
+        node._by_part = isinstance(step, RowTransform) and not any(each.pads_to_batch for each in before)
+        untyped = any(each.user_code and each.writes is None for each in before)
+        binder.program.steps[node.number] = Placed(step, place, frozen_by, step.follows_types and untyped)
         return node
 
     def load(self, slots: Ints, feed: Feed) -> Work:
@@ -118,10 +119,6 @@ class Step(Wrapper):
 
 def _is_heavy(node: Node) -> bool:
     return isinstance(node, Step) and (node.step.user_code or node.step.stage == "decode")
-
-
-def has_user_code(node: Node) -> bool:
-    return any(isinstance(each, Step) and each.step.user_code for each in node.walk())
 
 
 def refuse_random(node: Node, asker: str) -> None:

@@ -99,6 +99,8 @@ class Placed:
     #: How many steps that may draw random numbers come before it. Others do not change the draws.
     place: int
     frozen_by: str | None
+    #: See `Transform.follows_types`.
+    by_batch: bool = False
 
 
 @dataclass
@@ -149,8 +151,12 @@ class Bench:
     timings: list[Timing] = field(default_factory=list)
 
     def apply(self, node: int, rows: Rows) -> Rows:
+        placed = self.program.steps[node]
         if self.task.barred:
-            rows = self._without_barred(node, rows, self.program.steps[node].step.whole_batches)
+            rows = self._without_barred(node, rows, placed.step.whole_batches)
+        if placed.by_batch and len(starts := np.flatnonzero(np.diff(self.task.batches[rows.slots])) + 1):
+            batches = np.split(np.arange(len(rows.slots)), starts)
+            return merge([self._attempt(node, rows.take(batch), allocate_fresh) for batch in batches])
         return self._attempt(node, rows, self.monitor.allocator(node)) if len(rows.slots) else rows
 
     def _attempt(self, node: int, rows: Rows, allocator: Allocate) -> Rows:

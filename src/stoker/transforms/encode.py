@@ -29,6 +29,8 @@ from stoker.transforms.each_column import EachColumn
 
 
 class Encode(EachColumn):
+    follows_types = True
+
     def __init__(self, values: Mapping[str, Iterable[Any]], unknown: int | None) -> None:
         if not isinstance(values, Mapping) or not isinstance(unknown, int | np.integer | None):
             raise ConfigError('encode() needs a dict, as in encode({"city": ["Oslo", "Rome"]}, unknown=-1).')

@@ -38,15 +38,15 @@ from stoker.transforms.lengths import fitting
 class FillNull(EachColumn):
     """With one value, it fills the columns of that value's kind: numbers, text or bytes."""
 
-    def __init__(self, values: Any, follows_function: bool = False) -> None:
+    follows_types = True
+
+    def __init__(self, values: Any) -> None:
         super().__init__("fill_null", values if isinstance(values, Mapping) else {})
         self._everywhere = None if isinstance(values, Mapping) else values
         if values is None or any(value is None for value in self.arguments.values()):
             raise ConfigError("fill_null() needs a value other than None, or a dict of columns and values.")
         if self._everywhere is not None:
             self.name, self.writes = f"fill_null({printable(repr(values))})", None
-            # Only its values tell the kind of a function's column, and a task of a few rows may have none.
-            self.whole_batches = follows_function
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         if self._everywhere is None:

@@ -29,6 +29,8 @@ from stoker.core.values import plain
 
 
 class Stack(Transform):
+    follows_types = True
+
     def __init__(self, name: str, columns: Sequence[str], dtype: DTypeLike | None) -> None:
         self.name, self.output = f"stack({quoted([name])})", name
         self.columns = (
