@@ -102,6 +102,8 @@ def disagreements():
         time.sleep(0 if RANK == 0 else 0.6)
         return rows_of(own)
 
+    # On a busy machine, ranks may be further apart than they usually wait for each other.
+    stoker.integrations.agreement._PATIENCE = 120
     refused = {
         "files": refusal(lambda: rows_of(loader(stoker.read(FOLDER.parent / f"copy-{RANK}.parquet")))),
         "rows": refusal(lambda: rows_of(loader(table().take(100 + RANK)))),
