@@ -73,7 +73,7 @@ def checksums(key: int, rows: Ints, data: Bytes, offsets: Ints) -> NDArray[np.ui
         sums = crc32c(data, starts, sizes)
     else:
         spans = map(slice, starts.tolist(), offsets[1:].tolist())
-        sums = np.fromiter(map(zlib.crc32, map(data.__getitem__, spans)), np.uint32, len(rows))
+        sums = np.fromiter(map(zlib.crc32, map(data.data.__getitem__, spans)), np.uint32, len(rows))
     return sums ^ keys_for(key, rows).astype(np.uint32)
 
 
