@@ -59,7 +59,7 @@ def test_the_first_example_of_the_readme_runs_and_warns_only_if_slow(tmp_path):
 @pytest.mark.parametrize("progressive", [False, True])
 @pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
 def test_the_jpeg_library_crops_and_shrinks_as_pillow_does(tmp_path, subsampling, progressive):
-    """Old releases of libjpeg-turbo crash on some of these."""
+    """Each takes its own path through libjpeg-turbo, whose release differs between installations."""
     path = tmp_path / "cat" / "0.jpg"
     save_photo(path, 0, subsampling=subsampling, progressive=progressive)
     for height in (480, 240, 120, 60):

@@ -92,9 +92,16 @@ def _cropped(pixels: Array, crop: Crop) -> Array:
 
 def padded_positions(length: int, start: int, count: int, mode: Any) -> Array:
     """Where each of `count` positions from `start` takes its pixel from; -1 for a constant."""
-    before, after = max(-start, 0), max(start + count - length, 0)
-    padded = np.pad(np.arange(1, length + 1), (before, after), mode) - 1
-    return padded[start + before : start + before + count]
+    # Not `np.pad`: NumPy 1.26 mirrors wrongly where the padding is wider than the image.
+    positions = np.arange(start, start + count)
+    if mode == "constant":
+        return np.where((positions >= 0) & (positions < length), positions, -1)
+    if mode == "edge" or length == 1:
+        return positions.clip(0, length - 1)
+    repeats_edge = int(mode == "symmetric")
+    period = 2 * (length - 1 + repeats_edge)
+    positions %= period
+    return np.where(positions < length, positions, period - repeats_edge - positions)
 
 
 def _resampled(pixels: Array, move: Resample) -> Array:

@@ -23,6 +23,8 @@ def values_of(column):
     if isinstance(column, np.ndarray):
         return comparable(column.tolist())
     column.validate()
+    if pa.types.is_union(column.type) and column.type.mode == "sparse":
+        column = column.take(np.arange(len(column)))  # old pyarrow misreads a slice of one
     if pa.types.is_struct(column.type) and not column.null_count:
         return values_of(dict(zip(column.type.names, column.flatten(), strict=True)))
     if pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type):

@@ -210,7 +210,8 @@ def _union(layout: Layout, field: Field, runs: Runs, first: Ints) -> Reading[pa.
     if kind.mode == "sparse":
         for child in field.children:
             members.append((yield from _gather(layout, child, runs)))
-        return _build(plain_type(kind), len(codes), None, codes, children=members)
+        offsets = np.arange(len(codes), dtype=np.int32)
+        return _build(plain_type(kind), len(codes), None, codes, offsets, children=members)
     stored = (yield from _numbers(first + 1, runs, "i4")).astype(np.int64)
     messages, offsets = np.repeat(runs.messages, runs.counts), np.zeros(len(codes), np.int32)
     for code, child in zip(kind.type_codes, field.children, strict=True):

@@ -53,7 +53,8 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
         return pa.list_(plain_type(kind.value_type), kind.list_size)
     if types.is_struct(kind) or types.is_union(kind):
         fields = [pa.field(field.name, plain_type(field.type)) for field in kind]
-        return pa.struct(fields) if types.is_struct(kind) else pa.union(fields, kind.mode, kind.type_codes)
+        # Always dense: pyarrow 23 and earlier find the wrong nulls in a slice of a sparse union.
+        return pa.struct(fields) if types.is_struct(kind) else pa.dense_union(fields, kind.type_codes)
     return kind
 
 
@@ -117,7 +118,10 @@ def map_entries(pairs: pa.StructArray, kind: pa.MapType) -> pa.StructArray:
 def _conform_union(array: pa.Array, kind: pa.DataType) -> pa.Array:
     array = take_rows(array, np.arange(len(array))) if array.offset else array
     members = [conform(array.field(index), field.type) for index, field in enumerate(kind)]
-    return pa.Array.from_buffers(kind, len(array), array.buffers()[: kind.num_buffers], children=members)
+    buffers = array.buffers()[: array.type.num_buffers]
+    if array.type.mode == "sparse":
+        buffers.append(pa.py_buffer(np.arange(len(array), dtype=np.int32)))
+    return pa.Array.from_buffers(kind, len(array), buffers, children=members)
 
 
 def widen(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
@@ -127,7 +131,8 @@ def widen(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     if types.is_null(a):
         return b
     if any(both(a) and both(b) for both in (types.is_integer, types.is_floating)):
-        wider = np.promote_types(a.to_pandas_dtype(), b.to_pandas_dtype())
+        # Not `to_pandas_dtype`, for which old pyarrow needs pandas.
+        wider = np.promote_types(*(pa.nulls(0, kind).to_numpy().dtype for kind in (a, b)))
         return None if types.is_integer(a) and wider.kind == "f" else pa.from_numpy_dtype(wider)
     if a.id == b.id and (types.is_duration(a) or (types.is_timestamp(a) and a.tz == b.tz)):
         return max(a, b, key=lambda kind: _UNITS.index(kind.unit))
