@@ -31,7 +31,7 @@ def test_other_blocks_share_a_window_in_other_epochs():
 
 
 def test_a_block_larger_than_a_window_is_read_in_consecutive_pieces():
-    source = Numbered([1000, 1000], row_bytes=100_000)
+    source = Numbered([1000, 1000], row_bytes=1_000_000)
     seen = rows(loader(dataset_of(source), 32, shuffle=True, shuffle_window=100))
     assert sorted(seen) == list(range(2000))
     assert max(count for _, count, _ in source.reads) == 100

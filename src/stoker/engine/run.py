@@ -20,7 +20,6 @@ from stoker.engine.pipeline import Pipeline
 from stoker.engine.planner import Planner
 from stoker.engine.shop import Settings, Shop
 from stoker.engine.wide import Handover, WideBatch
-from stoker.executors.scheduling import yield_to_training
 from stoker.executors.threads import start
 from stoker.graph.work import Timing, timed
 
@@ -29,6 +28,8 @@ T = TypeVar("T")
 #: Without a timeout, a wait of this many seconds gets a warning.
 PATIENCE = 60.0
 _CLOSE_SECONDS = 1.0
+#: The loader is well ahead once this many groups in a row were ready before the loop asked.
+_WELL_AHEAD = 16
 
 
 class Run:
@@ -48,6 +49,7 @@ class Run:
         self._chain = _Chain(first, following)
         self._planner = Planner(self._shop, self._chain.epochs(), first.plan.batching.batch_size)
         self._pid = os.getpid()
+        self._punctual = 0
         self._handover = Handover(self._shop.tensors)
         #: Under `one_ahead`, since when the caller has waited. Only that counts as waiting, or to a timeout.
         self._wanted_since = 0.0
@@ -57,8 +59,8 @@ class Run:
             self._thread.start()
 
     def _plan(self) -> None:
-        yield_to_training()
         while not self._shop.stopped:
+            self._shop.manners.adopt()
             self._planner.inbox.get()()
             self._planner.advance()
 
@@ -119,6 +121,8 @@ class Run:
             yield delivery._replace(batch=receive(delivery.batch)) if delivery.rows else delivery
 
     def _steps_of(self, group: Group, asked: float) -> list[Delivery]:
+        self._punctual = self._punctual + 1 if group.result.done() else 0
+        self._shop.manners.ahead = self._punctual >= _WELL_AHEAD
         self._wait(group.result.exception, asked)
         steps: list[Delivery] = group.result.result()
         steps.reverse()

@@ -16,6 +16,7 @@ from stoker.core.buffers import BufferPool, read_buffers
 from stoker.core.executor import Executor, Job, Monitor
 from stoker.core.transform import Allocate, Context
 from stoker.engine.pipeline import Pipeline
+from stoker.executors.scheduling import Manners
 from stoker.executors.threads import IoPool, Pool, ThreadPool
 
 
@@ -47,13 +48,14 @@ class Shop:
         self._submitted: set[Future[Any]] = set()
         #: The step that each thread is in, and since when.
         self.running: dict[int, tuple[float, int]] = {}
+        self.manners = manners = Manners()
         self.cpu = self.io = self.blocks = self.tensors = Pool()
         #: Takes batches from the ordered loop one ahead of the caller, where they go on to a device.
         self.ahead = ThreadPool("device", 1)
         if cores := settings.workers:
-            self.cpu, self.tensors = ThreadPool("make", cores), ThreadPool("tensors", 1)
+            self.cpu, self.tensors = ThreadPool("make", cores, manners), ThreadPool("tensors", 1, manners)
             self.io, self.blocks = (
-                IoPool(name, cores, lambda: self.loop_waits) for name in ("read", "blocks")
+                IoPool(name, cores, manners, lambda: self.loop_waits) for name in ("read", "blocks")
             )
 
     @property

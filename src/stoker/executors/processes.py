@@ -19,7 +19,7 @@ from stoker.core.executor import Executor, Job
 from stoker.executors import wire
 from stoker.executors.child import Child
 from stoker.executors.parcels import Parcel, Shipment, wrap
-from stoker.executors.scheduling import yield_to_training
+from stoker.executors.scheduling import take_long_turns
 from stoker.executors.worker import Reply
 
 #: A job that nobody waits for any more may run this long before its worker is replaced.
@@ -136,7 +136,7 @@ class _Proxy:
         return order is not None and (not self._ready or order.future.cancelled())
 
     def _serve(self) -> None:
-        yield_to_training()
+        take_long_turns(batch=False)
         executor = self._executor
         # A reply is opened once the next job is on its way, so that the worker does not wait for that.
         backlog: list[Callable[[], None]] = []

@@ -8,6 +8,7 @@ import os
 import platform
 import struct
 import sys
+import threading
 import time
 
 #: The number of `sched_setattr`, which neither Python nor most C libraries wrap.
@@ -15,23 +16,36 @@ _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 _SLICE_NANOSECONDS = 20_000_000
 
 
-def yield_to_training() -> None:
-    """Marks this thread, and the workers that it starts, as batch work. Its share of the cores is unchanged.
+class Manners:
+    """Lets the training thread go first on Linux, without changing anybody's share of the cores.
 
-    On Linux a batch thread does not displace a running thread when it wakes. From Linux 6.12, asking for
-    long turns also lets a thread with the default short ones, such as the training thread, displace it.
+    From Linux 6.12, a thread that asks for long turns is displaced at once by one with the default short
+    ones. A batch thread also does not displace others when it wakes. That costs throughput where tasks are
+    short, so the loader's threads are batch threads only while they are well ahead of the loop.
     """
-    if sys.platform != "linux":
+
+    def __init__(self) -> None:
+        self.ahead = False
+        self._thread = threading.local()
+
+    def adopt(self) -> None:
+        """Called by each of the loader's threads between tasks."""
+        if getattr(self._thread, "batch", None) is not (batch := self.ahead):
+            self._thread.batch = batch
+            take_long_turns(batch)
+
+
+def take_long_turns(batch: bool) -> None:
+    """For this thread, and the processes that it starts. A policy that the user has chosen is left alone."""
+    if sys.platform != "linux" or sys.maxsize < 2**32 or platform.machine() not in _SCHED_SETATTR:
         return
     with contextlib.suppress(OSError, AttributeError):
-        if os.sched_getscheduler(0) != os.SCHED_OTHER:
-            return
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        if (number := _SCHED_SETATTR.get(platform.machine())) and sys.maxsize > 2**32:
-            nice = os.getpriority(os.PRIO_PROCESS, 0)
+        if os.sched_getscheduler(os.getpid()) == os.SCHED_OTHER:
+            policy, nice = os.SCHED_BATCH if batch else os.SCHED_OTHER, os.getpriority(os.PRIO_PROCESS, 0)
             # struct sched_attr: size, policy, flags, nice, priority, runtime, deadline, period
-            attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_BATCH, 0, nice, 0, _SLICE_NANOSECONDS, 0, 0)
-            ctypes.CDLL(None).syscall(ctypes.c_long(number), ctypes.c_long(0), attributes, ctypes.c_long(0))
+            attributes = struct.pack("IIQiIQQQ", 48, policy, 0, nice, 0, _SLICE_NANOSECONDS, 0, 0)
+            number, zero = ctypes.c_long(_SCHED_SETATTR[platform.machine()]), ctypes.c_long(0)
+            ctypes.CDLL(None).syscall(number, zero, attributes, zero)
 
 
 def runnable_seconds() -> float:

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from types import coroutine
 from typing import Any, TypeVar
 
-from stoker.executors.scheduling import runnable_seconds, yield_to_training
+from stoker.executors.scheduling import Manners, runnable_seconds
 
 T = TypeVar("T")
 #: Takes the function that resumes a coroutine, and sees to it that it is called.
@@ -72,8 +72,8 @@ class ThreadPool(Pool):
     They are daemons, unlike those of `concurrent.futures`, so that a stuck read cannot keep Python alive.
     """
 
-    def __init__(self, name: str, limit: int) -> None:
-        self.limit, self._name = limit, name
+    def __init__(self, name: str, limit: int, manners: Manners | None = None) -> None:
+        self.limit, self._name, self._manners = limit, name, manners or Manners()
         self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()
@@ -96,9 +96,9 @@ class ThreadPool(Pool):
                 self._threads.append(thread)
 
     def _serve(self) -> None:
-        yield_to_training()
         while (call := self._queue.get()) is not None:
             if not self._closed:
+                self._manners.adopt()
                 self._run(call)
                 self._count(-1)
             del call
@@ -121,9 +121,9 @@ class ThreadPool(Pool):
 class IoPool(ThreadPool):
     """Follows the storage's latency: it grows while reads queue up, cores are idle and the loop waits."""
 
-    def __init__(self, name: str, cores: int, loop_waits: Callable[[], bool], most: int = 64) -> None:
-        super().__init__(name, max(cores, 2))
-        self._cores, self._loop_waits, self.most = cores, loop_waits, most
+    def __init__(self, name: str, cores: int, manners: Manners, loop_waits: Callable[[], bool]) -> None:
+        super().__init__(name, max(cores, 2), manners)
+        self._cores, self._loop_waits, self.most = cores, loop_waits, 64
 
     def keep_below(self, most: int) -> None:
         self.most, self.limit = most, min(self.limit, most)
