@@ -9,6 +9,12 @@
 #include <stdexcept>
 #include <vector>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include "divide.h"
+
 namespace py = pybind11;
 
 namespace {
@@ -57,14 +63,30 @@ void copy_narrow(const std::vector<Piece>& pieces, Choice rows, char* __restrict
 // Random reads from memory wait for it one after another, unless they are announced.
 constexpr size_t kAhead = 8;
 
-void copy_wide(const Column& column, Choice rows, char* out) {
+template <typename Copy>
+void each_wide(const Column& column, Choice rows, char* out, Copy copy) {
   const size_t width = column.width, announced = std::min<size_t>(width, 512);
   auto row = [&](size_t i) { return column.pieces[rows.piece[i]].data + rows.slot[i] * width; };
   for (size_t i = 0; i < rows.count; ++i) {
     if (i + kAhead < rows.count)
       for (size_t byte = 0; byte < announced; byte += 64) __builtin_prefetch(row(i + kAhead) + byte);
-    std::memcpy(out + i * width, row(i), width);
+    copy(out + i * width, row(i), width);
   }
+}
+
+void copy_wide(const Column& column, Choice rows, char* out) {
+#ifdef __SSE2__
+  // A result too large for the cache is written past it, which spares reading what it overwrites.
+  if (column.width % 16 == 0 && uintptr_t(out) % 16 == 0 && column.width * rows.count >= (4 << 20)) {
+    each_wide(column, rows, out, [](char* to, const char* from, size_t width) {
+      for (size_t byte = 0; byte < width; byte += 16)
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + byte),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + byte)));
+    });
+    return _mm_sfence();
+  }
+#endif
+  each_wide(column, rows, out, [](char* to, const char* from, size_t width) { std::memcpy(to, from, width); });
 }
 
 // `runs` holds the index at which each stretch of neighbouring rows starts, and the count of rows.
@@ -180,4 +202,5 @@ PYBIND11_MODULE(_rows, module) {
       .def("add", &Gatherer::add)
       .def("offsets", &Gatherer::offsets)
       .def("gather", &Gatherer::gather);
+  define_division(module);
 }

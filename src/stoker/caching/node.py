@@ -200,8 +200,7 @@ class _LateFeed:
         assert isinstance(node, Leaf)
         held = Held(node, self.values(node, slots))
         for read in held.reads:
-            rows, uses = read.distinct()
-            held.put(read, read_rows(node.source, read.block, rows, node.columns), uses, 0, read_buffers.pool)
+            held.put(read, read_rows(node.source, read.block, read.rows, node.columns), 0, read_buffers.pool)
         held.seal()
         piece, faults = held.take(np.arange(len(slots)), read_buffers.pool)
         failures = tuple(Failure(int(slots[at]), node.number, error) for at, error in faults.items())

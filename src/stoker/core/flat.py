@@ -32,6 +32,14 @@ class Flat:
     #: The Arrow type, where `values` alone does not tell it: text, bytes and times.
     type: pa.DataType | None = None
 
+    def __getitem__(self, rows: slice) -> Flat:
+        """A view of the rows from `rows.start` to `rows.stop`."""
+        valid = None if self.valid is None or self.valid[rows].all() else self.valid[rows]
+        if self.offsets is None:
+            return Flat(self.values[rows], None, valid, self.type)
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        return Flat(self.values[offsets[0] : offsets[-1]], offsets - offsets[0], valid, self.type)
+
     def column(self) -> Column:
         """A NumPy array where that says it all, else an Arrow array."""
         plain = self.offsets is None and self.valid is None and self.type is None

@@ -22,6 +22,8 @@ class Stored:
 
     columns: Columns
     faults: dict[int, Exception] = field(default_factory=dict)
+    #: Whether each column has memory of its own that the source will not use again, so that it needs no copy.
+    fresh: bool = False
 
 
 class Source(ABC):
@@ -66,6 +68,10 @@ class Source(ABC):
     def bytes_per_row(self, columns: Sequence[str]) -> float:
         """Like `row_bytes`, for some of the columns. Only the budget uses it."""
         return self.row_bytes
+
+    def joined_blocks(self, columns: Sequence[str]) -> Ints | None:
+        """For reading in order: the first of each run of blocks that may be read as one, and the end."""
+        return None
 
     def release(self) -> None:  # noqa: B027
         """Closes what reads have left open. Another loader may still be reading, so they reopen it."""

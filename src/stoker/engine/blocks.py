@@ -84,8 +84,7 @@ class BlockReader:
             # The pieces of one block are read in turn, since a source may be streaming it.
             await finished(before)
         await shop.blocks
-        rows, slots = read.distinct()
-        job = BlockJob(held.leaf.number, read.block, rows, held.leaf.columns)
+        job = BlockJob(held.leaf.number, read.block, read.rows, held.leaf.columns)
         if shop.reads_remotely:
             stored, timings = await finished(shop.submit(job))
             await shop.blocks
@@ -93,7 +92,7 @@ class BlockReader:
             with ThreadMonitor(shop) as monitor:
                 stored, timings = job.run(shop.pipeline.program, monitor)
         with timed(timings, "batching", "transform", 0):
-            held.put(read, stored, slots, SCRATCH * shop.settings.memory, shop.buffers)
+            held.put(read, stored, SCRATCH * shop.settings.memory, shop.buffers)
         stats.add_block(timings)
 
     async def _seal(self, span: Span, reads: list[Future[None]]) -> None:

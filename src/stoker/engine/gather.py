@@ -108,6 +108,7 @@ class Pieces:
                 self._add(parts, [])
             else:
                 self._add_flat(path, [p if isinstance(p, Flat) else Flat(p) for p in parts], sizes)
+        self._pieces = () if self._joined else pieces
 
     def _add(self, values: list[NDArray[Any]], offsets: list[Ints]) -> None:
         self._native.add(values, offsets)
@@ -121,6 +122,12 @@ class Pieces:
         if nullable:
             masks = zip(parts, sizes, strict=True)
             self._add([np.ones(n, bool) if p.valid is None else p.valid for p, n in masks], [])
+
+    def view(self, piece: int, rows: slice) -> Piece | None:
+        """Neighbouring rows without a copy, unless some column had to be joined."""
+        if not self._pieces:
+            return None
+        return {path: column[rows] for path, column in self._pieces[piece].items()}
 
     def take(self, piece: Ints, slot: Ints, buffers: BufferPool, *, together: bool = False) -> Piece:
         """New copies of some rows. With `together`, all columns share one buffer."""

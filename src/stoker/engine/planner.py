@@ -106,13 +106,21 @@ class Planner:
                 while not self._admits_span(expected):
                     yield False
                 ids = plan.ids(begin, end)
-                span = Span.routed(self._shop.pipeline, begin, plan.rows_of(ids), ids, plan.draw)
+                span = Span.routed(
+                    self._shop.pipeline, begin, plan.rows_of(ids), ids, plan.draw, self._lends(epoch)
+                )
                 self._reader.read(span, epoch.stats)
                 self._track(span)
                 self._spans.append((epoch, span))
                 self._needs_span = False
                 del ids, span
                 yield True
+
+    def _lends(self, epoch: Epoch) -> bool:
+        """Whether batches may be views of what was read. Not if a row may stand in after it was delivered."""
+        plan, settings = epoch.plan, self._shop.settings
+        all_arrive = self._shop.pipeline.only_batches and not settings.skip
+        return not (plan.recipe.shuffle or settings.refill) and (plan.batching.world_size == 1 or all_arrive)
 
     def _is_filling(self) -> bool:
         return any(node.is_filling() for node in self._shop.pipeline.nodes)
@@ -207,8 +215,9 @@ class Planner:
                 return None
         count = 1 if self._inline and self._shop.pipeline.user_code else sizer.batches_in_a_group()
         bounds = plan.bounds(step, min(step + count, plan.steps))
-        # A batch that runs on into the next span is a group by itself, since its rows are copied twice.
-        bounds = bounds[: max(int(np.searchsorted(bounds, self._spans[0][1].stop, side="right")), 2)]
+        # A batch that runs on into the next span or lent piece is a group by itself, since it costs a copy.
+        stop = self._spans[0][1].lent_until(int(bounds[0]))
+        bounds = bounds[: max(int(np.searchsorted(bounds, stop, side="right")), 2)]
         rows = int(bounds[-1] - bounds[0])
         size = int(rows * sizer.row_bytes)
         # The oldest group is admitted even over budget: the loop waits for it, so nothing can free memory.

@@ -37,11 +37,15 @@ class Span:
     users: int = 1
 
     @staticmethod
-    def routed(pipeline: Pipeline, start: int, rows: Ints, ids: Ints, draw: Draw) -> Span:
+    def routed(
+        pipeline: Pipeline, start: int, rows: Ints, ids: Ints, draw: Draw, lends: bool = False
+    ) -> Span:
         notes: Notes = {}
         pipeline.root.route(rows, np.arange(start, start + len(rows)), draw, notes)
         leaves = ((pipeline.nodes[number], picks) for number, picks in notes.items())
-        held = {n.number: Held(n, picks.values) for n, picks in leaves if isinstance(n, Leaf) and n.is_held}
+        held = {
+            n.number: Held(n, picks.values, lends) for n, picks in leaves if isinstance(n, Leaf) and n.is_held
+        }
         return Span(
             start, start + len(rows), ids, notes, held, sum(len(each.reads) for each in held.values())
         )
@@ -59,6 +63,12 @@ class Span:
             if first < len(picks.positions):
                 notes[number] = Picks(picks.positions[first:].copy(), picks.values[first:].copy())
         return Span(start, self.stop, self.ids[start - self.start :].copy(), notes, {})
+
+    def lent_until(self, position: int) -> int:
+        """Where a group that starts at `position` must end for its rows to need no copy."""
+        whole = (held for n, held in self.held.items() if len(self.notes[n].values) == self.stop - self.start)
+        ends = (held.lent_until(position - self.start) for held in whole)
+        return min((self.start + end for end in ends if end), default=self.stop)
 
     def find(self, node: int, positions: Ints) -> Ints:
         """Where some positions, all of which reached `node`, are in what it noted."""

@@ -11,8 +11,8 @@ from typing import Any
 from stoker.core.columns import Column, Columns
 from stoker.executors.threads import Pool
 
-#: A loop that comes back sooner than this gains nothing from another thread's help.
-_UNHURRIED_SECONDS = 0.0002
+#: Another thread's help gains nothing unless the loop stays away this long, several times in a row.
+_UNHURRIED_SECONDS, _UNHURRIED_STEPS = 0.0002, 4
 
 
 class WideBatch:
@@ -52,13 +52,13 @@ class Handover:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._latest: list[Any] = []
-        self._at = 0.0
+        self._at, self._unhurried = 0.0, 0
 
     def take(self, wide: WideBatch, upcoming: object) -> Columns:
-        unhurried = time.perf_counter() - self._at > _UNHURRIED_SECONDS
+        self._unhurried = self._unhurried + 1 if time.perf_counter() - self._at > _UNHURRIED_SECONDS else 0
         batch, tensors = wide.made()
         before, self._latest = self._latest, tensors
-        if unhurried:
+        if self._unhurried >= _UNHURRIED_STEPS:
             self._pool.post(partial(_prepare, before, upcoming))
         else:
             before.clear()

@@ -109,12 +109,12 @@ class Features:
             return value_bytes([sample])
         return value_bytes([_member(sample, "bytes")]) + _NAMED_IMAGE_BYTES * len(_only_named(sample))
 
-    def deliver(self, columns: Columns, file_of: Callable[[int], File | None]) -> Stored:
+    def deliver(self, columns: Columns, file_of: Callable[[int], File | None], fresh: bool = False) -> Stored:
         """Replaces image structs by their bytes. `file_of` gives the file that a row is stored in."""
         faults: dict[int, Exception] = {}
         for name in self.images.intersection(columns):
             columns[name] = _image_bytes(name, whole(columns[name]), file_of, faults)
-        return Stored(columns, faults)
+        return Stored(columns, faults, fresh)
 
 
 def features_of(stored: pa.Schema, schemas: Sequence[tuple[str, pa.Schema]]) -> Features:

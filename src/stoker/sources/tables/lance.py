@@ -6,7 +6,8 @@ import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from stoker.storage.failures import missing
 ROW_ID, _ROW_ADDRESS = "_rowid", "_rowaddr"
 #: Larger reads get fresh pages from Lance's allocator each time, and run at a third of the speed.
 _BLOCK_BYTES = 4 << 20
+_JOINED_BLOCKS = 8
 _MOST_OPEN_FRAGMENTS = 1024
 
 
@@ -84,6 +86,7 @@ class LanceSource(TableSource):
             [one.id for one, count in zip(described, counts, strict=True) if count], np.int64
         )
         self._counts = np.array([count for count in counts if count], np.int64)
+        self._intact = [one.physical_rows == n for one, n in zip(described, counts, strict=True) if n]
         self._fragment_starts = bounds_of(self._counts)
         # Data files and deletion files have random names, which a copy of the dataset keeps.
         self.fingerprint = digest("lance", self._counts, *(_files_of(one) for one in described))
@@ -92,6 +95,13 @@ class LanceSource(TableSource):
         blocks = [even_blocks(count, _BLOCK_BYTES / self.row_bytes) for count in self._counts.tolist()]
         self.blocks = np.concatenate([np.zeros(0, np.int64), *blocks])
         self._block_starts = bounds_of(self.blocks)
+        firsts = np.searchsorted(self._block_starts, self._fragment_starts)
+        runs = [np.arange(first, stop, _JOINED_BLOCKS) for first, stop in pairwise(firsts)]
+        self._joined = np.concatenate([*runs, firsts[-1:]])
+        self._flat: set[str] = set()
+        # Damage is reported when its rows are read.
+        with suppress(DataError), self._reading(self._location):
+            self._flat = set(self._fragment(0)[1]) if blocks else set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_dataset": None, "_fragments": {}}
@@ -203,6 +213,13 @@ class LanceSource(TableSource):
             for start in evenly_spaced(max(count - SAMPLE_STEP, 0) + 1, 4).tolist():
                 yield self._scan(fragment, start, min(SAMPLE_STEP, count), names)
 
+    def joined_blocks(self, columns: Sequence[str]) -> Ints | None:
+        """Where flat vectors are most of a row, since those are read into recycled memory."""
+        flat = [name for name in columns if name in self._flat]
+        return (
+            self._joined if flat and self.bytes_per_row(flat) >= 0.85 * self.bytes_per_row(columns) else None
+        )
+
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         number = int(locate(self._fragment_starts, self._block_starts[block : block + 1])[0])
         start = int(self._block_starts[block] - self._fragment_starts[number] + rows[0])
@@ -210,7 +227,7 @@ class LanceSource(TableSource):
         with self._reading(f"{self._location}, fragment {self._ids[number]}"):
             fragment, flat = self._fragment(number)
             # Where nothing was deleted, a row's number gives its place in the files, and its address.
-            intact = fragment.physical_rows == self._counts[number]
+            intact = self._intact[number]
             known = {*flat, ROW_ID} if intact and not self._stable_ids else set(flat)
             scanned = [name for name in columns if name not in known]
             if not intact and len(scanned) < len(columns):
@@ -227,7 +244,7 @@ class LanceSource(TableSource):
                     )
         for name in self._bfloat16.intersection(columns):
             found[name] = _as_bfloat16(whole(found[name]))
-        return self._features.deliver({name: found[name] for name in columns}, lambda row: None)
+        return self._features.deliver({name: found[name] for name in columns}, lambda row: None, fresh=True)
 
     def place(self, row: int) -> str:
         return f"{self._location}, version {self._version}, row {row}"

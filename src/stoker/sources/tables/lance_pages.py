@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from stoker.core.columns import Column
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of
 from stoker.sources.tables.arrays import fixed_size, pick
@@ -44,7 +45,7 @@ class FlatColumn:
     starts: Ints
     positions: Ints
 
-    def read(self, rows: Ints) -> pa.Array:
+    def read(self, rows: Ints) -> Column:
         """Ascending rows, counted with the deleted ones."""
         storage = getattr(self.kind, "storage_type", self.kind)
         width = storage.list_size * storage.value_type.byte_width
@@ -55,7 +56,10 @@ class FlatColumn:
         else:
             pages, starts, counts = cut_range(self.starts, first, stop)
         data = self.file.read_ranges(self.positions[pages] + starts * width, counts * width)
-        data = pick(data.reshape(-1, width), rows - first)
+        data = data.reshape(-1, width)
+        data = data if len(data) == len(rows) else pick(data, rows - first)
+        if storage is self.kind:
+            return data.view(pa.nulls(0, storage.value_type).to_numpy().dtype)
         items = pa.Array.from_buffers(
             storage.value_type, len(rows) * storage.list_size, [None, pa.py_buffer(data)]
         )

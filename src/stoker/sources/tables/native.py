@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -62,12 +61,11 @@ def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, int, int, Any]
         for name, (numbers, codec, count, _) in chunks.items()
         if codec in (_UNCOMPRESSED, _SNAPPY) and rows <= count <= _MOST_VALUES
     }
-    buffers = _carved([size for pair in sizes.values() for size in pair])
     requests = {}
     for name in sizes:
         numbers, codec, _, data = chunks[name]
         kind = codec == _SNAPPY, numbers.stored.byte_width, numbers.max_definition, numbers.is_list
-        requests[name] = data, *kind, next(buffers), next(buffers)
+        requests[name] = data, *kind, *_buffers(*sizes[name])
     nulls = kernel.decode_chunks(rows, list(requests.values())) if requests else []
     arrays = (
         (name, _array(chunks[name][0], rows, count, *request[-2:]))
@@ -77,11 +75,11 @@ def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, int, int, Any]
     return {name: array for name, array in arrays if array is not None}
 
 
-def _carved(sizes: list[int]) -> Iterator[Bytes]:
-    """Buffers out of one piece of recycled memory. Arrow's allocator would hand out fresh pages."""
-    starts = [0, *accumulate(-(-size // 64) * 64 for size in sizes)]
-    memory = read_buffers.empty((starts[-1],), np.uint8)
-    return (memory[start : start + size] for start, size in zip(starts, sizes, strict=False))
+def _buffers(data: int, layout: int) -> tuple[Bytes, Bytes]:
+    """From recycled memory. Arrow's allocator would hand out fresh pages."""
+    start = -(-data // 64) * 64
+    memory = read_buffers.empty((start + layout,), np.uint8)
+    return memory[:data], memory[start:]
 
 
 def _array(numbers: Numbers, rows: int, nulls: int, data: Bytes, layout: Bytes) -> Column | None:

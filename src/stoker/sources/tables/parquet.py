@@ -111,9 +111,11 @@ class ParquetSource(FileTableSource):
         group = self._group(block)
         names = [name for name in columns if name in group.columns.leaves]
         found: Columns = {}
+        fresh = False
         if names:
             row_bytes = self.bytes_per_row(names)
             if count * row_bytes <= _MOST_AT_ONCE or (len(rows) == count and count * row_bytes < 1 << 30):
+                fresh = True
                 with decoding(group.place, FORMAT):
                     found = self._conformed(group.decode(names))
                 found = {name: pick(column, rows) for name, column in found.items()}
@@ -130,7 +132,7 @@ class ParquetSource(FileTableSource):
         for name in columns:
             if name not in found:
                 found[name] = conform(self._partitions.column(file, name, len(rows)), self._types[name])
-        return self._features.deliver({name: found[name] for name in columns}, lambda row: group.file)
+        return self._features.deliver({name: found[name] for name in columns}, lambda row: group.file, fresh)
 
     def _steps(self, block: int, names: Sequence[str], rows: int, buffer: int) -> Iterator[Columns]:
         group = self._group(block)
