@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import struct
@@ -45,7 +46,12 @@ def take_long_turns(batch: bool) -> None:
             # struct sched_attr: size, policy, flags, nice, priority, runtime, deadline, period
             attributes = struct.pack("IIQiIQQQ", 48, policy, 0, nice, 0, _SLICE_NANOSECONDS, 0, 0)
             number, zero = ctypes.c_long(_SCHED_SETATTR[platform.machine()]), ctypes.c_long(0)
-            ctypes.CDLL(None).syscall(number, zero, attributes, zero)
+            _libc().syscall(number, zero, attributes, zero)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def runnable_seconds() -> float:

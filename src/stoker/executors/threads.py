@@ -19,6 +19,8 @@ from stoker.executors.scheduling import Manners, runnable_seconds
 T = TypeVar("T")
 #: Takes the function that resumes a coroutine, and sees to it that it is called.
 Resumer = Callable[[Callable[[], None]], None]
+#: While reads wait this long for their storage, there may be this many of them for each core.
+_DISTANT_SECONDS, _DISTANT_READS = 0.015, 4
 
 
 def start(routine: Coroutine[Resumer, None, T]) -> Future[T]:
@@ -136,8 +138,11 @@ class IoPool(ThreadPool):
         started, own, everyone = time.perf_counter(), runnable_seconds(), time.process_time()
         call()
         elapsed = time.perf_counter() - started
-        if runnable_seconds() - own > elapsed / 4:
+        runnable = runnable_seconds() - own
+        # Such reads must overlap before the cores run dry, however long they then queue for a core.
+        distant = elapsed - runnable > _DISTANT_SECONDS and self.limit <= _DISTANT_READS * least
+        if runnable > elapsed / 4 and not distant:
             self.limit = max(self.limit - 1, least)
         elif elapsed > 0.002 and not self._queue.empty() and self._loop_waits():
             idle = time.process_time() - everyone < 0.85 * self._cores * elapsed
-            self.limit = min(self.limit + idle, self.most)
+            self.limit = min(self.limit + (idle or distant), self.most)

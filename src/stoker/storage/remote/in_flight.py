@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import resource
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class _Call:
         self.function = function
         self.items = items
         self.results: list[Any] = [None] * len(items)
-        self.started = self.running = 0
+        self.left = len(items)
         self.error: BaseException | None = None
         self.done = threading.Event()
 
@@ -40,11 +40,11 @@ class InFlight:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._lock = threading.Condition(threading.Lock())
-        self._calls: deque[_Call] = deque()
+        self._lock = threading.Lock()
+        #: A call and one of its items. None lets a thread that is not needed end.
+        self._queue: SimpleQueue[tuple[_Call, int] | None] = SimpleQueue()
         self._threads: set[threading.Thread] = set()
-        self._busy = 0
-        self._leaving = False
+        self._unfinished = 0
         self._latency = 0.016
         # Each request holds a socket, and the user's code needs descriptors too.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -72,80 +72,63 @@ class InFlight:
         if len(items) < 2:
             return [function(item) for item in items]
         call = _Call(function, items)
+        with self._lock:
+            self._unfinished += len(items)
+            for at in range(len(items)):
+                self._queue.put((call, at))
+            self._recruit()
         try:
-            with self._lock:
-                self._calls.append(call)
-                self._leaving = False
-                self._recruit(len(items))
             call.done.wait()
-        finally:
-            with self._lock:
-                self._withdraw(call)
+        except BaseException as interruption:
+            call.error = interruption
         if call.error:
             raise call.error
         return call.results
 
     def release(self) -> None:
         """Ends the idle threads. Busy ones end once there is nothing to do."""
-        # A loader's finalizer may call this on a thread that holds the lock.
-        if not self._lock.acquire(timeout=0.1):
-            return
-        try:
-            self._leaving = True
-            self._lock.notify_all()
-            idle = [] if self._busy or self._calls else list(self._threads)
-        finally:
-            self._lock.release()
-        for thread in idle:
+        # Not under the lock: a loader's finalizer may call this on a thread that holds it.
+        threads = self._threads.copy()
+        for _ in threads:
+            self._queue.put(None)
+        for thread in () if self._unfinished or self._lock.locked() else threads:
             if thread is not threading.current_thread():
                 thread.join(0.05)
 
-    def _recruit(self, wanted: int) -> None:
-        wanted = min(wanted, self.limit - self._busy)
-        if wanted > 0:
-            self._lock.notify(wanted)
-        for _ in range(wanted - (len(self._threads) - self._busy)):
+    def _recruit(self) -> None:
+        for _ in range(min(self._unfinished, self.limit) - len(self._threads)):
             thread = threading.Thread(target=self._serve, name="stoker-fetch", daemon=True)
             thread.start()
             self._threads.add(thread)
-
-    def _withdraw(self, call: _Call) -> None:
-        if call.started < len(call.items):
-            call.started = len(call.items)
-            self._calls.remove(call)
 
     def _serve(self) -> None:
         while self._serve_one():
             pass
 
     def _serve_one(self) -> bool:
-        with self._lock:
-            while not (self._calls and self._busy < self.limit):
-                rested = self._leaving or not self._lock.wait(_REST_SECONDS)
-                if rested and not (self._calls and self._busy < self.limit):
-                    self._threads.discard(threading.current_thread())
-                    return False
-            call = self._calls[0]
-            at = call.started
-            call.started += 1
-            call.running += 1
-            self._busy += 1
-            if call.started == len(call.items):
-                self._calls.popleft()
-            if self._calls:
-                # The limit may have grown since these calls came.
-                self._recruit(1)
         try:
-            call.results[at] = call.function(call.items[at])
-        except BaseException as error:
-            call.error = call.error or error
+            request = self._queue.get(timeout=_REST_SECONDS)
+        except Empty:
+            request = None
+        if request:
+            call, at = request
+            try:
+                call.results[at] = None if call.error else call.function(call.items[at])
+            except BaseException as error:
+                call.error = call.error or error
         with self._lock:
-            self._busy -= 1
-            call.running -= 1
-            if call.error:
-                self._withdraw(call)
-            if not call.running and call.started == len(call.items):
-                call.done.set()
+            if request:
+                self._unfinished -= 1
+                call.left -= 1
+                if not call.left:
+                    call.done.set()
+            # The limit wavers, and threads are not started and ended for that.
+            needed = self.limit * 9 // 8 if request else self._unfinished
+            if len(self._threads) > needed:
+                self._threads.discard(threading.current_thread())
+                return False
+            # The limit may have grown since the requests came.
+            self._recruit()
         return True
 
 

@@ -24,6 +24,8 @@ T = TypeVar("T")
 Entry = tuple[str, int, str]
 
 PAGE = 1000
+#: Up to this size, which takes in a block of a shard, a body is fetched at once. Streaming it costs more.
+_WHOLE_BODY = 5 << 20
 _STORES = {
     **dict.fromkeys(("s3", "s3a"), "S3Store"),
     **dict.fromkeys(("gs", "gcs"), "GCSStore"),
@@ -94,7 +96,7 @@ def _entry(meta: Any) -> Entry:
 
 
 def _chunks(result: Any, length: int) -> Iterator[Any]:
-    if length <= CHUNK:
+    if length <= _WHOLE_BODY:
         yield _guarded(result.bytes)
         return
     stream = result.stream(CHUNK)
