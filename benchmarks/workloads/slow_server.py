@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import socket
 import socketserver
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from benchmarks.harness.process import ROOT
 from benchmarks.harness.workload import Data
 
 DELAY = 0.020
-_RANGE = re.compile(rb"range: *bytes=(\d*)-(\d*)", re.IGNORECASE)
+_FIXED = 'Accept-Ranges: bytes\r\nETag: "1"\r\nLast-Modified: Mon, 01 Jan 2024 00:00:00 GMT\r\n'
+_RANGE = re.compile(rb"range: *bytes=(\d*)-(\d*)")
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -29,40 +31,45 @@ class _Server(socketserver.ThreadingTCPServer):
     files: dict[bytes, tuple[str, int]]
 
 
-class _Connection(socketserver.StreamRequestHandler):
-    disable_nagle_algorithm = True
+class _Connection(socketserver.BaseRequestHandler):
     server: _Server
 
     def handle(self) -> None:
+        self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        request = b""
         with contextlib.suppress(ConnectionError):
-            while request := self.rfile.readline():
-                headers = b"".join(iter(lambda: self.rfile.readline().rstrip(b"\r\n"), b""))
-                time.sleep(DELAY)
-                self._answer(*request.split()[:2], _RANGE.search(headers))
+            while received := self.request.recv(4096):
+                if (request := request + received).endswith(b"\r\n\r\n"):
+                    time.sleep(DELAY)
+                    self._answer(*request.split(None, 2)[:2], _RANGE.search(request.lower()))
+                    request = b""
 
     def _answer(self, method: bytes, name: bytes, asked: re.Match[bytes] | None) -> None:
         if name not in self.server.files:
             return self._head("404 Not Found", 0)
         file, size = self.server.files[name]
-        start, stop = 0, size
-        if not asked:
-            self._head("200 OK", size)
-        else:
+        start, stop, status, more = 0, size, "200 OK", ""
+        if asked:
             first, last = asked.groups()
             start = int(first) if first else max(size - int(last), 0)
             stop = min(int(last) + 1, size) if first and last else size
             if start >= stop:
-                return self._head("416 Range Not Satisfiable", 0, f"Content-Range: bytes */{size}")
-            self._head("206 Partial Content", stop - start, f"Content-Range: bytes {start}-{stop - 1}/{size}")
-        if method == b"GET":
-            with open(file, "rb", buffering=0) as body:
-                while start < stop:
-                    start += os.sendfile(self.request.fileno(), body.fileno(), start, stop - start)
+                return self._head("416 Range Not Satisfiable", 0, f"Content-Range: bytes */{size}\r\n")
+            status, more = "206 Partial Content", f"Content-Range: bytes {start}-{stop - 1}/{size}\r\n"
+        if method != b"GET" or not size:
+            return self._head(status, stop - start, more)
+        self._head(status, stop - start, more, socket.MSG_MORE)
+        body = os.open(file, os.O_RDONLY)
+        try:
+            while start < stop:
+                start += os.sendfile(self.request.fileno(), body, start, stop - start)
+        finally:
+            os.close(body)
 
-    def _head(self, status: str, length: int, *more: str) -> None:
-        fixed = ("Accept-Ranges: bytes", 'ETag: "1"', "Last-Modified: Mon, 01 Jan 2024 00:00:00 GMT")
-        lines = (f"HTTP/1.1 {status}", f"Content-Length: {length}", *fixed, *more, "", "")
-        self.request.sendall("\r\n".join(lines).encode())
+    def _head(self, status: str, length: int, more: str = "", flags: int = 0) -> None:
+        self.request.sendall(
+            f"HTTP/1.1 {status}\r\nContent-Length: {length}\r\n{more}{_FIXED}\r\n".encode(), flags
+        )
 
 
 @contextlib.contextmanager

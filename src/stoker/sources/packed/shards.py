@@ -131,7 +131,9 @@ def cut_out(data: NDArray[np.uint8], starts: Ints, sizes: Ints) -> pa.Array:
     """Ranges of `data`, which are equal or do not overlap, as a binary array."""
     if sizes.sum() > _LARGE_VALUE * len(sizes):
         offsets = bounds_of(sizes)
-        values = [data[start : start + size] for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)]
+        values = [
+            data[start : start + size] for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)
+        ]
         return binary_array(np.concatenate(values, out=allocate(int(offsets[-1]))), offsets)
     distinct, firsts, which = np.unique(starts, return_index=True, return_inverse=True)
     # Every other value of this array is a gap.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -30,8 +30,8 @@ class Reply:
 class Client(Protocol):
     def head(self, address: str) -> Reply: ...
 
-    def get(self, address: str, span: tuple[int, int] | None) -> Reply:
-        """The whole file, or its bytes from `span[0]` up to `span[1]`."""
+    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Reply]:
+        """What requests the whole file, or its bytes from `span[0]` up to `span[1]`."""
 
 
 class Passing(Exception):

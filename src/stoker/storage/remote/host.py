@@ -8,6 +8,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from stoker.core.errors import DataError
@@ -57,11 +58,18 @@ class Host:
 
     def fetch(self, address: str, span: tuple[int, int] | None, consume: Callable[[Reply], T]) -> T:
         """`consume` of the reply. Where the body breaks off, it is called again with a new one."""
+        return self.prepare(address, span, consume)()
+
+    def prepare(
+        self, address: str, span: tuple[int, int] | None, consume: Callable[[Reply], T]
+    ) -> Callable[[], T]:
+        """`fetch`, to be called later. URLs are parsed far quicker together than each on its own thread."""
+        get = self._client(address).getter(address, span)
 
         def attempt() -> T:
             began = time.perf_counter()
             try:
-                reply = self._client(address).get(address, span)
+                reply = get()
             except Unsized:
                 if self._urls is None:
                     raise DataError("the store sent a reply without a length.") from None
@@ -70,7 +78,7 @@ class Host:
             in_flight.note_reply(time.perf_counter() - began)
             return consume(reply)
 
-        return self.retrying(attempt)
+        return partial(self.retrying, attempt)
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         tries = 0

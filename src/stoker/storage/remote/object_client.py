@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from stoker.core.errors import ConfigError, DataError, printable, quoted
@@ -70,8 +71,11 @@ class ObjectClient:
         _, size, version = _entry(_guarded(self._store.head, _key(address)))
         return Reply(size, version, iter(()))
 
-    def get(self, address: str, span: tuple[int, int] | None) -> Reply:
-        result = _guarded(self._store.get, _key(address), options={"range": span} if span else None)
+    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Reply]:
+        return partial(self._get, _key(address), span)
+
+    def _get(self, key: str, span: tuple[int, int] | None) -> Reply:
+        result = _guarded(self._store.get, key, options={"range": span} if span else None)
         _, size, version = _entry(result.meta)
         return Reply(size, version, _chunks(result, span[1] - span[0] if span else size))
 

@@ -97,21 +97,26 @@ def read_files(
             unconfirmed[at] = (len(entry.data), entry.version)
         pending.append(at)
 
-    def fetch(at: int) -> None:
-        address = addresses[at]
+    requests = {}
+    for at in pending:
         try:
-            host = host_of(address, options)
-            if cache and at in unconfirmed and host.stat(address) == unconfirmed[at]:
-                cache.confirm_whole(key_of(address))
+            host = host_of(addresses[at], options)
+            requests[at] = host, host.prepare(addresses[at], None, partial(_whole, stamps[at]))
+        except (OSError, DataError, BadUrl) as error:
+            faults[at], bodies[at] = DataError(str(error)), []
+
+    def fetch(at: int) -> None:
+        host, request = requests[at]
+        try:
+            if cache and at in unconfirmed and host.stat(addresses[at]) == unconfirmed[at]:
+                cache.confirm_whole(key_of(addresses[at]))
             else:
-                fetched[at], bodies[at] = host.fetch(address, None, partial(_whole, stamps[at]))
+                fetched[at], bodies[at] = request()
         except (OSError, DataError) as error:
             # Its traceback would keep every body of this call alive.
             faults[at], bodies[at] = error.with_traceback(None), []
-        except BadUrl as error:
-            faults[at], bodies[at] = DataError(str(error)), []
 
-    in_flight.map(fetch, pending)
+    in_flight.map(fetch, list(requests))
     offsets = bounds_of(np.array([sum(map(len, body)) for body in bodies], np.int64))
     data = allocate(int(offsets[-1]))
     if len(data):

@@ -12,7 +12,7 @@ import http.client
 import ssl
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote
@@ -52,6 +52,9 @@ class UrlClient:
             if size is None:
                 size = sum(map(len, self.get(address, None).chunks))
             return Reply(size, _version(response), iter(()))
+
+    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Reply]:
+        return functools.partial(self.get, address, span)
 
     def get(self, address: str, span: tuple[int, int] | None) -> Reply:
         response = self._open(address, span)
