@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -122,7 +123,7 @@ class Group:
             pipeline, spans, positions, batches, self.epoch.plan.key, shop.buffers, monitor, not reads
         )
         timings: list[Timing] = []
-        with monitor, timed([] if reads else timings, "batching", "transform", 0):
+        with monitor, nullcontext() if reads else timed(timings, "batching", "transform", 0):
             task = feed.task()
         self.input_bytes.append(task.work.size())
         if reads:

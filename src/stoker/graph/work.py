@@ -6,7 +6,6 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.core.batch import WHOLE, Objects
+from stoker.core.clock import thread_time_after_work
 from stoker.core.columns import Columns, Marked, size_in_bytes, take_rows, with_column
 from stoker.core.errors import ConfigError, DataError
 from stoker.core.executor import Monitor
@@ -79,16 +79,23 @@ class Timing(NamedTuple):
     inner: tuple[tuple[str, tuple[float, float]], ...] = ()
 
 
-@contextmanager
-def timed(timings: list[Timing], name: str, stage: str, rows: int, node: int = -1) -> Iterator[None]:
-    start, cpu = time.perf_counter(), time.thread_time()
-    try:
-        yield
-    finally:
-        seconds, cpu = time.perf_counter() - start, time.thread_time() - cpu
-        timings.append(
-            Timing(name, stage, start, seconds, cpu, rows, threading.current_thread().native_id or 0, node)
-        )
+class timed:
+    """A context manager that adds a `Timing` to a list."""
+
+    __slots__ = ("_cpu", "_given", "_start")
+
+    def __init__(self, timings: list[Timing], name: str, stage: str, rows: int, node: int = -1) -> None:
+        self._given = timings, name, stage, rows, node
+
+    def __enter__(self) -> None:
+        self._start, self._cpu = time.perf_counter(), time.thread_time()
+
+    def __exit__(self, *exception: object) -> None:
+        timings, name, stage, rows, node = self._given
+        seconds = time.perf_counter() - self._start
+        cpu = (thread_time_after_work() if seconds > 3e-4 else time.thread_time()) - self._cpu
+        thread = threading.current_thread().native_id or 0
+        timings.append(Timing(name, stage, self._start, seconds, cpu, rows, thread, node))
 
 
 @dataclass(frozen=True)
