@@ -53,7 +53,8 @@ class Shop:
         #: Takes batches from the ordered loop one ahead of the caller, where they go on to a device.
         self.ahead = ThreadPool("device", 1)
         if cores := settings.workers:
-            self.cpu, self.tensors = ThreadPool("make", cores, manners), ThreadPool("tensors", 1, manners)
+            # The loop soon waits for the tensors, so their thread does not give way.
+            self.cpu, self.tensors = ThreadPool("make", cores, manners), ThreadPool("tensors", 1)
             self.io, self.blocks = (
                 IoPool(name, cores, manners, lambda: self.loop_waits) for name in ("read", "blocks")
             )

@@ -75,7 +75,7 @@ class ThreadPool(Pool):
     """
 
     def __init__(self, name: str, limit: int, manners: Manners | None = None) -> None:
-        self.limit, self._name, self._manners = limit, name, manners or Manners()
+        self.limit, self._name, self._manners = limit, name, manners
         self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()
@@ -100,7 +100,8 @@ class ThreadPool(Pool):
     def _serve(self) -> None:
         while (call := self._queue.get()) is not None:
             if not self._closed:
-                self._manners.adopt()
+                if self._manners:
+                    self._manners.adopt()
                 self._run(call)
                 self._count(-1)
             del call
