@@ -189,6 +189,37 @@ def test_requests_in_flight_follow_the_latency_and_back_off_when_asked():
     assert pool.limit == 4
 
 
+def test_requests_go_on_with_the_threads_that_the_system_allows(monkeypatch):
+    pool, started, start = InFlight(), [], threading.Thread.start
+
+    def start_three(thread):
+        if len(started) == 3:
+            raise RuntimeError("can't start new thread")
+        started.append(start(thread))
+
+    monkeypatch.setattr(threading.Thread, "start", start_three)
+    for _ in range(3):
+        assert pool.map(lambda n: time.sleep(0.001) or n, range(50)) == list(range(50))
+    pool.release()
+
+
+def test_an_interruption_while_threads_start_withdraws_the_requests(monkeypatch):
+    pool, started, start, served = InFlight(), [], threading.Thread.start, []
+
+    def interrupt_the_second(thread):
+        started.append(thread)
+        if len(started) == 2:
+            raise KeyboardInterrupt
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", interrupt_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        pool.map(lambda n: time.sleep(0.05) or served.append(n), range(100))
+    pool.map(time.sleep, [0.1, 0.1])
+    assert len(served) < 100
+    pool.release()
+
+
 def test_a_list_may_mix_disks_and_servers(server):
     make_tree(server.root, "a b")
     listing = list_files([server.url("a"), server.root / "b", server.url("c")], StorageOptions())

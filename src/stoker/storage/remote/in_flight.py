@@ -72,12 +72,12 @@ class InFlight:
         if len(items) < 2:
             return [function(item) for item in items]
         call = _Call(function, items)
-        with self._lock:
-            self._unfinished += len(items)
-            for at in range(len(items)):
-                self._queue.put((call, at))
-            self._recruit()
         try:
+            with self._lock:
+                for at in range(len(items)):
+                    self._unfinished += 1
+                    self._queue.put((call, at))
+                self._recruit()
             call.done.wait()
         except BaseException as interruption:
             call.error = interruption
@@ -98,7 +98,13 @@ class InFlight:
     def _recruit(self) -> None:
         for _ in range(min(self._unfinished, self.limit) - len(self._threads)):
             thread = threading.Thread(target=self._serve, name="stoker-fetch", daemon=True)
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:
+                # At the system's limit on threads, those that there are do the work.
+                if self._threads:
+                    return
+                raise
             self._threads.add(thread)
 
     def _serve(self) -> None:
