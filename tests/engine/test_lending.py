@@ -1,5 +1,7 @@
 """In stored order, batches are views of what was read."""
 
+import time
+
 import lance
 import numpy as np
 import pyarrow as pa
@@ -7,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import stoker
-from stoker.engine import gather, held
+from stoker.engine import gather, held, span
 from stoker.sources.tables import lance as lance_source
 
 ROWS = 3001
@@ -88,3 +90,25 @@ def test_keeping_one_column_does_not_keep_the_others(tmp_path):
             owner = owner.base
         owners[id(owner)] = owner
     assert sum(owner.nbytes for owner in owners.values()) < 1.1 * 8 * 400_000
+
+
+def test_the_planner_may_look_at_a_tail_while_it_is_copied(tmp_path, monkeypatch):
+    tail, lent_until, tails = held.Held.tail, span.Span.lent_until, []
+
+    def slow_tail(*given):
+        tails.append(time.sleep(0.02))
+        return tail(*given)
+
+    def preempted(self, position):
+        if not self.held:
+            entries = iter(self.held.items())
+            time.sleep(0.1)
+            list(entries)
+        return lent_until(self, position)
+
+    monkeypatch.setattr(held.Held, "tail", slow_tail)
+    monkeypatch.setattr(span.Span, "lent_until", preempted)
+    pq.write_table(TABLE, tmp_path / "rows.parquet", row_group_size=700)
+    loader = stoker.Loader(stoker.read_parquet(tmp_path), 64, output="numpy", memory="8MiB", num_workers=2)
+    assert [n for batch in loader for n in check_and_spoil(batch)] == list(range(ROWS))
+    assert tails

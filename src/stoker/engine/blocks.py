@@ -113,4 +113,5 @@ class BlockReader:
         for number, held in span.held.items():
             if number in tail.notes:
                 skipped = len(span.notes[number].values) - len(tail.notes[number].values)
-                tail.held[number] = held.tail(skipped, self._shop.buffers)
+                # A new dict, since the planner may be going through the old one.
+                tail.held = tail.held | {number: held.tail(skipped, self._shop.buffers)}
