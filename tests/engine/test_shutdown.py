@@ -5,11 +5,14 @@ import subprocess
 import sys
 import textwrap
 import threading
+import weakref
+from concurrent.futures import Future
 
 import psutil
 import pytest
 
 import stoker
+from stoker.executors.threads import finished, start
 from tests.layouts import loader, numbered, rows
 
 
@@ -105,3 +108,22 @@ def test_importing_stoker_loads_no_heavy_library():
     heavy = {"torch", "ray", "lance", "pandas", "obstore", "rich"}
     code = f"import stoker, sys; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_an_abandoned_task_is_collected_quietly_even_from_the_inside_out(monkeypatch):
+    async def inner():
+        await finished(Future())
+
+    async def outer(routine):
+        await routine
+
+    complaints = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda what: complaints.append(repr(what.exc_value)))
+    gc.collect()
+    # The collector finalizes objects in the order in which they were made.
+    routine = outer(inner())
+    watch = weakref.ref(routine)
+    start(routine)
+    del routine
+    gc.collect()
+    assert (complaints, watch()) == ([], None)

@@ -35,6 +35,7 @@ class _Driver:
         self._routine, self._future = routine, future
 
     def resume(self, _: object = None) -> None:
+        self._pinned: _Driver | None = None
         try:
             resumer = self._routine.send(None)
         except StopIteration as stop:
@@ -42,6 +43,10 @@ class _Driver:
         except BaseException as error:
             self._future.set_exception(error)
         else:
+            # A wait that is abandoned is a cycle, and the collector may close an inner coroutine first. Were
+            # that to free the outer one, it would close the inner one again, and Python would print an error.
+            if isinstance(getattr(resumer, "__self__", None), Future):
+                self._pinned = self
             resumer(self.resume)
 
 
