@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #ifdef __SSE2__
@@ -194,6 +195,18 @@ class Gatherer {
   std::vector<py::array> owners_;
 };
 
+// `numpy.concatenate` gives the GIL up and waits for it again once for each piece.
+void concatenate(const std::vector<py::array_t<uint8_t, py::array::c_style>>& pieces,
+                 py::array_t<uint8_t, py::array::c_style> out) {
+  std::vector<std::pair<const uint8_t*, size_t>> spans;
+  size_t total = 0;
+  for (const auto& piece : pieces) spans.emplace_back(piece.data(), piece.size()), total += piece.size();
+  if (total != size_t(out.size())) throw std::invalid_argument("the array to fill has the wrong size");
+  uint8_t* to = out.mutable_data();
+  py::gil_scoped_release release;
+  for (const auto& [from, size] : spans) to = std::copy_n(from, size, to);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_rows, module) {
@@ -202,5 +215,6 @@ PYBIND11_MODULE(_rows, module) {
       .def("add", &Gatherer::add)
       .def("offsets", &Gatherer::offsets)
       .def("gather", &Gatherer::gather);
+  module.def("concatenate", &concatenate, py::arg("pieces"), py::arg("out").noconvert());
   define_division(module);
 }

@@ -10,12 +10,22 @@ from numpy.typing import NDArray
 
 from stoker.core.buffers import read_buffers
 from stoker.core.keys import Ints
+from stoker.core.native import native_module
 
 Bytes = NDArray[np.uint8]
+
+_concatenate = getattr(native_module("rows"), "concatenate", np.concatenate)
 
 
 def allocate(size: int) -> Bytes:
     return read_buffers.empty((size,), np.uint8)
+
+
+def joined(pieces: list[Bytes]) -> Bytes:
+    out = allocate(sum(map(len, pieces)))
+    if pieces:
+        _concatenate(pieces, out=out)
+    return out
 
 
 def binary_array(data: Any, offsets: Ints) -> pa.LargeBinaryArray:

@@ -13,6 +13,7 @@ import webdataset
 from stoker.core.errors import ConfigError, DataError, StokerError
 from stoker.readers.packed import read_tar
 from stoker.sources.packed import members, tar
+from stoker.sources.packed.shards import cut_out
 from stoker.storage import File
 from tests.sources.packed.writers import tar_bytes
 from tests.sources.reading import mutations, read_all, rows_of, source_of
@@ -222,3 +223,15 @@ def test_damaged_shards_give_rows_faults_or_a_refusal(shard):
         except StokerError:
             outcomes.add("refused")
     assert outcomes >= {2, "refused"}
+
+
+@pytest.mark.parametrize("most", [100, 100_000])
+@pytest.mark.parametrize("native", [True, False])
+def test_small_and_large_values_are_cut_out_whole(monkeypatch, most, native):
+    if not native:
+        monkeypatch.setattr("stoker.storage.binary._concatenate", np.concatenate)
+    random = np.random.default_rng(0)
+    data = random.integers(0, 256, 20 * most, np.uint8)
+    starts, sizes = random.permutation(20) * most, np.append(0, random.integers(0, most, 19))
+    expected = [data[start : start + size].tobytes() for start, size in zip(starts, sizes, strict=True)]
+    assert cut_out(data, starts, sizes).to_pylist() == expected

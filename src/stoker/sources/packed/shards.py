@@ -18,7 +18,7 @@ from stoker.core.ranges import bounds_of
 from stoker.sources.contents import Contents
 from stoker.sources.indexed import IndexedSource
 from stoker.storage import Index
-from stoker.storage.binary import allocate, binary_array
+from stoker.storage.binary import binary_array, joined
 
 BLOCK_BYTES = 4 << 20
 LARGEST_RECORD = 1 << 30
@@ -130,11 +130,10 @@ def fetch(contents: Contents, starts: Ints, sizes: Ints) -> tuple[NDArray[np.uin
 def cut_out(data: NDArray[np.uint8], starts: Ints, sizes: Ints) -> pa.Array:
     """Ranges of `data`, which are equal or do not overlap, as a binary array."""
     if sizes.sum() > _LARGE_VALUE * len(sizes):
-        offsets = bounds_of(sizes)
         values = [
             data[start : start + size] for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)
         ]
-        return binary_array(np.concatenate(values, out=allocate(int(offsets[-1]))), offsets)
+        return binary_array(joined(values), bounds_of(sizes))
     distinct, firsts, which = np.unique(starts, return_index=True, return_inverse=True)
     # Every other value of this array is a gap.
     offsets = np.append(0, np.stack([distinct, distinct + sizes[firsts]], 1))

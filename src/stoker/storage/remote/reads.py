@@ -15,7 +15,7 @@ from stoker.core.errors import DataError, printable, warn
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of
 from stoker.storage.addresses import display, key_of, split_url
-from stoker.storage.binary import Bytes, allocate, binary_array
+from stoker.storage.binary import Bytes, binary_array, joined
 from stoker.storage.failures import LARGEST_ROW, Changed, too_large
 from stoker.storage.options import StorageOptions
 from stoker.storage.remote.cache import CachedFile, DiskCache, cache_for
@@ -118,9 +118,7 @@ def read_files(
 
     in_flight.map(fetch, list(requests))
     offsets = bounds_of(np.array([sum(map(len, body)) for body in bodies], np.int64))
-    data = allocate(int(offsets[-1]))
-    if len(data):
-        np.concatenate([piece for body in bodies for piece in body], out=data)
+    data = joined([piece for body in bodies for piece in body])
     bodies.clear()
     if cache and fetched:
         cache.write_wholes(
