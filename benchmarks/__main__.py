@@ -33,7 +33,7 @@ def _arguments() -> argparse.Namespace:
     add("--molecules", type=_existing, help="MoleculeNet's HIV.csv (default: generated stand-ins)")
     add("--work", type=Path, default=WORK, help="keeps data and results (default: %(default)s)")
     add("--cores", type=int, help="use only this many cores")
-    add("--runs", type=int, default=3, help="timed runs of each contender (default: 3)")
+    add("--runs", type=int, default=5, help="timed runs of each contender (default: 5)")
     add("--seconds", type=float, default=2.0, help="the length of a peer's run (default: 2)")
     add("--scale", type=float, default=1.0, help="multiplies the rows of all data")
     add("--quick", action="store_true", help="only see that it runs: little data, one short run")
