@@ -30,7 +30,7 @@ class Settings:
     molecules: Path | None = None
     #: Multiplies the rows of all data.
     scale: float = 1.0
-    runs: int = 3
+    runs: int = 5
     #: The length of a peer's run.
     seconds: float = 2.0
 

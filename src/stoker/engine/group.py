@@ -19,7 +19,7 @@ from stoker.engine.shop import SharedBatch, Shop, ThreadMonitor
 from stoker.engine.span import Span, SpanFeed, place_of
 from stoker.engine.stats import RowError, Stats
 from stoker.executors.threads import finished, start
-from stoker.graph.work import Made, Rows, Timing, merge, timed
+from stoker.graph.work import Made, Rows, Timing, at_slots, merge, timed
 from stoker.plan.epoch import EpochPlan
 
 
@@ -152,7 +152,7 @@ class Group:
         faults = [
             self.fault(spans, int(positions[at]), first[at].node, first[at].error) for at in sorted(first)
         ]
-        return Outcome(Rows(made.rows.data, positions[made.rows.slots]), faults)
+        return Outcome(Rows(made.rows.data, at_slots(positions, made.rows.slots)), faults)
 
     def fault(self, spans: list[Span], position: int, node: int, error: BaseException) -> Fault:
         pipeline = self.shop.pipeline

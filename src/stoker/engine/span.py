@@ -16,7 +16,7 @@ from stoker.engine.held import Held
 from stoker.engine.pipeline import Pipeline
 from stoker.graph.chain import Leaf
 from stoker.graph.node import Node, Notes, Picks
-from stoker.graph.work import Failure, Loaded, Rows, Task, Timing, Work, merge
+from stoker.graph.work import Failure, Loaded, Rows, Task, Timing, Work, at_slots, merge
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import ROW_OVERHEAD
 
@@ -105,7 +105,7 @@ class SpanFeed:
         return Task(self.pipeline.root.load(slots, self), self._ids, self.batches, self.key)
 
     def _by_span(self, slots: Ints) -> Iterator[tuple[Span, Ints, Ints]]:
-        positions = self.positions[slots]
+        positions = at_slots(self.positions, slots)
         if len(self.spans) == 1:
             yield self.spans[0], slots, positions
             return
@@ -116,7 +116,7 @@ class SpanFeed:
 
     def _collect(self, slots: Ints, look_up: Callable[[Span, Ints], Ints]) -> Ints:
         if len(self.spans) == 1:
-            return look_up(self.spans[0], self.positions[slots])
+            return look_up(self.spans[0], at_slots(self.positions, slots))
         values = np.empty_like(slots)
         for span, part, positions in self._by_span(slots):
             values[np.searchsorted(slots, part)] = look_up(span, positions)

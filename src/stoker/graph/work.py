@@ -42,6 +42,11 @@ class Rows:
         return Rows(take_rows(self.data, indices), self.slots[indices])
 
 
+def at_slots(values: Ints, slots: Ints) -> Ints:
+    """`values[slots]`, without a copy if they are all the slots."""
+    return values if len(slots) == len(values) else values[slots]
+
+
 def merge(parts: list[Rows]) -> Rows:
     """Rows with different slots, in the order of their slots."""
     parts = [part for part in parts if len(part.slots)] or parts[:1]
@@ -170,9 +175,9 @@ class Bench:
         placed, slots = self.program.steps[node], rows.slots
         step, halves = placed.step, []
         context = Context(
-            self.task.ids[slots],
+            at_slots(self.task.ids, slots),
             derive(self.task.key, "step", placed.place),
-            self.task.batches[slots],
+            at_slots(self.task.batches, slots),
             allocator,
             placed.frozen_by,
             self.monitor.on_row,

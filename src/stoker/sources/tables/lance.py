@@ -31,7 +31,8 @@ from stoker.storage.failures import missing
 ROW_ID, _ROW_ADDRESS = "_rowid", "_rowaddr"
 #: Larger reads get fresh pages from Lance's allocator each time, and run at a third of the speed.
 _BLOCK_BYTES = 4 << 20
-_JOINED_BLOCKS = 8
+#: In order, a read is as long as a span, and covers no more than this many blocks however few rows it takes.
+_JOINED_BLOCKS = 32
 _MOST_OPEN_FRAGMENTS = 1024
 
 
