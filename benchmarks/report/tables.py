@@ -21,6 +21,11 @@ def times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 10 else 1}f}x"
 
 
+def _beside(reached: float, target: float) -> str:
+    """A near miss gets another digit, so that it does not look like its target."""
+    return f"{reached:.3f}x" if reached < target and times(reached) == times(target) else times(reached)
+
+
 def _verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
@@ -73,7 +78,7 @@ def targets(results: list[Result]) -> Table:
                 [
                     result["name"] + target["contender"].removeprefix("Stoker"),
                     target["against"],
-                    "" if reached is None else times(reached),
+                    "" if reached is None else _beside(reached, target["ratio"]),
                     f"{target['ratio']:g}x" + (" (aim)" if target["aim"] else ""),
                     "not run" if reached is None else _verdict(reached >= target["ratio"]),
                 ]
