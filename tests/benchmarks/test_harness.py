@@ -38,7 +38,7 @@ def test_a_contender_that_disagrees_gets_no_figure_on_the_published_page(tmp_pat
         CHECK,
         (Target(1e-6, ("right",)), Target(1e6, ("right",)), Target(1, ("right", "wrong"))),
     )
-    result = race(workload, Settings(tmp_path, cores=1, seconds=0.1))
+    result = race(workload, Settings(tmp_path, cores=1, runs=3, seconds=0.1))
     _, right, wrong = result["contenders"]
     assert (len(right["rates"]), right["compared"]) == (3, 100)
     assert (wrong["rates"], wrong["failed"]) == ([], "1 of 100 rows differ")
