@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.core.columns import Columns
+from stoker.executors.scheduling import scheduled_seconds
 from stoker.graph.work import Timing
 
 MOST_ERRORS = 1000
@@ -167,10 +168,8 @@ class Stats:
 
 def _queued_since_last_asked() -> float:
     """How long this thread has stood in line for a core, which would otherwise pass for slow storage."""
-    try:
-        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
-            total = int(file.read(128).split()[1]) / 1e9
-    except (OSError, ValueError, IndexError):
+    if (times := scheduled_seconds()) is None:
         return 0.0
+    _, total = times
     before, _this_thread.queued = getattr(_this_thread, "queued", 0.0), total
     return total - before

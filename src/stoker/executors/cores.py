@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from stoker.core.cores import allowed_cores
 from stoker.integrations.ranks import local_ranks
 
 #: Where launchers say how many ranks run on this machine: torchrun, Open MPI, MPICH and Slurm.
@@ -15,7 +16,7 @@ _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRAN
 
 def usable_cores() -> int:
     """The cores that affinity and the container's quota allow."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = allowed_cores()
     return max(1, min([cores, *(math.ceil(quota) for quota in quotas(Path("/")))]))
 
 

@@ -54,14 +54,19 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-def runnable_seconds() -> float:
-    """This thread's time on a core, and on Linux in the queue for one: a crowded machine is no slow disk."""
+def scheduled_seconds() -> tuple[float, float] | None:
+    """This thread's time on a core and in the queue for one, where the system tells."""
     try:
         descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
-        return time.thread_time()
-    try:
-        on_core, in_queue, _ = os.read(descriptor, 128).split()
-    finally:
-        os.close(descriptor)
-    return (int(on_core) + int(in_queue)) / 1e9 or time.thread_time()
+        try:
+            on_core, in_queue = os.read(descriptor, 128).split()[:2]
+        finally:
+            os.close(descriptor)
+        return int(on_core) / 1e9, int(in_queue) / 1e9
+    except (OSError, ValueError):
+        return None
+
+
+def runnable_seconds() -> float:
+    """This thread's time on a core, and on Linux in the queue for one: a crowded machine is no slow disk."""
+    return sum(scheduled_seconds() or ()) or time.thread_time()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from stoker.core.cores import allowed_cores
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
 from stoker.core.source import Source
@@ -75,7 +75,7 @@ class IndexedSource(Source, Generic[P]):
 
 
 def scan_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = allowed_cores()
     return min(cores, 8)
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from stoker.core.cores import allowed_cores
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -48,7 +50,7 @@ class InFlight:
         self._latency = 0.016
         # Each request holds a socket, and the user's code needs descriptors too.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = allowed_cores()
         self._most = min(
             _MOST, _MOST_FOR_A_CORE * max(cores, 2), descriptors // 4 if descriptors > 0 else _MOST
         )

@@ -1,0 +1,9 @@
+"""The cores that this process may run on."""
+
+from __future__ import annotations
+
+import os
+
+
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
