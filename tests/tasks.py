@@ -1,0 +1,21 @@
+"""Forces the size of the engine's tasks, which otherwise follows timing."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from stoker.engine.budget import Sizer
+
+#: As (batches in a task, tasks in a batch): a task for every few rows, for each batch, and for many batches.
+TASK_SIZES = [(1, 3), (1, 1), (100, 1)]
+
+
+@contextmanager
+def tasks_of(batches, tasks):
+    def tasks_in_a_batch(sizer, rows):
+        return 1 if sizer._pipeline.whole_batches else min(tasks, rows)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Sizer, "batches_in_a_group", lambda sizer: batches)
+        patch.setattr(Sizer, "tasks_in_a_batch", tasks_in_a_batch)
+        yield
