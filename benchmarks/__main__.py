@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from benchmarks.catalogue import BENCHMARKS
-from benchmarks.harness import machine
+from benchmarks.harness import commits, machine
 from benchmarks.harness.process import Failure
 from benchmarks.harness.race import race
 from benchmarks.harness.workload import WORK, Settings, Study, Unavailable, Workload
@@ -23,6 +23,12 @@ def _existing(text: str) -> Path:
     if not Path(text).exists():
         raise argparse.ArgumentTypeError(f"{text} does not exist")
     return Path(text).resolve()
+
+
+def _commit(text: str) -> str:
+    if (commit := commits.resolve(text)) is None:
+        raise argparse.ArgumentTypeError(f"this repository has no commit {text}")
+    return commit
 
 
 def _arguments() -> argparse.Namespace:
@@ -38,6 +44,7 @@ def _arguments() -> argparse.Namespace:
     add("--scale", type=float, default=1.0, help="multiplies the rows of all data")
     add("--quick", action="store_true", help="only see that it runs: little data, one short run")
     add("--only", action="append", metavar="NAME", help="run only contenders whose name starts so")
+    add("--against", type=_commit, metavar="COMMIT", help="race Stoker against that commit's, without peers")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}. Choose from: {', '.join(BENCHMARKS)}")
@@ -90,7 +97,9 @@ def main() -> int:
     settings = Settings(
         given.work.resolve(), cores, given.photos, given.molecules, given.scale, given.runs, given.seconds
     )
-    by_method = given.scale == 1 and given.runs >= 3 and given.seconds >= 2 and not given.only
+    by_method = (
+        given.scale == 1 and given.runs >= 3 and given.seconds >= 2 and not (given.only or given.against)
+    )
     folder = settings.work / ("results" if by_method else "trials")
     folder.mkdir(parents=True, exist_ok=True)
     names = given.names or [name for name, one in BENCHMARKS.items() if getattr(one, "by_default", True)]
@@ -102,6 +111,10 @@ def main() -> int:
             chosen = (one for one in benchmark.contenders if one.name.startswith(tuple(given.only)))
             if not (benchmark := replace(benchmark, contenders=tuple(chosen))).contenders:
                 continue
+        if given.against:
+            if not isinstance(benchmark, Workload):
+                continue
+            benchmark = commits.against(benchmark, given.against)
         print(f"\n{name}: {benchmark.job}", flush=True)
         result = {"name": name, "job": benchmark.job, "machine": where, **_measure(benchmark, settings)}
         (folder / f"{name}.json").write_text(json.dumps(result, indent=1))
