@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 
 from stoker.caching import bytecode
+from stoker.core.batch import Ragged
 from stoker.core.errors import ConfigError, describe, printable
 from stoker.core.keys import digest
 from stoker.core.transform import Transform
@@ -36,6 +37,8 @@ _INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, weak
 _RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
 #: The attributes in which Stoker's steps hold something of the user's.
 _USERS = ("function", "dataset")
+#: A user's function may refer to a public class, which is hashed under the module that first held it.
+_FIRST_MODULES: dict[type, str] = {Ragged: "stoker.core.batch"}
 
 
 class _UnstableError(Exception):
@@ -53,9 +56,8 @@ class Hasher:
 
     def step(self, step: Transform) -> str:
         try:
-            # The name is for messages, and may hold a line number.
-            state = {name: value for name, value in vars(step).items() if name != "name"}
-            return digest(type(step).__name__, self._own_state(state))
+            name, settings = step.key_parts()
+            return digest(name, self._own_state(settings))
         except Exception as error:
             subject = printable(".".join(self._trail[:4])) or "a value"
             cause = str(error) if isinstance(error, _UnstableError) else f"gives {describe(error)}"
@@ -200,7 +202,7 @@ class Hasher:
 
     def _class(self, kind: type) -> Iterable[object]:
         if bytecode.is_installed(kind.__module__):
-            return *_library(kind.__module__), kind.__qualname__
+            return *_library(_FIRST_MODULES.get(kind, kind.__module__)), kind.__qualname__
         members = []
         for name, member in sorted(_without_working(vars(kind), kind).items()):
             functions = bytecode.functions_in(member)
@@ -228,7 +230,10 @@ class Hasher:
                 return value.shape, self._of(value.tolist())
             return value.dtype.descr, value.shape, np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
         if kind.__module__.startswith("stoker.") and hasattr(value, "__dict__"):
-            return kind.__qualname__, self._own_state(vars(value))
+            name, state = (
+                value.key_parts() if hasattr(kind, "key_parts") else (kind.__qualname__, vars(value))
+            )
+            return name, self._own_state(state)
         return self._reduced(value, entry)
 
     def _reduced(self, value: Any, entry: str | None) -> Iterable[object]:

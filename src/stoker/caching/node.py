@@ -139,6 +139,9 @@ class Cache(Wrapper):
             values = {number: int(picks.values[0]) for number, picks in below.items()}
             yield from self.child.places(column, lambda node: values.get(node.number))
 
+    def key_parts(self) -> tuple[str, object]:
+        return "Cache", self.key
+
 
 def _steps(node: Node) -> list[Transform]:
     return [other.step for other in node.walk() if isinstance(other, Step)]
@@ -158,17 +161,9 @@ def _steps_key(node: Node, deep: bool) -> str:
 
 def _facts(node: Node) -> tuple[object, ...]:
     """What a node adds to the key, apart from a step."""
-    own: object = None
-    if isinstance(node, Leaf):
-        own = (node.source.cache_key(), [(field.name, str(field.type)) for field in node.source.schema])
-    elif isinstance(node, Numbered):
-        own = node.name
-    elif isinstance(node, Zip):
-        own = node.keys
-    elif isinstance(node, Cache):
-        own = node.key
+    name, settings = node.key_parts()
     # The fingerprint covers the rows that a subset has chosen.
-    return type(node).__name__, len(node.children), node.fingerprint(), own
+    return name, len(node.children), node.fingerprint(), settings
 
 
 def _home(path: str | os.PathLike[str] | None) -> Path:

@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Keys = NDArray[np.uint64]
+#: A name and the settings that decide a step's result, in a fixed order. `cache()` hashes them to find its
+#: folder, so they are a stored format: spelling or ordering them otherwise would orphan users' caches.
+KeyParts = tuple[str, dict[str, Any]]
 
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
@@ -34,6 +37,10 @@ def digest(*parts: object) -> str:
         state.update(len(data).to_bytes(8, "little"))
         state.update(data)
     return state.hexdigest()
+
+
+def key_parts(name: str, owner: object, *attributes: str) -> KeyParts:
+    return name, {attribute: getattr(owner, attribute) for attribute in attributes}
 
 
 def _scramble(x: Keys) -> Keys:

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from stoker.core.columns import Columns, overlaps, take_rows
 from stoker.core.errors import ConfigError
-from stoker.core.keys import Ints, Keys, keys_for
+from stoker.core.keys import Ints, KeyParts, Keys, keys_for
 
 #: Column names in order, or None where a user's function has made them unknown.
 Names = tuple[str, ...] | None
@@ -133,6 +133,10 @@ class Transform(ABC):
     def narrowed(self, wanted: Wanted) -> Transform:
         """This step without its work on columns that nothing uses, and which `needs` did not ask for."""
         return self
+
+    def key_parts(self) -> KeyParts:
+        """Returns what `cache()` hashes of this step. A step that may precede a cache must override it."""
+        raise NotImplementedError
 
     def types_after(self, before: Types) -> Types:
         if self.writes is None:

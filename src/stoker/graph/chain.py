@@ -73,6 +73,10 @@ class Leaf(Node):
         if (row := notes(self)) is not None:
             yield self.source.place(row)
 
+    def key_parts(self) -> tuple[str, object]:
+        types = [(field.name, str(field.type)) for field in self.source.schema]
+        return "Leaf", (self.source.cache_key(), types)
+
 
 class Step(Wrapper):
     #: Whether it can run on each part of a concat or mix by itself. Set when it is bound.
@@ -115,6 +119,9 @@ class Step(Wrapper):
         work = self.child.load(slots, feed)
         work = applied_to_parts(self.number, work) if self._by_part else Applied(self.number, (work,))
         return feed.now(work) if self.reads else work
+
+    def key_parts(self) -> tuple[str, object]:
+        return "Step", None
 
 
 def _is_heavy(node: Node) -> bool:
@@ -169,3 +176,6 @@ class Numbered(Wrapper):
 
     def load(self, slots: Ints, feed: Feed) -> Work:
         return Added(self.name, feed.values(self, slots), slots, (self.child.load(slots, feed),))
+
+    def key_parts(self) -> tuple[str, object]:
+        return "Numbered", self.name

@@ -99,6 +99,10 @@ class Node(ABC):
         """Names the stored rows and their numbering, but not the steps, which may change at a resume."""
 
     @abstractmethod
+    def key_parts(self) -> tuple[str, object]:
+        """Returns the name and the settings that `cache()` hashes of this node. They are a stored format."""
+
+    @abstractmethod
     def names(self) -> Names: ...
 
     @abstractmethod

@@ -86,6 +86,9 @@ class Subset(Wrapper):
         )
         return failed if bad.all() else Merged((self.child.load(slots[~bad], feed), failed))
 
+    def key_parts(self) -> tuple[str, object]:
+        return "Subset", None
+
 
 def take(child: Node, which: object) -> Subset:
     if isinstance(which, int | np.integer) and not isinstance(which, bool):

@@ -118,6 +118,9 @@ class Concat(Union):
             key = None if draw.key is None else derive(draw.key, "concat", part)
             yield part, indices, rows[indices] - bounds[part], Draw(_epochs(draw, indices), key, draw.window)
 
+    def key_parts(self) -> tuple[str, object]:
+        return "Concat", None
+
 
 class Mix(Union):
     """A part's draws run on from epoch to epoch, through one shuffled pass over its rows after another."""
@@ -184,3 +187,6 @@ class Mix(Union):
                 if child.lanes() is None:
                     places = draw_in_passes(child.layout(), inner.window, key, passes, places)
             yield part, indices, places, inner
+
+    def key_parts(self) -> tuple[str, object]:
+        return "Mix", None

@@ -89,6 +89,9 @@ class Zip(Node):
                 return child.places(column[len(key) + 1 :], notes)
         return super().places(None, notes)
 
+    def key_parts(self) -> tuple[str, object]:
+        return "Zip", self.keys
+
 
 def _one_lane(rows: Ints, draw: Draw) -> Ints:
     return np.zeros_like(rows)

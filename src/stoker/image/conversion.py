@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.core.columns import BFLOAT16
 from stoker.core.errors import ConfigError
+from stoker.core.keys import KeyParts, key_parts
 from stoker.image.steps import Normalize, ToFloat
 
 
@@ -47,6 +48,9 @@ class Conversion:
         values = widened(pixels) * scale.astype(np.float32)[:, None, None]
         values += _per_channel(self.shift, len(pixels)).astype(np.float32)[:, None, None]
         return narrowed(values, self.array_dtype)
+
+    def key_parts(self) -> KeyParts:
+        return key_parts("Conversion", self, "scale", "shift", "dtype")
 
 
 def _per_channel(values: tuple[float, ...], channels: int) -> NDArray[np.float64]:

@@ -13,6 +13,7 @@ from PIL import Image
 
 from stoker.core.columns import BFLOAT16
 from stoker.core.errors import DataError, describe, printable
+from stoker.core.keys import KeyParts, key_parts
 from stoker.core.tensors import from_tensor, is_tensor
 from stoker.image.pixels import (
     Array,
@@ -124,6 +125,9 @@ class Decoder:
         upright = image.transpose(turn)
         upright.format = image.format
         return upright
+
+    def key_parts(self) -> KeyParts:
+        return key_parts("Decoder", self, "mode", "exif", "max_pixels")
 
 
 def _require_levels(samples: Array) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from stoker.core.columns import ARROW, Column
 from stoker.core.errors import ConfigError
-from stoker.core.keys import Keys
+from stoker.core.keys import KeyParts, Keys, key_parts
 from stoker.image import kernel
 from stoker.image.conversion import Conversion
 from stoker.image.decode import CHANNELS, Decoder
@@ -125,6 +125,9 @@ class Fused:
             if not program.run(images, key, [out]):
                 return out[0]
         return None
+
+    def key_parts(self) -> KeyParts:
+        return key_parts("Fused", self, "decoder", "steps", "first_draw", "conversion", "to_tensor")
 
 
 def value_at(column: Column, row: int) -> Any:

@@ -24,7 +24,7 @@ from stoker.core.columns import (
     with_column,
 )
 from stoker.core.errors import ConfigError, DataError, quoted
-from stoker.core.keys import Keys
+from stoker.core.keys import KeyParts, Keys, key_parts
 from stoker.core.rng import RowScope
 from stoker.core.tensors import from_tensor, is_tensor
 from stoker.core.transform import Context, Names, Transform, Wanted
@@ -232,6 +232,11 @@ class MapImage(Transform):
         raise ConfigError(
             f"{self.name}: a step returned {type(value).__name__}. It must return a PIL image, a tensor or "
             "an array. For anything else, or to drop rows, use map()."
+        )
+
+    def key_parts(self) -> KeyParts:
+        return key_parts(
+            "MapImage", self, "column", "output", "masks", "writes", "stages", "native", "user_code", "random"
         )
 
 

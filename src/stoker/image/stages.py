@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stoker.core.errors import ConfigError, printable
+from stoker.core.keys import KeyParts
 from stoker.image.conversion import Conversion
 from stoker.image.counterparts import ToLevels, counterpart
 from stoker.image.decode import Decoder
@@ -19,6 +20,9 @@ class Foreign:
     """A step without a counterpart. It runs as it is, on one row at a time."""
 
     function: Callable[[Any], Any]
+
+    def key_parts(self) -> KeyParts:
+        return "Foreign", {"function": self.function}
 
 
 Stage = Fused | Foreign

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from stoker.core.keys import KeyParts, key_parts
 from stoker.image import arguments
 
 
@@ -47,6 +48,9 @@ class Resize:
             [max_size] = arguments.whole_numbers(self, "max_size", max_size, (1,), least=sum(sides) + 1)
         _settle(self, size=sides, interpolation=arguments.filter_name(self, interpolation), max_size=max_size)
 
+    def key_parts(self) -> KeyParts:
+        return key_parts("Resize", self, "size", "interpolation", "max_size")
+
 
 @dataclass(frozen=True, init=False)
 class CenterCrop:
@@ -57,6 +61,9 @@ class CenterCrop:
 
     def __init__(self, size: int | Sequence[int]) -> None:
         _settle(self, size=arguments.height_and_width(self, size))
+
+    def key_parts(self) -> KeyParts:
+        return "CenterCrop", {"size": self.size}
 
 
 @dataclass(frozen=True, init=False)

@@ -19,7 +19,7 @@ from PIL import ExifTags, Image
 from stoker.core.columns import Columns, Marked, get_column, with_column
 from stoker.core.dense import uneven_error
 from stoker.core.errors import ConfigError, quoted
-from stoker.core.keys import Keys
+from stoker.core.keys import KeyParts, Keys
 from stoker.core.transform import Context
 from stoker.image.conversion import Conversion
 from stoker.image.decode import CHANNELS, Decoder
@@ -130,6 +130,9 @@ class DeviceImage(MapImage):
             Encoded(data, size, orientation, moves, (CHANNELS[stage.decoder.mode], *shape), stage, key),
             *(stage.apply_to_mask(mask, key).astype(np.int64) for mask in labels),
         ]
+
+    def key_parts(self) -> KeyParts:
+        return "DeviceImage", {**super().key_parts()[1], "device": self.device, "_decodes": self._decodes}
 
 
 def _header_of(data: Any, decoder: Decoder) -> tuple[Size, int] | None:

@@ -15,6 +15,7 @@ from stoker.core.columns import Columns, require_column
 from stoker.core.dense import dense, jagged
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.flat import is_list, simplify
+from stoker.core.keys import KeyParts
 from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.graph.chain import Leaf, Step, refuse_random
 from stoker.graph.node import Node
@@ -84,6 +85,9 @@ class _Packed(Leaf):
     def length_is_known(self) -> bool:
         return self.source.is_measured
 
+    def key_parts(self) -> tuple[str, object]:
+        return "_Packed", super().key_parts()[1]
+
 
 class Segments(Transform):
     """Turns the sizes of each row's pieces into a segment and a position for every token."""
@@ -105,3 +109,6 @@ class Segments(Transform):
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None if wanted is None else wanted | {SEGMENT_IDS}
+
+    def key_parts(self) -> KeyParts:
+        return "Segments", {"length": self.length}

@@ -13,6 +13,7 @@ from stoker.core.columns import (
     with_column,
 )
 from stoker.core.errors import quoted
+from stoker.core.keys import KeyParts
 from stoker.core.transform import Context, Names, Transform, Types, Wanted, is_wanted
 from stoker.core.values import as_arrow
 
@@ -60,3 +61,6 @@ class Cast(EachColumn):
 
     def types_after(self, before: Types) -> Types:
         return {**before, **self.arguments}
+
+    def key_parts(self) -> KeyParts:
+        return "Cast", {"arguments": self.arguments, "writes": self.writes}

@@ -23,6 +23,7 @@ from stoker.core.flat import (
     simplify,
     with_items,
 )
+from stoker.core.keys import KeyParts, key_parts
 from stoker.core.transform import Context
 from stoker.core.values import Loose, as_arrow, python_values
 from stoker.transforms.each_column import EachColumn
@@ -54,6 +55,9 @@ class Encode(EachColumn):
             )
             context.fail(int(np.searchsorted(offsets, item, side="right")) - 1, error)
         return with_items(array, arrow_numbers(codes)) if is_list(array.type) else codes
+
+    def key_parts(self) -> KeyParts:
+        return key_parts("Encode", self, "arguments", "writes", "unknown")
 
 
 def hashable(array: pa.Array) -> pa.Array:
@@ -91,6 +95,9 @@ class _Vocabulary:
         indices = flatten(encoded.indices)
         assert indices is not None
         return np.array(known, np.int64)[indices.values]
+
+    def key_parts(self) -> KeyParts:
+        return key_parts("_Vocabulary", self, "_positions", "_rounded", "_nan")
 
 
 def _vocabulary(name: str, values: Any) -> _Vocabulary:

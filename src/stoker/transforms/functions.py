@@ -9,6 +9,7 @@ from typing import Any
 
 from stoker.core.errors import ConfigError, printable
 from stoker.core.items import Items, Row, RowTransform, only_floats
+from stoker.core.keys import KeyParts
 from stoker.core.rng import RowScope
 from stoker.core.transform import Context, Names, Transform, Wanted
 
@@ -105,6 +106,9 @@ class Map(Calls, RowTransform):
             'Return {"name": value}, or None to drop the row.'
         )
 
+    def key_parts(self) -> KeyParts:
+        return "Map", {"function": self.function, "merge": self.merge}
+
 
 class Keep(Calls, RowTransform):
     """Drops the rows that a predicate rejects, and every column."""
@@ -134,3 +138,6 @@ class GetItems(RowTransform):
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None
+
+    def key_parts(self) -> KeyParts:
+        return "GetItems", {"dataset": self.dataset}

@@ -15,7 +15,7 @@ from stoker.core.columns import Column, Columns, Marked, get_column, require_col
 from stoker.core.dense import BatchError, common_dtype, jagged, null_error, unfit_rows
 from stoker.core.errors import ConfigError, printable, quoted
 from stoker.core.flat import is_list, is_numeric, list_items, simplify, validity
-from stoker.core.keys import Ints
+from stoker.core.keys import Ints, KeyParts, key_parts
 from stoker.core.ranges import bounds_of, expand
 from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.core.values import as_array, is_picture, picture_array, plain, python_values
@@ -225,6 +225,9 @@ class Pad(_OnSequences):
     def names_after(self, before: Names) -> Names:
         require_column(before, self.column, self.name)
         return None if before is None else tuple(dict.fromkeys([*before, f"{self.column}_length"]))
+
+    def key_parts(self) -> KeyParts:
+        return key_parts("Pad", self, "column", "length", "value", "axis", "writes", "pads_to_batch")
 
 
 class MakeRagged(_OnSequences):

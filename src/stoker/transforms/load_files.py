@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from stoker.core.columns import ARROW, Column, Columns, get_column, require_column, with_column
 from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
+from stoker.core.keys import KeyParts, key_parts
 from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.core.values import python_values
 from stoker.storage import StorageOptions, display, is_remote, read_whole_files
@@ -79,6 +80,11 @@ class LoadFiles(Transform):
         if text.startswith(("~", "file://")):
             return address_of(text)
         return text if is_remote(text) else os.path.join(self._folder, text)
+
+    def key_parts(self) -> KeyParts:
+        return key_parts(
+            "LoadFiles", self, "writes", "_output", "_literals", "_fields", "_folder", "_options"
+        )
 
 
 def _parsed(asker: str, template: str) -> tuple[list[str], list[_Field]]:

@@ -14,6 +14,7 @@ from stoker.core.columns import Column, Columns, row_count, take_rows, with_colu
 from stoker.core.dense import BatchError
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.join import join
+from stoker.core.keys import KeyParts
 from stoker.core.rng import RowScope
 from stoker.core.transform import Context
 from stoker.core.values import as_array, column_of, numpy_column, python_values
@@ -63,6 +64,9 @@ class MapBatches(Calls):
                     "one value for each. To drop rows, use .filter(), or return None from .map()."
                 )
         return columns
+
+    def key_parts(self) -> KeyParts:
+        return "MapBatches", {"function": self.function, "merge": self.merge}
 
 
 def _merged(columns: Columns, new: Columns) -> Columns:

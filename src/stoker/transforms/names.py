@@ -15,6 +15,7 @@ from stoker.core.columns import (
     with_column,
 )
 from stoker.core.errors import ConfigError, quoted
+from stoker.core.keys import KeyParts
 from stoker.core.transform import Context, Names, Transform, Types, Wanted, is_wanted
 
 
@@ -60,6 +61,9 @@ class Select(Transform):
     def types_after(self, before: Types) -> Types:
         names = frozenset(self.names)
         return {name: kind for name, kind in before.items() if is_wanted(name, names)}
+
+    def key_parts(self) -> KeyParts:
+        return "Select", {"names": self.names}
 
 
 def _copy(source: Columns, target: Columns, name: str) -> None:
@@ -146,6 +150,9 @@ class Rename(Transform):
 
     def types_after(self, before: Types) -> Types:
         return {self._new(name): kind for name, kind in before.items()}
+
+    def key_parts(self) -> KeyParts:
+        return "Rename", {"names": self.names, "_optional": frozenset(), "_narrowed": False}
 
 
 def _renamed(name: str, names: Mapping[str, str]) -> str:

@@ -29,6 +29,7 @@ from stoker.core.flat import (
     widened,
     with_items,
 )
+from stoker.core.keys import KeyParts, key_parts
 from stoker.core.transform import Context, Types
 from stoker.core.values import Loose, column_of, numpy_column, plain
 from stoker.transforms.each_column import EachColumn
@@ -58,6 +59,9 @@ class FillNull(EachColumn):
 
     def types_after(self, before: Types) -> Types:
         return before
+
+    def key_parts(self) -> KeyParts:
+        return key_parts("FillNull", self, "arguments", "writes", "_everywhere")
 
 
 def _filled(name: str, column: Column, value: Any, named: bool) -> Column:

@@ -24,6 +24,7 @@ from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.flat import (
     is_numeric,
 )
+from stoker.core.keys import KeyParts, key_parts
 from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.core.values import plain
 
@@ -109,6 +110,9 @@ class Stack(Transform):
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None if wanted is None else wanted | set(self.columns)
+
+    def key_parts(self) -> KeyParts:
+        return key_parts("Stack", self, "output", "columns", "dtype", "writes")
 
 
 def _is_numbers(row: Any) -> bool:
