@@ -5,8 +5,8 @@ import pyarrow as pa
 from hypothesis import strategies as st
 
 import stoker
-from stoker.core.source import Source, Stored
 from stoker.dataset import dataset_of
+from stoker.protocols.source import Source, Stored
 
 
 class Numbered(Source):

@@ -1,4 +1,4 @@
-// Sorts the rows of a span into the blocks that hold them, in linear time. See engine/division.py.
+// Sorts the rows of a span into the blocks that hold them, in linear time. See fetch/division.py.
 #pragma once
 
 #include <pybind11/pybind11.h>

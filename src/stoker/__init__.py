@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 
 from stoker import image
 from stoker.combine import concat, mix, zip
-from stoker.core.batch import Ragged
 from stoker.core.errors import ConfigError, DataError, StokerError, WorkerError
 from stoker.core.rng import rng
 from stoker.dataset import Dataset
 from stoker.loader import Loader
-from stoker.packing import pack
 from stoker.readers.detect import read
 from stoker.readers.folders import read_files, read_images
 from stoker.readers.objects import from_dataset
-from stoker.readers.packed import read_recordio, read_tar, read_tfrecord
+from stoker.readers.shards import read_recordio, read_tar, read_tfrecord
 from stoker.readers.tables import from_table, read_arrow, read_lance, read_numpy, read_parquet
 from stoker.readers.text import read_csv, read_jsonl
+from stoker.shard_writer import pack
+from stoker.table.finish import Ragged
 
 if TYPE_CHECKING:
     from stoker.integrations.dataloader import DataLoader

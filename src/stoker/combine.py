@@ -10,13 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import pyarrow as pa
 
 from stoker.core.errors import ConfigError, quoted
-from stoker.core.flat import simplify, widened
 from stoker.dataset import Dataset, node_of
 from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.graph.union import Concat, Mix
 from stoker.graph.zipped import Zip
 from stoker.sources.tables.schemas import widen
+from stoker.table.flat import simplify, widened
 from stoker.transforms.each_column import Cast
 from stoker.transforms.names import Select
 

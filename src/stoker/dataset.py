@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from stoker import queries
 from stoker.core.errors import ConfigError, quoted
-from stoker.core.source import Source
-from stoker.core.transform import Transform
 from stoker.graph import subset
 from stoker.graph.chain import Leaf, Numbered, Step, refuse_random
 from stoker.graph.node import Node
+from stoker.protocols.source import Source
+from stoker.protocols.transform import Transform
 from stoker.transforms.encode import Encode
 from stoker.transforms.functions import Keep, Map
 from stoker.transforms.lengths import MakeRagged, Pad
@@ -187,7 +187,7 @@ class Dataset:
 
         step = MapImage(steps, column, output, masks, exif, mode, max_pixels)
         if device is not None:
-            from stoker.integrations.gpu_rows import DeviceImage
+            from stoker.device.encoded import DeviceImage
 
             step = DeviceImage(step, device)
         return self._then(step)

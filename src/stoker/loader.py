@@ -11,16 +11,16 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
+from stoker.batch.on_error import account_for_faults
 from stoker.core.errors import ConfigError
 from stoker.dataset import Dataset, node_of
-from stoker.engine.crew import Crew
+from stoker.distributed.agreement import compare_with_other_ranks, warn_if_alone
+from stoker.distributed.lightning_count import recount
+from stoker.distributed.ranks import find_rank, local_ranks, process_group
+from stoker.distributed.sampler import Sampler
+from stoker.engine.engine import Crew
 from stoker.engine.progress import ProgressBar
 from stoker.engine.stats import NOTABLE_WAIT, Stats
-from stoker.engine.tally import account_for_faults
-from stoker.integrations.agreement import compare_with_other_ranks, warn_if_alone
-from stoker.integrations.lightning_count import recount
-from stoker.integrations.ranks import find_rank, local_ranks, process_group
-from stoker.integrations.sampler import Sampler
 from stoker.loading.assemble import assemble
 from stoker.loading.options import Options, whole_number
 from stoker.loading.placement import Placement, mover_for, placement_of

@@ -9,21 +9,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.batch import WHOLE
-from stoker.core.columns import Column, get_column, require_column
-from stoker.core.dense import dense
 from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
-from stoker.core.flat import flatten, is_list, is_numeric, simplify, validity
-from stoker.core.items import Items
 from stoker.core.keys import Ints
-from stoker.core.transform import Context, Transform
-from stoker.core.values import as_arrow, is_picture, picture_array, plain, python_values
 from stoker.engine.pipeline import Pipeline
 from stoker.engine.scan import evaluate, scan
 from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.graph.subset import Choice
 from stoker.graph.union import Concat, Mix, Union
+from stoker.protocols.items import Items
+from stoker.protocols.transform import Context, Transform
+from stoker.table.columns import Column, get_column, require_column
+from stoker.table.dense import dense
+from stoker.table.finish import WHOLE
+from stoker.table.flat import flatten, is_list, is_numeric, simplify, validity
+from stoker.table.values import as_arrow, is_picture, picture_array, plain, python_values
 from stoker.transforms.encode import hashable
 from stoker.transforms.lengths import row_lengths, sequences
 from stoker.transforms.names import Select

@@ -14,9 +14,9 @@ from stoker.caching.catalog import description_of, list_caches
 from stoker.caching.index import Index
 from stoker.caching.journal import Writer
 from stoker.caching.objects import from_bytes
-from stoker.core.items import Items
-from stoker.core.values import python_values
 from stoker.graph.work import Rows
+from stoker.protocols.items import Items
+from stoker.table.values import python_values
 from tests.caching.checks import assert_same
 
 GOLDEN = Path(__file__).parent / "golden" / ("0123456789abcdef" * 2)

@@ -20,9 +20,9 @@ from PIL import Image
 import stoker
 from stoker import image
 from stoker.caching import forms
-from stoker.core.items import Items
-from stoker.engine import gather
+from stoker.fetch import gather
 from stoker.graph.work import Rows
+from stoker.protocols.items import Items
 from tests.caching.checks import assert_same, epoch, numbers
 
 Point = collections.namedtuple("Point", "x y")

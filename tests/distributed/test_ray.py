@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import stoker
-from stoker.executors.parcels import wrap
+from stoker.executors.pickling import wrap
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker.core.buffers import BufferPool
-from stoker.engine import division
-from stoker.engine.gather import Pieces
+from stoker.fetch import division
+from stoker.fetch.gather import Pieces
 
 
 @pytest.mark.parametrize("native", [True, False])

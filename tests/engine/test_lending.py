@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import stoker
-from stoker.engine import gather, held, span
+from stoker.fetch import gather, span, window
 from stoker.sources.tables import lance as lance_source
 
 ROWS = 3001
@@ -30,7 +30,7 @@ TABLE = pa.table(
 def views(monkeypatch):
     """Small pieces are lent too. The list gains an entry for each loan."""
     taken, view = [], gather.Pieces.view
-    monkeypatch.setattr(held, "_LEAST_LENT_BYTES", 0)
+    monkeypatch.setattr(window, "_LEAST_LENT_BYTES", 0)
     monkeypatch.setattr(lance_source, "_BLOCK_BYTES", 50_000)
     monkeypatch.setattr(gather.Pieces, "view", lambda *given: taken.append(given[2]) or view(*given))
     return taken
@@ -93,7 +93,7 @@ def test_keeping_one_column_does_not_keep_the_others(tmp_path):
 
 
 def test_the_planner_may_look_at_a_tail_while_it_is_copied(tmp_path, monkeypatch):
-    tail, lent_until, tails = held.Held.tail, span.Span.lent_until, []
+    tail, lent_until, tails = window.Held.tail, span.Span.lent_until, []
 
     def slow_tail(*given):
         tails.append(time.sleep(0.02))
@@ -106,7 +106,7 @@ def test_the_planner_may_look_at_a_tail_while_it_is_copied(tmp_path, monkeypatch
             list(entries)
         return lent_until(self, position)
 
-    monkeypatch.setattr(held.Held, "tail", slow_tail)
+    monkeypatch.setattr(window.Held, "tail", slow_tail)
     monkeypatch.setattr(span.Span, "lent_until", preempted)
     pq.write_table(TABLE, tmp_path / "rows.parquet", row_group_size=700)
     loader = stoker.Loader(stoker.read_parquet(tmp_path), 64, output="numpy", memory="8MiB", num_workers=2)

@@ -5,8 +5,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from stoker.core.transform import Context
 from stoker.image.map_image import MapImage
+from stoker.protocols.transform import Context
 
 
 def scene(height, width, seed=0):

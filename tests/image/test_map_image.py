@@ -11,8 +11,8 @@ from PIL import Image
 
 from stoker import ConfigError, DataError, image
 from stoker.core.rng import rng
-from stoker.core.transform import Context
 from stoker.image.map_image import MapImage
+from stoker.protocols.transform import Context
 from tests.image.samples import attempt, chw, distance, encoded, error_of, exif_with, mapped, scene
 
 EITHER_WAY = pytest.mark.usefixtures("with_and_without_kernel")

@@ -8,7 +8,7 @@ from PIL import Image
 
 import stoker
 from stoker import ConfigError, DataError, image
-from tests.sources.packed.writers import tar_bytes
+from tests.sources.shards.writers import tar_bytes
 
 NUMBERS = np.array([[1.5, 2], [3, np.nan], [5, 6]])
 

@@ -12,7 +12,7 @@ import pytest
 import stoker
 from stoker import ConfigError
 from stoker.readers.detect import format_of
-from tests.sources.packed.writers import recordio_bytes, tfrecord_bytes
+from tests.sources.shards.writers import recordio_bytes, tfrecord_bytes
 
 
 def written(write):

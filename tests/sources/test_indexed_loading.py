@@ -11,9 +11,9 @@ from tfrecord import TFRecordWriter
 
 import stoker
 from stoker import image
-from stoker.sources.packed import shards
+from stoker.sources.shards import common
 from stoker.sources.text import lines
-from tests.sources.packed.writers import recordio_bytes, tar_bytes, tfrecord_bytes
+from tests.sources.shards.writers import recordio_bytes, tar_bytes, tfrecord_bytes
 
 ROWS = 300
 
@@ -21,7 +21,7 @@ ROWS = 300
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(lines, "BLOCK_BYTES", 100)
-    monkeypatch.setattr(shards, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(common, "BLOCK_BYTES", 2000)
 
 
 def grey(level):

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stoker.readers.packed import read_recordio, read_tar, read_tfrecord
+from stoker.readers.shards import read_recordio, read_tar, read_tfrecord
 from stoker.readers.text import read_csv, read_jsonl
 from stoker.sources import contents, unpacked
-from stoker.sources.packed import recordio, tar_index, tfrecord
+from stoker.sources.shards import recordio, tar_index, tfrecord
 from stoker.sources.text import csv, jsonl
-from tests.sources.packed.writers import recordio_bytes, tar_bytes, tfrecord_bytes
 from tests.sources.reading import read_all, source_of
+from tests.sources.shards.writers import recordio_bytes, tar_bytes, tfrecord_bytes
 from tests.storage.faulty_http import server  # noqa: F401
 
 GOLDEN = Path(__file__).parent / "golden"

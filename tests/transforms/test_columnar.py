@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
-from stoker.engine import gather
+from stoker.fetch import gather
 from tests.layouts import loader
 
 

@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 from stoker.caching import objects
 from stoker.caching.objects import dtype_name, dtype_named
 from stoker.caching.records import Draft, Records, bytes_of
-from stoker.core.batch import Objects
-from stoker.core.columns import Column, Marked
 from stoker.core.errors import ConfigError, quoted
-from stoker.core.flat import Flat, flatten, join_arrays, unpacked
-from stoker.core.items import Row
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of
-from stoker.core.values import Loose, as_array, numpy_column
+from stoker.protocols.items import Row
+from stoker.table.columns import Column, Marked
+from stoker.table.finish import Objects
+from stoker.table.flat import Flat, flatten, join_arrays, unpacked
+from stoker.table.values import Loose, as_array, numpy_column
 
 Field = dict[str, Any]
 

@@ -14,13 +14,13 @@ import numpy as np
 from stoker.caching import fields
 from stoker.caching.fields import Field
 from stoker.caching.records import Bytes, Draft, Records
-from stoker.core.batch import WHOLE
-from stoker.core.columns import Column, Columns
-from stoker.core.items import Items, typed_column
-from stoker.core.join import join
 from stoker.core.keys import Ints
-from stoker.core.transform import Wanted, is_wanted
 from stoker.graph.work import Rows, merge
+from stoker.protocols.items import Items, typed_column
+from stoker.protocols.transform import Wanted, is_wanted
+from stoker.table.columns import Column, Columns
+from stoker.table.finish import WHOLE
+from stoker.table.join import join
 
 
 def encode(rows: Rows) -> tuple[str, Bytes, Ints]:

@@ -24,12 +24,12 @@ from typing import Any
 import numpy as np
 
 from stoker.caching import bytecode
-from stoker.core.batch import Ragged
 from stoker.core.errors import ConfigError, describe, printable
 from stoker.core.keys import digest
-from stoker.core.transform import Transform
-from stoker.core.values import as_array
+from stoker.protocols.transform import Transform
 from stoker.storage import StorageOptions
+from stoker.table.finish import Ragged
+from stoker.table.values import as_array
 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes, range, type(...)}
 #: These hold nothing that decides a row, and credentials must not even be hashed.

@@ -17,16 +17,16 @@ from stoker.caching.journal import FORMAT, Writer
 from stoker.caching.work import NAME, Keeping, Kept
 from stoker.core.buffers import read_buffers
 from stoker.core.errors import ConfigError, printable
-from stoker.core.items import RowTransform
 from stoker.core.keys import Ints, digest
-from stoker.core.transform import Transform, Wanted
-from stoker.engine.gather import columns_of
-from stoker.engine.held import Held
+from stoker.fetch.gather import columns_of
+from stoker.fetch.window import Held
 from stoker.graph.chain import Leaf, Numbered, Step, refuse_random
 from stoker.graph.node import Binder, Feed, Node, Notes, Picks, Wrapper
 from stoker.graph.work import Failure, Loaded, Rows, Timing, Work, read_rows, timed
 from stoker.graph.zipped import Zip
 from stoker.plan.epoch import Draw
+from stoker.protocols.items import RowTransform
+from stoker.protocols.transform import Transform, Wanted
 from stoker.storage import cache_home, display, is_remote
 from stoker.transforms.lengths import MakeRagged
 

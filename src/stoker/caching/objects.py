@@ -22,8 +22,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.errors import ConfigError, printable
-from stoker.core.items import Row
-from stoker.core.values import as_array, is_picture
+from stoker.protocols.items import Row
+from stoker.table.values import as_array, is_picture
 
 _PLAIN = {type(None), bool, int, float, str}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -62,7 +62,7 @@ def is_plain_tensor(kind: type) -> bool:
 
 def tensor_of(array: NDArray[Any]) -> Any:
     # Imported late: torch is loaded only if a function or a collation is to be given a tensor.
-    from stoker.integrations.tensors import to_tensor
+    from stoker.table.to_torch import to_tensor
 
     return to_tensor(array)
 

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.buffers import read_buffers
-from stoker.core.flat import Flat
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of
-from stoker.engine.gather import take_ranges
+from stoker.fetch.gather import take_ranges
+from stoker.table.flat import Flat
 
 Bytes = NDArray[np.uint8]
 

@@ -11,8 +11,8 @@ from stoker.caching.forms import Encoded
 from stoker.caching.journal import Writer
 from stoker.core.errors import ConfigError, warn
 from stoker.core.keys import Ints
-from stoker.core.transform import Wanted
 from stoker.graph.work import Bench, Rows, Timing, Work, timed
+from stoker.protocols.transform import Wanted
 
 NAME = "cache()"
 

@@ -12,9 +12,7 @@ import typer
 from stoker.cli.opening import Data
 from stoker.cli.survey import leaves, source_of, survey, unfit_count
 from stoker.cli.terminal import Json, counted, print_json, progress, say
-from stoker.core.columns import Columns
 from stoker.core.errors import quoted
-from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.dataset import node_of
 from stoker.engine.group import Fault
 from stoker.engine.scan import scan
@@ -22,7 +20,9 @@ from stoker.graph.chain import Step
 from stoker.image import Resize
 from stoker.image.decode import Decoder
 from stoker.image.fused import Fused, value_at
+from stoker.protocols.transform import Context, Names, Transform, Wanted
 from stoker.reporting.wording import one_line
+from stoker.table.columns import Columns
 
 #: A resize reads every byte of an image, as a crop does not, and leaves little to hold.
 _DECODE = Fused(Decoder("RGB", exif=True, max_pixels=250_000_000), (Resize((8, 8)),))

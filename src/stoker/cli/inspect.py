@@ -14,8 +14,8 @@ from stoker.cli.survey import Seen, source_of, survey
 from stoker.cli.terminal import Json, busy, counted, print_facts, print_json, print_table, say
 from stoker.core.errors import quoted
 from stoker.core.sizes import format_bytes
-from stoker.core.source import Source
 from stoker.plan.layout import Layout
+from stoker.protocols.source import Source
 
 _MOST_COLUMNS, _MOST_CLASSES, _EXAMPLE_LENGTH = 40, 10, 60
 

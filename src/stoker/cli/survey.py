@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import Column, take_rows
-from stoker.core.dense import unfit_rows
-from stoker.core.flat import is_list, is_numeric, unpacked
-from stoker.core.source import Source
-from stoker.core.values import python_values
 from stoker.dataset import Dataset, node_of
 from stoker.graph.chain import Leaf
 from stoker.graph.work import read_rows
+from stoker.protocols.source import Source
 from stoker.readers.detect import format_of_bytes
 from stoker.showing.tiles import IMAGE_NAMES
+from stoker.table.columns import Column, take_rows
+from stoker.table.dense import unfit_rows
+from stoker.table.flat import is_list, is_numeric, unpacked
+from stoker.table.values import python_values
 from stoker.transforms.lengths import row_lengths
 
 _MOST_BYTES, _MOST_BLOCKS = 16 << 20, 8

@@ -1,1 +1,1 @@
-"""What every other layer shares: columns, errors, keyed randomness and the three protocols."""
+"""What every other layer shares: errors, keyed randomness, recycled buffers and small arithmetic."""

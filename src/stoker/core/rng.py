@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stoker.core.errors import ConfigError
 from stoker.core.keys import derive
-from stoker.core.transform import Context
+
+if TYPE_CHECKING:
+    from stoker.protocols.transform import Context
 
 _current = threading.local()
 

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.columns import Column, size_in_bytes
 from stoker.core.errors import DataError, WorkerError, describe
-from stoker.core.join import join
 from stoker.core.keys import Ints
-from stoker.core.transform import Transform
-from stoker.engine.shop import SharedBatch, Shop, ThreadMonitor
-from stoker.engine.span import Span, SpanFeed, place_of
+from stoker.engine.resources import SharedBatch, Shop, ThreadMonitor
 from stoker.engine.stats import RowError, Stats
 from stoker.executors.threads import finished, start
+from stoker.fetch.span import Span, SpanFeed, place_of
 from stoker.graph.work import Made, Rows, Timing, at_slots, merge, timed
 from stoker.plan.epoch import EpochPlan
+from stoker.protocols.transform import Transform
+from stoker.table.columns import Column, size_in_bytes
+from stoker.table.join import join
 
 
 @dataclass(eq=False)

@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from stoker.core.batch import settle
-from stoker.core.columns import Column, Columns
-from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.graph.chain import Leaf
 from stoker.graph.node import Binder, Node, Notes
 from stoker.graph.work import Program
 from stoker.plan.epoch import Draw
+from stoker.protocols.transform import Context, Names, Transform, Wanted
+from stoker.table.columns import Column, Columns
+from stoker.table.finish import settle
 
 
 class Settle(Transform):

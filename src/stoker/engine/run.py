@@ -12,16 +12,16 @@ from functools import partial
 from queue import Empty
 from typing import Any, TypeVar
 
+from stoker.batch.batcher import Delivery
+from stoker.batch.wide import Handover, WideBatch
 from stoker.core.errors import ConfigError, WorkerError, warn
-from stoker.core.executor import Executor
-from stoker.engine.cut import Delivery
 from stoker.engine.group import Epoch, Group
 from stoker.engine.pipeline import Pipeline
-from stoker.engine.planner import Planner
-from stoker.engine.shop import Settings, Shop
-from stoker.engine.wide import Handover, WideBatch
+from stoker.engine.resources import Settings, Shop
+from stoker.engine.scheduler import Planner
 from stoker.executors.threads import start
 from stoker.graph.work import Timing, timed
+from stoker.protocols.executor import Executor
 
 T = TypeVar("T")
 

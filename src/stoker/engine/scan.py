@@ -10,20 +10,20 @@ import numpy as np
 
 from stoker.core.buffers import BufferPool
 from stoker.core.keys import Ints
-from stoker.core.transform import Wanted
-from stoker.engine.blocks import BlockReader
 from stoker.engine.group import Epoch, Group, Outcome
 from stoker.engine.pipeline import Pipeline
+from stoker.engine.resources import Settings, Shop
 from stoker.engine.run import Run
-from stoker.engine.shop import Settings, Shop
-from stoker.engine.span import Span
 from stoker.engine.stats import Stats
 from stoker.executors.choose import choose_executor
 from stoker.executors.cores import share_of_cores
 from stoker.executors.threads import start
+from stoker.fetch.blocks import BlockReader
+from stoker.fetch.span import Span
 from stoker.graph.node import Node
 from stoker.plan.batches import Batching
 from stoker.plan.epoch import EpochPlan, Leg, Recipe
+from stoker.protocols.transform import Wanted
 
 _SCAN_MEMORY = 512 << 20
 _crew: ContextVar[tuple[str, int | None]] = ContextVar("crew", default=("auto", None))

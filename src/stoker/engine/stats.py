@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.columns import Columns
-from stoker.executors.scheduling import scheduled_seconds
+from stoker.executors.priority import scheduled_seconds
 from stoker.graph.work import Timing
+from stoker.table.columns import Columns
 
 MOST_ERRORS = 1000
 #: A trace keeps an epoch's latest events, so that a long epoch takes no more memory than a short one.

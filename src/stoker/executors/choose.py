@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stoker.core.errors import ConfigError, describe
-from stoker.core.executor import Executor
+from stoker.protocols.executor import Executor
 
 NAMES = ("auto", "threads", "processes", "ray")
 
@@ -16,7 +16,7 @@ def choose_executor(
     """`asked` is whether the user chose `workers`. If not, Ray uses the whole cluster."""
     if not workers or name == "threads" or (name == "auto" and not user_code):
         return None
-    from stoker.executors.parcels import Shipment
+    from stoker.executors.pickling import Shipment
     from stoker.executors.processes import ProcessExecutor, warn_of_threads
 
     try:

@@ -14,12 +14,12 @@ from typing import Any
 
 from stoker.core.buffers import BufferPool
 from stoker.core.errors import ConfigError, WorkerError, describe, printable, warn
-from stoker.core.executor import Executor, Job
 from stoker.executors import cluster_session
 from stoker.executors.cluster_worker import Witness, as_arrays, run_job, writable
-from stoker.executors.parcels import Shipment, wrap
+from stoker.executors.pickling import Shipment, wrap
 from stoker.executors.threads import ThreadPool, finished, start
 from stoker.executors.worker import Reply
+from stoker.protocols.executor import Executor, Job
 
 #: How often a task may be lost with no row to blame. A dead node may be offered tasks until Ray notices.
 _MOST_LOSSES = 4

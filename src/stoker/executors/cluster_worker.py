@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.core.buffers import BufferPool
-from stoker.executors.parcels import Parcel, open_shipment
+from stoker.executors.pickling import Parcel, open_shipment
 from stoker.executors.worker import Worker
 
 _KEPT_PROGRAMS = 4

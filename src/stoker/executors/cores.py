@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.core.cores import allowed_cores
-from stoker.integrations.ranks import local_ranks
+from stoker.distributed.ranks import local_ranks
 
 #: Where launchers say how many ranks run on this machine: torchrun, Open MPI, MPICH and Slurm.
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")

@@ -15,12 +15,12 @@ from typing import Any
 
 from stoker.core.buffers import BufferPool
 from stoker.core.errors import ConfigError, WorkerError, describe, warn
-from stoker.core.executor import Executor, Job
 from stoker.executors import wire
 from stoker.executors.child import Child
-from stoker.executors.parcels import Parcel, Shipment, wrap
-from stoker.executors.scheduling import take_long_turns
+from stoker.executors.pickling import Parcel, Shipment, wrap
+from stoker.executors.priority import take_long_turns
 from stoker.executors.worker import Reply
+from stoker.protocols.executor import Executor, Job
 
 #: A job that nobody waits for any more may run this long before its worker is replaced.
 _ABANDONED_SECONDS = 3.0

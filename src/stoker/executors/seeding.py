@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from stoker.core.keys import keys_for
-from stoker.core.transform import Context
+from stoker.protocols.transform import Context
 
 _WATCHED_ROWS = 16
 

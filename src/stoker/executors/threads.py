@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from types import coroutine
 from typing import Any, TypeVar
 
-from stoker.executors.scheduling import Manners, runnable_seconds
+from stoker.executors.priority import Manners, runnable_seconds
 
 T = TypeVar("T")
 #: Takes the function that resumes a coroutine, and sees to it that it is called.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stoker.core.buffers import BufferPool
-from stoker.executors.parcels import Parcel
+from stoker.executors.pickling import Parcel
 
 
 def send(channel: socket.socket, parcel: Parcel) -> None:

@@ -17,11 +17,11 @@ import numpy as np
 
 from stoker.core.buffers import BufferPool, read_buffers
 from stoker.core.errors import ConfigError, describe
-from stoker.core.executor import Monitor
-from stoker.core.transform import Allocate, Context
 from stoker.executors import wire
-from stoker.executors.parcels import Parcel, open_shipment, wrap
+from stoker.executors.pickling import Parcel, open_shipment, wrap
 from stoker.executors.seeding import Seeder
+from stoker.protocols.executor import Monitor
+from stoker.protocols.transform import Allocate, Context
 
 #: Two numbers in shared memory, which outlast a crash: the step, and the slot of its row. -1 is none.
 STATUS_BYTES = 16

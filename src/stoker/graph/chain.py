@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 import pyarrow as pa
 
 from stoker.core.errors import ConfigError, quoted
-from stoker.core.items import RowTransform
 from stoker.core.keys import Ints
-from stoker.core.source import Source
-from stoker.core.transform import Names, Transform, Types, Wanted, is_wanted
 from stoker.graph.node import Binder, Feed, Node, Notes, Picks, Wrapper
 from stoker.graph.work import Added, Applied, Loaded, Placed, Read, Rows, Work, applied_to_parts
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout
+from stoker.protocols.items import RowTransform
+from stoker.protocols.source import Source
+from stoker.protocols.transform import Names, Transform, Types, Wanted, is_wanted
 
 
 class Leaf(Node):

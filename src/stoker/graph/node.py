@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from stoker.core.keys import Ints
-from stoker.core.transform import Names, Types, Wanted
 from stoker.graph.work import Program, Work
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout
+from stoker.protocols.transform import Names, Types, Wanted
 
 T = TypeVar("T")
 N = TypeVar("N", bound="Node")

@@ -11,13 +11,13 @@ import numpy as np
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, derive, digest
 from stoker.core.ranges import bounds_of
-from stoker.core.transform import Names, Types, Wanted
 from stoker.graph.node import Binder, Feed, Lazy, Node, Notes, Picks
 from stoker.graph.work import Merged, Native, Work
 from stoker.plan.epoch import Draw
 from stoker.plan.interleave import Interleave
 from stoker.plan.layout import Layout, one_after_another
 from stoker.plan.windows import draw_in_passes
+from stoker.protocols.transform import Names, Types, Wanted
 
 
 def _by_part(parts: Ints) -> Iterator[tuple[int, Ints]]:

@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.core.batch import WHOLE, Objects
 from stoker.core.clock import thread_time_after_work
-from stoker.core.columns import Columns, Marked, size_in_bytes, take_rows, with_column
 from stoker.core.errors import ConfigError, DataError
-from stoker.core.executor import Monitor
-from stoker.core.items import Items, RowTransform
-from stoker.core.join import join
 from stoker.core.keys import Ints, derive
-from stoker.core.source import Source, Stored
-from stoker.core.transform import Allocate, Context, Transform, allocate_fresh
+from stoker.protocols.executor import Monitor
+from stoker.protocols.items import Items, RowTransform
+from stoker.protocols.source import Source, Stored
+from stoker.protocols.transform import Allocate, Context, Transform, allocate_fresh
+from stoker.table.columns import Columns, Marked, size_in_bytes, take_rows, with_column
+from stoker.table.finish import WHOLE, Objects
+from stoker.table.join import join
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, derive, digest
-from stoker.core.transform import Names, Types, Wanted
 from stoker.graph.node import Binder, Feed, Node, Notes
 from stoker.graph.work import Work, Zipped
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout, side_by_side
 from stoker.plan.windows import draw_in_passes
+from stoker.protocols.transform import Names, Types, Wanted
 
 
 class Zip(Node):

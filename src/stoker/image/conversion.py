@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core.columns import BFLOAT16
 from stoker.core.errors import ConfigError
 from stoker.core.keys import KeyParts, key_parts
 from stoker.image.steps import Normalize, ToFloat
+from stoker.table.columns import BFLOAT16
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stoker.core.columns import BFLOAT16
 from stoker.core.errors import DataError, describe, printable
 from stoker.core.keys import KeyParts, key_parts
-from stoker.core.tensors import from_tensor, is_tensor
 from stoker.image.pixels import (
     Array,
     channels_first,
@@ -23,6 +21,8 @@ from stoker.image.pixels import (
     to_pil,
 )
 from stoker.storage.downloads import is_lfs_pointer, is_web_page
+from stoker.table.columns import BFLOAT16
+from stoker.table.tensors import from_tensor, is_tensor
 
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 #: Pillow hands these to another program or to the operating system's drawing code. Data is never run.

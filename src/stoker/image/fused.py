@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stoker.core.columns import ARROW, Column
 from stoker.core.errors import ConfigError
 from stoker.core.keys import KeyParts, Keys, key_parts
 from stoker.image import kernel
@@ -18,6 +17,7 @@ from stoker.image.decode import CHANNELS, Decoder
 from stoker.image.geometry import Size, draws_for, fixed_size, moves_for
 from stoker.image.pixels import Array, moved
 from stoker.image.steps import Geometric, RandomCrop, RandomResizedCrop, Resize
+from stoker.table.columns import ARROW, Column
 
 if TYPE_CHECKING:
     from stoker._image import Program

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import ARROW, Column
 from stoker.core.errors import warn
 from stoker.core.native import native_module
 from stoker.image.conversion import Conversion
 from stoker.image.pixels import fill_for
 from stoker.image.steps import Geometric, Resize
+from stoker.table.columns import ARROW, Column
 
 if TYPE_CHECKING:
     from stoker._image import Images, Program

@@ -13,7 +13,19 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from stoker.core.columns import (
+from stoker.core.errors import ConfigError, DataError, quoted
+from stoker.core.keys import KeyParts, Keys, key_parts
+from stoker.core.rng import RowScope
+from stoker.image import kernel
+from stoker.image.conversion import Conversion
+from stoker.image.counterparts import flattened, is_random, keeps_levels, moves_pixels
+from stoker.image.decode import CHANNELS, Decoder, as_levels
+from stoker.image.fused import Fused, value_at
+from stoker.image.geometry import Move, Size, draws_for, fixed_size, moves_for
+from stoker.image.pixels import Array, channels_first, from_pil, to_pil, to_tensor
+from stoker.image.stages import Foreign, name_of, stages_for
+from stoker.protocols.transform import Context, Names, Transform, Wanted
+from stoker.table.columns import (
     ARROW,
     Column,
     Columns,
@@ -23,19 +35,7 @@ from stoker.core.columns import (
     require_column,
     with_column,
 )
-from stoker.core.errors import ConfigError, DataError, quoted
-from stoker.core.keys import KeyParts, Keys, key_parts
-from stoker.core.rng import RowScope
-from stoker.core.tensors import from_tensor, is_tensor
-from stoker.core.transform import Context, Names, Transform, Wanted
-from stoker.image import kernel
-from stoker.image.conversion import Conversion
-from stoker.image.counterparts import flattened, is_random, keeps_levels, moves_pixels
-from stoker.image.decode import CHANNELS, Decoder, as_levels
-from stoker.image.fused import Fused, value_at
-from stoker.image.geometry import Move, Size, draws_for, fixed_size, moves_for
-from stoker.image.pixels import Array, channels_first, from_pil, to_pil, to_tensor
-from stoker.image.stages import Foreign, name_of, stages_for
+from stoker.table.tensors import from_tensor, is_tensor
 
 
 class MapImage(Transform):

@@ -19,9 +19,9 @@ Array = NDArray[Any]
 
 def to_tensor(pixels: Array) -> Any:
     # Imported late: a worker loads torch only if some step is to be given a tensor.
-    from stoker.integrations import tensors
+    from stoker.table import to_torch
 
-    return tensors.to_tensor(pixels)
+    return to_torch.to_tensor(pixels)
 
 
 def from_pil(image: Image.Image) -> Array:

@@ -1,4 +1,4 @@
-"""Stoker inside training frameworks. Only this package imports torch."""
+"""Stoker inside training frameworks."""
 
 from __future__ import annotations
 

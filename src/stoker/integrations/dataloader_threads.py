@@ -24,22 +24,22 @@ from torch.utils import data
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
-from stoker.core.columns import Column
 from stoker.core.errors import printable
 from stoker.core.keys import Ints, derive
 from stoker.engine.budget import Sizer
 from stoker.engine.group import Epoch, Fault, Group
 from stoker.engine.pipeline import Pipeline
-from stoker.engine.shop import Settings, Shop
-from stoker.engine.span import Span
+from stoker.engine.resources import Settings, Shop
 from stoker.engine.stats import Stats
 from stoker.executors.cores import share_of_cores
 from stoker.executors.threads import start
+from stoker.fetch.span import Span
 from stoker.graph.chain import Leaf, Step
 from stoker.integrations.image_folder import NativeFolder
-from stoker.integrations.tensors import to_tensor
 from stoker.plan.batches import Batching
 from stoker.plan.epoch import Draw, EpochPlan, Leg, Recipe
+from stoker.table.columns import Column
+from stoker.table.to_torch import to_tensor
 
 _MEMORY = 1 << 30
 _CLOSE_SECONDS = 1.0

@@ -16,19 +16,19 @@ from PIL import Image
 from torch.utils.data import Subset, get_worker_info
 
 from stoker.core.buffers import BufferPool
-from stoker.core.columns import Column
 from stoker.core.keys import Ints, digest
-from stoker.core.source import Source, Stored
-from stoker.core.transform import Context
 from stoker.image import kernel
 from stoker.image.counterparts import torchvision_name
 from stoker.image.decode import Decoder
 from stoker.image.fused import Fused
 from stoker.image.map_image import MapImage
 from stoker.image.pixels import Array, from_pil
-from stoker.integrations.tensors import to_tensor
+from stoker.protocols.source import Source, Stored
+from stoker.protocols.transform import Context
 from stoker.storage import local
 from stoker.storage.names import pack_names
+from stoker.table.columns import Column
+from stoker.table.to_torch import to_tensor
 
 _MODULE = "torchvision.datasets.folder"
 

@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.batch import Uncollated
-from stoker.core.columns import BFLOAT16
 from stoker.core.errors import ConfigError
 from stoker.engine.budget import check_window
-from stoker.engine.crew import Crew
+from stoker.engine.engine import Crew
 from stoker.engine.pipeline import Pipeline, Settle
-from stoker.engine.shop import Settings
+from stoker.engine.resources import Settings
 from stoker.executors.choose import choose_executor
 from stoker.executors.cores import share_of_cores
 from stoker.graph.chain import Step
@@ -21,6 +19,8 @@ from stoker.graph.node import Node
 from stoker.loading.collate import Collate
 from stoker.loading.options import Options
 from stoker.plan.epoch import Recipe
+from stoker.table.columns import BFLOAT16
+from stoker.table.finish import Uncollated
 
 
 def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> Crew:
@@ -30,9 +30,9 @@ def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> C
         check_window(pipeline, min(recipe.window, -(-recipe.layout.rows // world_size)), options.memory)
     deliver, deliver_array = _as_numpy, np.asarray
     if options.output == "torch":
-        from stoker.integrations import tensors
+        from stoker.table import to_torch
 
-        deliver, deliver_array = tensors.to_tensors, tensors.from_numpy
+        deliver, deliver_array = to_torch.to_tensors, to_torch.from_numpy
     workers = share_of_cores() if options.num_workers is None else options.num_workers
     settings = Settings(
         options.memory,
@@ -57,7 +57,7 @@ def _as_numpy(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype == BFLOAT16:
         raise ConfigError('NumPy has no bfloat16. Use dtype="float16" or "float32", or output="torch".')
     if isinstance(value, Uncollated):
-        from stoker.integrations.tensors import collate_to_numpy
+        from stoker.table.to_torch import collate_to_numpy
 
         return collate_to_numpy(value)
     return value

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from stoker.core.batch import WHOLE, Collated
-from stoker.core.columns import Columns
-from stoker.core.items import Items
 from stoker.core.rng import RowScope
-from stoker.core.transform import Context, Names, Transform, Wanted
+from stoker.protocols.items import Items
+from stoker.protocols.transform import Context, Names, Transform, Wanted
+from stoker.table.columns import Columns
+from stoker.table.finish import WHOLE, Collated
 from stoker.transforms.functions import USERS_ERRORS, name_of
 
 
@@ -24,7 +24,7 @@ class Collate(Transform):
         items = Items.of(columns, context)
         rows = items.rows
         if self._tensors and not items.foreign:
-            from stoker.integrations.tensors import to_tensors
+            from stoker.table.to_torch import to_tensors
 
             rows = list(map(to_tensors, rows))
         batches: list[Any] = []

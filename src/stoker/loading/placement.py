@@ -10,8 +10,8 @@ from stoker.graph.node import Node
 from stoker.loading.options import Options
 
 if TYPE_CHECKING:
-    from stoker.integrations.device_plan import Left
-    from stoker.integrations.devices import Mover
+    from stoker.device.mover import Mover
+    from stoker.device.plan import Left
 
 
 class Placement(NamedTuple):
@@ -24,7 +24,7 @@ def placement_of(node: Node, options: Options) -> Placement:
     decodes = any(isinstance(each, Step) and hasattr(each.step, "device") for each in node.walk())
     if options.device is None and not decodes:
         return Placement(node, {})
-    from stoker.integrations.device_plan import leave_to_device
+    from stoker.device.plan import leave_to_device
 
     placement = Placement(*leave_to_device(node, options.device is not None, options.collate_fn is not None))
     if placement.left and options.output == "numpy":
@@ -36,6 +36,6 @@ def mover_for(placement: Placement, options: Options) -> Mover | None:
     """Asked for in each loop: by then a rank has chosen its GPU, and any fork lies behind."""
     if options.device is None and not placement.left:
         return None
-    from stoker.integrations.devices import Mover
+    from stoker.device.mover import Mover
 
     return Mover(options.device, placement.left)

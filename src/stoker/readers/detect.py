@@ -42,9 +42,9 @@ FORMATS = (
     Format("parquet", "tables", suffixes.PARQUET, b"PAR1\x15", container=True),
     Format("arrow", "tables", "arrows?|feather|ipc", rb"ARROW1\0|\xff{4}...\0", container=True),
     Format("lance", "tables", "lance", container=True),
-    Format("tar", "packed", suffixes.TAR, rb".{257}ustar[\0 ]", container=True),
-    Format("tfrecord", "packed", suffixes.TFRECORD, container=True),
-    Format("recordio", "packed", suffixes.RECORDIO, b"\x0a\x23\xd7\xce", container=True),
+    Format("tar", "shards", suffixes.TAR, rb".{257}ustar[\0 ]", container=True),
+    Format("tfrecord", "shards", suffixes.TFRECORD, container=True),
+    Format("recordio", "shards", suffixes.RECORDIO, b"\x0a\x23\xd7\xce", container=True),
     Format("numpy", "tables", "np[yz]", rb"\x93NUMPY|PK\x03\x04.{26}[^\0]{1,255}\.npy"),
     Format("csv", "text", suffixes.CSV),
     Format("jsonl", "text", suffixes.JSONL),
@@ -197,7 +197,7 @@ def _head(file: File) -> bytes:
 
 
 def format_of_bytes(head: bytes) -> str | None:
-    from stoker.sources.packed.tfrecord import starts_a_record
+    from stoker.sources.shards.tfrecord import starts_a_record
 
     found: Iterable[str] = (one.name for one in FORMATS if re.match(one.start, head, re.DOTALL))
     return "tfrecord" if starts_a_record(head) else next(iter(found), None)

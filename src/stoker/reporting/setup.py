@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stoker.core.source import Source
 from stoker.engine.pipeline import Pipeline
 from stoker.graph.chain import Leaf
 from stoker.graph.node import Node
 from stoker.loading.options import Options
 from stoker.plan.epoch import EpochPlan
+from stoker.protocols.source import Source
 
 Medium = Literal["memory", "disk", "mount", "remote"]
 

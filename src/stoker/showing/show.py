@@ -10,13 +10,13 @@ import numpy as np
 from PIL import Image
 
 from stoker.core.errors import ConfigError, DataError, quoted
-from stoker.core.items import Items
 from stoker.core.keys import Ints, derive
-from stoker.core.transform import Context
 from stoker.engine.pipeline import Pipeline
 from stoker.engine.scan import evaluate
 from stoker.graph.node import Node
 from stoker.plan.permutation import permute
+from stoker.protocols.items import Items
+from stoker.protocols.transform import Context
 from stoker.showing.levels import origins_of
 from stoker.showing.sheet import draw_sheet
 from stoker.showing.tiles import Tile, Tiler

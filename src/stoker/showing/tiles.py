@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stoker.core.columns import BFLOAT16
 from stoker.core.errors import DataError, missing_column
-from stoker.core.tensors import from_tensor, is_tensor
 from stoker.engine.stats import LABEL_COLUMNS
 from stoker.image.decode import Decoder, as_levels
 from stoker.image.pixels import Array, channels_first, to_pil
 from stoker.showing.levels import Origin, colours_of, levels_of
+from stoker.table.columns import BFLOAT16
+from stoker.table.tensors import from_tensor, is_tensor
 
 _DECODER = Decoder("RGB", exif=True, max_pixels=250_000_000)
 #: Bytes under these names are meant to be an image, so if they are not, that is worth showing.

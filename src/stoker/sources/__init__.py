@@ -1,1 +1,1 @@
-"""One file per format. Each implements `stoker.core.source.Source`."""
+"""One file per format. Each implements `stoker.protocols.source.Source`."""

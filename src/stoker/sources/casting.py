@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.core.errors import DataError, printable, quoted
-from stoker.core.flat import Flat
+from stoker.table.flat import Flat
 
 _REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 

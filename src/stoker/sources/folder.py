@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import Columns, take_rows
 from stoker.core.keys import Ints, digest
-from stoker.core.source import Source, Stored
+from stoker.protocols.source import Source, Stored
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.folder_classes import Labelled
 from stoker.storage import Listing, parallel_map
 from stoker.storage.binary import data_and_offsets
 from stoker.storage.names import pack_names
+from stoker.table.columns import Columns, take_rows
 
 _SAMPLE = 32
 

@@ -11,11 +11,11 @@ import pyarrow as pa
 from stoker.core.cores import allowed_cores
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
-from stoker.core.source import Source
+from stoker.protocols.source import Source
 from stoker.sources.contents import Contents
-from stoker.sources.impostors import exposing_impostor
 from stoker.sources.splits import warn_of_splits
 from stoker.sources.suffixes import matching
+from stoker.sources.wrong_files import exposing_impostor
 from stoker.storage import File, Paths, StorageOptions, list_files, parallel_map, release
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.core.keys import Ints, digest
-from stoker.core.source import Source, Stored
+from stoker.protocols.source import Source, Stored
 
 
 class Numbers(Source):

@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from stoker.core.columns import take_rows
 from stoker.core.errors import DataError, printable
 from stoker.storage import local
 from stoker.storage.addresses import address_of, beside, display, is_remote, key_of, plain_path
@@ -23,6 +22,7 @@ from stoker.storage.binary import Bytes, allocate
 from stoker.storage.failures import at_location
 from stoker.storage.names import pack_names
 from stoker.storage.options import StorageOptions
+from stoker.table.columns import take_rows
 
 
 @dataclass(frozen=True)

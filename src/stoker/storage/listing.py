@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import take_rows
 from stoker.core.errors import printable
 from stoker.core.keys import Ints, digest
 from stoker.storage import local
@@ -18,6 +17,7 @@ from stoker.storage.file import File, open_file, read_whole_files, release
 from stoker.storage.names import unpack_names
 from stoker.storage.options import StorageOptions
 from stoker.storage.parallel import parallel_map
+from stoker.table.columns import take_rows
 
 
 @dataclass(frozen=True, eq=False)

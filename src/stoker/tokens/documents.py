@@ -10,15 +10,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.caching.node import Cache, key_of
-from stoker.core.columns import get_column, take_rows
-from stoker.core.dense import BatchError, unfit_rows
 from stoker.core.errors import ConfigError, DataError, quoted
-from stoker.core.flat import validity
 from stoker.core.keys import Ints
 from stoker.engine.group import Outcome
 from stoker.engine.scan import scan
 from stoker.graph.node import Node
 from stoker.storage import Index, cached_index
+from stoker.table.columns import get_column, take_rows
+from stoker.table.dense import BatchError, unfit_rows
+from stoker.table.flat import validity
 from stoker.tokens.packing import Lengths
 from stoker.transforms.lengths import end_to_end, sequences
 

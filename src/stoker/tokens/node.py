@@ -11,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.caching.node import Cache
-from stoker.core.columns import Columns, require_column
-from stoker.core.dense import dense, jagged
 from stoker.core.errors import ConfigError, quoted
-from stoker.core.flat import is_list, simplify
 from stoker.core.keys import KeyParts
-from stoker.core.transform import Context, Names, Transform, Wanted
 from stoker.graph.chain import Leaf, Step, refuse_random
 from stoker.graph.node import Node
 from stoker.plan.layout import Layout
+from stoker.protocols.transform import Context, Names, Transform, Wanted
+from stoker.table.columns import Columns, require_column
+from stoker.table.dense import dense, jagged
+from stoker.table.flat import is_list, simplify
 from stoker.tokens import packing
 from stoker.tokens.documents import NAME, not_tokens
 from stoker.tokens.source import SEGMENT_IDS, PackedSource

@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 
 from stoker.caching.node import key_of
 from stoker.core.buffers import read_buffers
-from stoker.core.columns import Columns
 from stoker.core.errors import DataError
-from stoker.core.flat import Flat
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.core.source import Source, Stored
 from stoker.engine.group import Outcome
 from stoker.engine.pipeline import Pipeline
 from stoker.engine.scan import evaluate
 from stoker.graph.node import Node
 from stoker.graph.work import Rows
+from stoker.protocols.source import Source, Stored
+from stoker.table.columns import Columns
+from stoker.table.flat import Flat
 from stoker.tokens import packing
 from stoker.tokens.documents import Documents, measure
 from stoker.tokens.packing import VERSION, Packing, Runs

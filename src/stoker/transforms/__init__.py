@@ -1,1 +1,1 @@
-"""Steps on columns and rows. Each implements `stoker.core.transform.Transform`."""
+"""Steps on columns and rows. Each implements `stoker.protocols.transform.Transform`."""

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.core.columns import (
+from stoker.core.errors import quoted
+from stoker.core.keys import KeyParts
+from stoker.protocols.transform import Context, Names, Transform, Types, Wanted, is_wanted
+from stoker.table.columns import (
     Column,
     Columns,
     get_column,
     require_column,
     with_column,
 )
-from stoker.core.errors import quoted
-from stoker.core.keys import KeyParts
-from stoker.core.transform import Context, Names, Transform, Types, Wanted, is_wanted
-from stoker.core.values import as_arrow
+from stoker.table.values import as_arrow
 
 
 class EachColumn(Transform):

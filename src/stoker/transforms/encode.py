@@ -10,22 +10,22 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.columns import (
+from stoker.core.errors import ConfigError, DataError, printable, quoted
+from stoker.core.keys import KeyParts, key_parts
+from stoker.protocols.transform import Context
+from stoker.table.columns import (
     Column,
     Marked,
     arrow_numbers,
 )
-from stoker.core.errors import ConfigError, DataError, printable, quoted
-from stoker.core.flat import (
+from stoker.table.flat import (
     flatten,
     is_list,
     list_items,
     simplify,
     with_items,
 )
-from stoker.core.keys import KeyParts, key_parts
-from stoker.core.transform import Context
-from stoker.core.values import Loose, as_arrow, python_values
+from stoker.table.values import Loose, as_arrow, python_values
 from stoker.transforms.each_column import EachColumn
 
 

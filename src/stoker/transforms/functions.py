@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from stoker.core.errors import ConfigError, printable
-from stoker.core.items import Items, Row, RowTransform, only_floats
 from stoker.core.keys import KeyParts
 from stoker.core.rng import RowScope
-from stoker.core.transform import Context, Names, Transform, Wanted
+from stoker.protocols.items import Items, Row, RowTransform, only_floats
+from stoker.protocols.transform import Context, Names, Transform, Wanted
 
 #: What a user's function may raise and fail just its row.
 USERS_ERRORS = (Exception, SystemExit)

@@ -10,15 +10,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.batch import Ragged
-from stoker.core.columns import Column, Columns, Marked, get_column, require_column, take_rows, with_column
-from stoker.core.dense import BatchError, common_dtype, jagged, null_error, unfit_rows
 from stoker.core.errors import ConfigError, printable, quoted
-from stoker.core.flat import is_list, is_numeric, list_items, simplify, validity
 from stoker.core.keys import Ints, KeyParts, key_parts
 from stoker.core.ranges import bounds_of, expand
-from stoker.core.transform import Context, Names, Transform, Wanted
-from stoker.core.values import as_array, is_picture, picture_array, plain, python_values
+from stoker.protocols.transform import Context, Names, Transform, Wanted
+from stoker.table.columns import Column, Columns, Marked, get_column, require_column, take_rows, with_column
+from stoker.table.dense import BatchError, common_dtype, jagged, null_error, unfit_rows
+from stoker.table.finish import Ragged
+from stoker.table.flat import is_list, is_numeric, list_items, simplify, validity
+from stoker.table.values import as_array, is_picture, picture_array, plain, python_values
 
 
 def sequences(name: str, column: Column, asker: str) -> Column:

@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-from stoker.core.columns import ARROW, Column, Columns, get_column, require_column, with_column
 from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
 from stoker.core.keys import KeyParts, key_parts
-from stoker.core.transform import Context, Names, Transform, Wanted
-from stoker.core.values import python_values
+from stoker.protocols.transform import Context, Names, Transform, Wanted
 from stoker.storage import StorageOptions, display, is_remote, read_whole_files
 from stoker.storage.addresses import address_of, is_http
+from stoker.table.columns import ARROW, Column, Columns, get_column, require_column, with_column
+from stoker.table.values import python_values
 
 #: A column's name, a conversion such as "r", and a format such as "06d".
 _Field = tuple[str, str | None, str]

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.batch import Ragged, finish, settle
-from stoker.core.columns import Column, Columns, row_count, take_rows, with_column
-from stoker.core.dense import BatchError
 from stoker.core.errors import ConfigError, quoted
-from stoker.core.join import join
 from stoker.core.keys import KeyParts
 from stoker.core.rng import RowScope
-from stoker.core.transform import Context
-from stoker.core.values import as_array, column_of, numpy_column, python_values
+from stoker.protocols.transform import Context
+from stoker.table.columns import Column, Columns, row_count, take_rows, with_column
+from stoker.table.dense import BatchError
+from stoker.table.finish import Ragged, finish, settle
+from stoker.table.join import join
+from stoker.table.values import as_array, column_of, numpy_column, python_values
 from stoker.transforms.functions import USERS_ERRORS, Calls
 from stoker.transforms.lengths import Jagged
 

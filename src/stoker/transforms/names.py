@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from stoker.core.columns import (
+from stoker.core.errors import ConfigError, quoted
+from stoker.core.keys import KeyParts
+from stoker.protocols.transform import Context, Names, Transform, Types, Wanted, is_wanted
+from stoker.table.columns import (
     Columns,
     find_column,
     get_column,
@@ -14,9 +17,6 @@ from stoker.core.columns import (
     require_column,
     with_column,
 )
-from stoker.core.errors import ConfigError, quoted
-from stoker.core.keys import KeyParts
-from stoker.core.transform import Context, Names, Transform, Types, Wanted, is_wanted
 
 
 def _narrowest(name: str, wanted: Wanted) -> set[str]:

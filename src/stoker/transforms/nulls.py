@@ -11,14 +11,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.columns import (
+from stoker.core.errors import ConfigError, printable, quoted
+from stoker.core.keys import KeyParts, key_parts
+from stoker.protocols.transform import Context, Types
+from stoker.table.columns import (
     Column,
     Columns,
     Marked,
     own_copy,
 )
-from stoker.core.errors import ConfigError, printable, quoted
-from stoker.core.flat import (
+from stoker.table.flat import (
     Flat,
     flatten,
     is_list,
@@ -29,9 +31,7 @@ from stoker.core.flat import (
     widened,
     with_items,
 )
-from stoker.core.keys import KeyParts, key_parts
-from stoker.core.transform import Context, Types
-from stoker.core.values import Loose, column_of, numpy_column, plain
+from stoker.table.values import Loose, column_of, numpy_column, plain
 from stoker.transforms.each_column import EachColumn
 from stoker.transforms.lengths import fitting
 

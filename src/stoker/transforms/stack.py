@@ -11,7 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from stoker.core.columns import (
+from stoker.core.errors import ConfigError, DataError, quoted
+from stoker.core.keys import KeyParts, key_parts
+from stoker.protocols.transform import Context, Names, Transform, Wanted
+from stoker.table.columns import (
     Column,
     Columns,
     get_column,
@@ -19,14 +22,11 @@ from stoker.core.columns import (
     require_column,
     with_column,
 )
-from stoker.core.dense import BatchError, dense, null_error, stacked, unfit_rows
-from stoker.core.errors import ConfigError, DataError, quoted
-from stoker.core.flat import (
+from stoker.table.dense import BatchError, dense, null_error, stacked, unfit_rows
+from stoker.table.flat import (
     is_numeric,
 )
-from stoker.core.keys import KeyParts, key_parts
-from stoker.core.transform import Context, Names, Transform, Wanted
-from stoker.core.values import plain
+from stoker.table.values import plain
 
 
 class Stack(Transform):

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import Columns, arrow_numbers, members
-from stoker.core.dense import dense
 from stoker.core.errors import ConfigError, describe, printable, quoted
-from stoker.core.transform import Context, Names, Transform, Types, Wanted
-from stoker.core.values import as_arrow
+from stoker.protocols.transform import Context, Names, Transform, Types, Wanted
+from stoker.table.columns import Columns, arrow_numbers, members
+from stoker.table.dense import dense
+from stoker.table.values import as_arrow
 
 _NUMBER = "\0number"
 

@@ -103,7 +103,7 @@ def disagreements():
         return rows_of(own)
 
     # On a busy machine, ranks may be further apart than they usually wait for each other.
-    stoker.integrations.agreement._PATIENCE = 120
+    stoker.distributed.agreement._PATIENCE = 120
     refused = {
         "files": refusal(lambda: rows_of(loader(stoker.read(FOLDER.parent / f"copy-{RANK}.parquet")))),
         "rows": refusal(lambda: rows_of(loader(table().take(100 + RANK)))),
@@ -113,7 +113,7 @@ def disagreements():
         "explicit": refusal(lambda: rows_of(loader(seed=RANK, rank=0, world_size=1))),
     }
     dist.barrier()
-    stoker.integrations.agreement._PATIENCE = 0.2
+    stoker.distributed.agreement._PATIENCE = 0.2
     refused["late"] = refusal(lambda: late(loader(seed=RANK)))
     refused["look"] = refusal(lambda: looked_at_on_one_rank(False))
     rows = looked_at_on_one_rank(True)

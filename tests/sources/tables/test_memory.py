@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from stoker.core.columns import BFLOAT16
 from stoker.core.errors import ConfigError
 from stoker.sources.tables import memory
+from stoker.table.columns import BFLOAT16
 from tests.sources.tables.reading import check_source, every_type, read_rows, table_values
 
 

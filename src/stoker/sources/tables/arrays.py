@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from stoker.core.columns import Column, take_rows
 from stoker.core.keys import Ints
+from stoker.table.columns import Column, take_rows
 
 
 def view_of(array: pa.Array, dtype: DTypeLike, extra: int = 0) -> NDArray[Any]:

@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import Columns
 from stoker.core.errors import ConfigError, DataError, quoted, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.core.source import Stored
-from stoker.sources.impostors import exposing_impostor
+from stoker.protocols.source import Stored
 from stoker.sources.splits import warn_of_splits
 from stoker.sources.suffixes import is_bare
 from stoker.sources.tables import huggingface
@@ -42,6 +40,7 @@ from stoker.sources.tables.files import (
 )
 from stoker.sources.tables.schemas import conform, type_name, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
+from stoker.sources.wrong_files import exposing_impostor
 from stoker.storage import (
     File,
     Index,
@@ -52,6 +51,7 @@ from stoker.storage import (
     list_files,
     parallel_map,
 )
+from stoker.table.columns import Columns
 
 SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream")
 _FORMAT = "Arrow IPC data"

@@ -15,7 +15,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from stoker.core.columns import take_rows
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of, expand
 from stoker.sources.tables.arrays import groups_of, is_flat, ungroup, view_of
@@ -23,6 +22,7 @@ from stoker.sources.tables.arrow_buffers import Fetcher, Layout, Ranges
 from stoker.sources.tables.arrow_messages import NONE, Field
 from stoker.sources.tables.schemas import conform, is_list_view, map_entries, plain_type
 from stoker.storage.binary import Bytes
+from stoker.table.columns import take_rows
 
 T = TypeVar("T")
 Reading = Generator[Ranges, Bytes, T]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.columns import Columns, row_count
 from stoker.core.keys import Ints
 from stoker.sources.tables.arrays import chained, pick
+from stoker.table.columns import Columns, row_count
 
 #: A cursor decodes about this much at a time.
 STEP_BYTES = 8 << 20

@@ -14,8 +14,8 @@ from stoker.core.buffers import read_buffers
 from stoker.core.errors import DataError, StokerError, describe, printable
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.core.source import Source
 from stoker.plan.layout import split_evenly
+from stoker.protocols.source import Source
 from stoker.sources.suffixes import is_bare
 from stoker.sources.tables.arrays import evenly_spaced, groups_of
 from stoker.sources.tables.cursors import Cursors

@@ -10,8 +10,8 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import arrow_numbers
 from stoker.storage.binary import binary_array
+from stoker.table.columns import arrow_numbers
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"-?[0-9]{1,18}")

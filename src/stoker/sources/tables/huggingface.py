@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import Columns, take_rows
 from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
-from stoker.core.source import Stored
+from stoker.protocols.source import Stored
 from stoker.sources.tables.arrays import flags_of, ungroup, value_bytes, whole
 from stoker.sources.tables.files import decoding
 from stoker.storage import File, Listing, StorageOptions, display, is_remote, read_whole_files
 from stoker.storage.addresses import beside, split_url
+from stoker.table.columns import Columns, take_rows
 
 STATE, SPLITS = "state.json", "dataset_dict.json"
 #: What an image that is only named counts as. Its real size is not part of the stored data.

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import BFLOAT16, Columns
 from stoker.core.errors import ConfigError, DataError, StokerError, printable, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.core.source import Stored
+from stoker.protocols.source import Stored
 from stoker.sources.tables.arrays import chained, evenly_spaced, flags_of, pick, view_of, whole
 from stoker.sources.tables.files import DamageError, TableSource, even_blocks, locate
 from stoker.sources.tables.huggingface import features_of
@@ -27,6 +26,7 @@ from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
 from stoker.storage import Paths, StorageOptions, call_name, display, is_remote
 from stoker.storage.addresses import address_of
 from stoker.storage.failures import missing
+from stoker.table.columns import BFLOAT16, Columns
 
 ROW_ID, _ROW_ADDRESS = "_rowid", "_rowaddr"
 #: Larger reads get fresh pages from Lance's allocator each time, and run at a third of the speed.

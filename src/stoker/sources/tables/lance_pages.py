@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import Column
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of
 from stoker.sources.tables.arrays import fixed_size, pick
 from stoker.sources.tables.files import cut_range, locate
 from stoker.sources.tables.schemas import conform
 from stoker.storage import File, StorageOptions, open_file
+from stoker.table.columns import Column
 
 #: Fixed-size lists of raw numbers without nulls, in file version 2.0 and from 2.1 on, without punctuation.
 _FLAT = (

@@ -13,20 +13,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.columns import (
-    ARROW,
-    Column,
-    Columns,
-    own_copy,
-    row_count,
-    size_in_bytes,
-    take_rows,
-)
 from stoker.core.errors import ConfigError, quoted, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.core.source import Stored
-from stoker.core.tensors import from_tensor, is_tensor
+from stoker.protocols.source import Stored
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.tables.arrays import (
     chunks_of,
@@ -42,6 +32,16 @@ from stoker.sources.tables.files import TableSource, locate
 from stoker.sources.tables.huggingface import features_of
 from stoker.sources.tables.ndarrays import arrow_type, delivered
 from stoker.sources.tables.schemas import conform, plain_type, unify
+from stoker.table.columns import (
+    ARROW,
+    Column,
+    Columns,
+    own_copy,
+    row_count,
+    size_in_bytes,
+    take_rows,
+)
+from stoker.table.tensors import from_tensor, is_tensor
 
 #: Small chunked columns are joined once, up to this much in all: one `take` beats one for each chunk.
 _MOST_JOINED = 32 << 20

@@ -11,10 +11,10 @@ import pyarrow as pa
 from pyarrow import types
 
 from stoker.core.buffers import read_buffers
-from stoker.core.columns import Column, Columns
 from stoker.core.native import native_module
 from stoker.sources.tables.schemas import conform, plain_type
 from stoker.storage.binary import Bytes
+from stoker.table.columns import Column, Columns
 
 #: None where it was not built. pyarrow then does all of its work.
 kernel = native_module("parquet")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.columns import BFLOAT16, Column
+from stoker.table.columns import BFLOAT16, Column
 
 
 def arrow_type(dtype: np.dtype[Any], shape: tuple[int, ...] = ()) -> pa.DataType:

@@ -10,11 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.columns import Columns
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.core.source import Stored
+from stoker.protocols.source import Stored
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.splits import warn_of_splits
 from stoker.sources.tables.arrays import chained, groups_of, pick, runs_of, ungroup
@@ -41,6 +40,7 @@ from stoker.sources.tables.npy_headers import (
 )
 from stoker.sources.tables.schemas import column_missing
 from stoker.storage import File, Paths, StorageOptions, call_name, list_files, parallel_map, with_suffix
+from stoker.table.columns import Columns
 
 SUFFIXES = (".npy", ".npz")
 _BLOCK_BYTES = 4 << 20

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from stoker.core.errors import DataError, quoted
-from stoker.sources.impostors import exposing_impostor
 from stoker.sources.tables.files import decoding
+from stoker.sources.wrong_files import exposing_impostor
 from stoker.storage import File
 
 FORMAT = "NumPy data"

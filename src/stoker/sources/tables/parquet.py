@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.columns import Column, Columns, arrow_numbers
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
-from stoker.core.source import Stored
+from stoker.protocols.source import Stored
 from stoker.sources.splits import warn_of_splits
 from stoker.sources.suffixes import PARQUET, is_bare, with_extension
 from stoker.sources.tables.arrays import chained, chunks_of, evenly_spaced, pick
@@ -24,6 +23,7 @@ from stoker.sources.tables.parquet_groups import RowGroup
 from stoker.sources.tables.schemas import conform, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
 from stoker.storage import File, Paths, StorageOptions, call_name, list_files
+from stoker.table.columns import Column, Columns, arrow_numbers
 
 _is_parquet = with_extension(PARQUET)
 #: Up to this decoded size a row group is decoded whole, even for some of its rows.

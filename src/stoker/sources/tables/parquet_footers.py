@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.core.keys import Ints, digest
-from stoker.sources.impostors import exposing_impostor
 from stoker.sources.tables import native, parquet_thrift
 from stoker.sources.tables.files import decoding
+from stoker.sources.wrong_files import exposing_impostor
 from stoker.storage import File, Index, cached_index, parallel_map
 
 FORMAT = "Parquet data"

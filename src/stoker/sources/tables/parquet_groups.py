@@ -8,10 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from stoker.core.columns import Columns
 from stoker.sources.tables import native
 from stoker.sources.tables.parquet_footers import Chunk, Footer, open_reader
 from stoker.storage import File
+from stoker.table.columns import Columns
 
 #: From a disk, columns are read and decoded about this much at a time, in memory that is used again.
 _LOCAL_READ_BYTES = 4 << 20

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from stoker.core.columns import take_rows
 from stoker.core.errors import DataError, printable, quoted
 from stoker.core.ranges import bounds_of, expand
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.tables.arrays import validity_of, view_of
+from stoker.table.columns import take_rows
 
 _KEPT_EXTENSIONS = ("arrow.fixed_shape_tensor", "arrow.uuid")
 _UNITS = ("s", "ms", "us", "ns")

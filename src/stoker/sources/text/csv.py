@@ -16,7 +16,7 @@ import pyarrow.csv
 
 from stoker.core.errors import ConfigError, DataError, quoted, warn
 from stoker.core.keys import Ints, digest
-from stoker.core.source import Stored
+from stoker.protocols.source import Stored
 from stoker.sources.casting import convert_or_fault, excerpt, spread
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.indexed import index_all, scan_threads

@@ -18,7 +18,7 @@ import pyarrow.json
 
 from stoker.core.errors import DataError, printable
 from stoker.core.keys import Ints
-from stoker.core.source import Stored
+from stoker.protocols.source import Stored
 from stoker.sources.casting import convert_or_fault
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.indexed import index_all

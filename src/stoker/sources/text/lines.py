@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.columns import take_rows
 from stoker.core.errors import DataError
 from stoker.core.keys import Ints
 from stoker.storage.binary import binary_array, data_and_offsets
+from stoker.table.columns import take_rows
 
 BLOCK_BYTES = 2 << 20
 LONGEST_RECORD = 64 << 20

@@ -24,9 +24,9 @@ from stoker.core.errors import (
 )
 from stoker.core.keys import Ints, digest
 from stoker.sources.contents import Contents, codec_of
-from stoker.sources.impostors import refuse_impostor
 from stoker.sources.indexed import IndexedSource
 from stoker.sources.text.lines import Piece, Records, cut
+from stoker.sources.wrong_files import refuse_impostor
 from stoker.storage import File, Index
 
 _BOMS = (

@@ -25,7 +25,7 @@ from stoker.core.keys import digest
 from stoker.storage.binary import Bytes
 from stoker.storage.indexes import scanning
 from stoker.storage.options import StorageOptions
-from stoker.storage.remote.room import Room
+from stoker.storage.remote.eviction import Room
 from stoker.storage.remote.spans import Span
 
 _HEADER = struct.Struct("<IH")

@@ -1,0 +1,1 @@
+"""Delivers batches on a GPU, and leaves to it the work on images that it does better."""

@@ -1,0 +1,148 @@
+"""Refuses ranks whose loops would not share one plan.
+
+Ranks meet in the process group's key-value store. A collective would hang where only some ranks run a loop,
+and would fall out of step with the model's own. Loops are matched by the calls that led to them, so one that
+a single rank runs, to look at a batch, is compared with nothing and shifts no other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import os
+import socket
+import time
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.core.errors import ConfigError, warn
+from stoker.core.keys import digest
+from stoker.distributed.ranks import note_local_ranks, process_group
+
+#: How long a rank waits for the others, once for each loop in the program. A later rank is still compared,
+#: but then it alone raises.
+_PATIENCE = 3.0
+_SAME_DATA = "Every rank must see the same files, and take the same subset of them"
+_SAME_PLACE = (
+    "Call load_state_dict() with the same state on every rank. If only some ranks have looked at a batch, "
+    "call set_epoch() on all"
+)
+_FIXES = {"rows": _SAME_DATA, "data": _SAME_DATA, "epoch": _SAME_PLACE, "progress": _SAME_PLACE}
+_NAMES = {"rows": "the number of rows", "data": "the data's fingerprint", "progress": "the restored position"}
+
+
+class _Meeting:
+    """This rank's dealings with the others of one process group."""
+
+    def __init__(self, distributed: Any) -> None:
+        self._rank, self._world_size = distributed.get_rank(), distributed.get_world_size()
+        store = distributed.distributed_c10d._get_default_store()
+        # torchrun's store outlives the ranks that it restarts, and so does what they wrote.
+        job = f"stoker/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._world_size}"
+        attempt = store.add(f"{job}/attempts/{self._rank}", 1)
+        self._store = distributed.PrefixStore(f"{job}/{attempt}", store)
+        self._machine = f"machines/{socket.gethostname()}"
+        self._store.add(self._machine, 1)
+        #: How often this rank has come to each loop, and how many loops have begun with each claim.
+        self._visits: Counter[str] = Counter()
+        self._firsts: Counter[str] = Counter()
+
+    def compare(self, claim: Mapping[str, Any]) -> None:
+        store, place = self._store, _place_in_program()
+        visit = self._visits[place]
+        self._visits[place] += 1
+        key = f"{place}/{visit}"
+        if not visit:
+            self._firsts[_data_key(claim)] += 1
+            store.add(_data_key(claim), 1)
+        own = json.dumps([self._rank, claim])
+        first = json.loads(store.compare_set(f"{key}/first", "", own))
+        if difference := _difference(*first, *json.loads(own)):
+            store.set(f"{key}/refused", difference)
+        arrived = store.add(f"{key}/arrived", 1)
+        if not visit:
+            if self._wait_for_all(key):
+                note_local_ranks(store.add(self._machine, 0))
+            if not difference and store.check([f"{key}/refused"]):
+                difference = store.get(f"{key}/refused").decode()
+        elif arrived == self._world_size:
+            for name in ("first", "arrived"):
+                store.delete_key(f"{key}/{name}")
+        if difference:
+            raise ConfigError(difference)
+
+    def _wait_for_all(self, key: str) -> bool:
+        # The store's own `wait` logs errors when it runs out of time, which here is no error.
+        started = time.monotonic()
+        while self._store.add(f"{key}/arrived", 0) < self._world_size:
+            waited = time.monotonic() - started
+            if waited > _PATIENCE:
+                return False
+            time.sleep(0.002 + waited / 10)
+        return True
+
+    def warn_if_alone(self, claim: Mapping[str, Any]) -> None:
+        key = _data_key(claim)
+        if self._store.add(key, 0) == self._firsts[key] > 0:
+            warn(
+                f"rank {self._rank} has had its share of an epoch, 1/{self._world_size} of the rows, but no "
+                "other rank has begun on this data. For all rows on one rank, pass rank=0, world_size=1."
+            )
+
+
+_meetings: weakref.WeakKeyDictionary[Any, _Meeting] = weakref.WeakKeyDictionary()
+
+
+def _meeting() -> _Meeting | None:
+    distributed = process_group()
+    if distributed is None or distributed.get_world_size() == 1 or distributed.get_backend() == "fake":
+        return None
+    if distributed.group.WORLD not in _meetings:
+        _meetings[distributed.group.WORLD] = _Meeting(distributed)
+    return _meetings[distributed.group.WORLD]
+
+
+def compare_with_other_ranks(claim: Mapping[str, Any]) -> None:
+    """At the start of a loop. `claim` holds all that must be equal, as JSON values."""
+    # The store raises RuntimeError once the rank that serves it has finished.
+    with contextlib.suppress(RuntimeError):
+        if meeting := _meeting():
+            meeting.compare(claim)
+
+
+def warn_if_alone(claim: Mapping[str, Any]) -> None:
+    """At the end of a loop, whose other shares may have gone to nobody."""
+    with contextlib.suppress(RuntimeError):
+        if meeting := _meeting():
+            meeting.warn_if_alone(claim)
+
+
+def _data_key(claim: Mapping[str, Any]) -> str:
+    return f"data/{claim['data']}"
+
+
+def _place_in_program() -> str:
+    """Generators are left out, because one rank alone may wrap its loader in a progress bar."""
+    calls, frame = [], inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if not code.co_flags & inspect.CO_GENERATOR and frame.f_globals.get("__name__") != "runpy":
+            calls.append((code.co_name, frame.f_lineno))
+        frame = frame.f_back
+    return digest(calls)
+
+
+def _difference(other: int, theirs: Mapping[str, Any], rank: int, ours: Mapping[str, Any]) -> str | None:
+    for name, value in ours.items():
+        if theirs.get(name) != value:
+            (low, at_low), (high, at_high) = sorted({other: theirs.get(name), rank: value}.items())
+            return (
+                f"The ranks' loaders differ, so rows would be lost or repeated: {_NAMES.get(name, name)} is "
+                f"{at_low!r} on rank {low} and {at_high!r} on rank {high}. "
+                f"{_FIXES.get(name, f'Pass the same `{name}` on every rank')}. "
+                "If each rank is meant to have data of its own, pass rank=0, world_size=1."
+            )
+    return None

@@ -1,0 +1,1 @@
+"""The three interfaces that the engine works with: `Source`, `Transform` and `Executor`."""

@@ -1,0 +1,63 @@
+"""The Executor protocol: runs a job somewhere else, and returns a future."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from stoker.core.buffers import BufferPool
+from stoker.protocols.transform import Allocate, Context, allocate_fresh
+
+
+class Monitor:
+    """What the place where a job runs gives it, and learns from it."""
+
+    #: See `Context.on_row`.
+    on_row: Callable[[Context, int], None] | None = None
+
+    def enter(self, step: int, slots: Any) -> None:
+        """Step number `step` is starting on the job's rows at `slots`."""
+
+    def allocator(self, step: int) -> Allocate:
+        return allocate_fresh
+
+
+class Job(Protocol):
+    """A picklable piece of work. The program, which all jobs share, is sent to each worker once."""
+
+    def run(self, program: Any, monitor: Monitor) -> Any: ...
+
+    def without(self, step: int, slot: int, error: Exception) -> Job:
+        """This job, with the row at `slot` failing with `error` instead of entering `step`."""
+
+
+class Executor(ABC):
+    #: How many jobs run at once.
+    workers: int
+    #: Whether jobs should read their own rows, because workers are on other machines.
+    reads: bool = False
+
+    @abstractmethod
+    def submit(self, job: Job, buffers: BufferPool) -> Future[Any]:
+        """Never blocks. The result's arrays are writable. The future may be cancelled until it is done.
+
+        A result of None hands the job back, to be run on a thread.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stops every worker, whatever it is doing."""
+
+    def is_starting(self) -> bool:
+        """Whether workers are still being set up, which does not count towards a timeout."""
+        return False
+
+    def running_steps(self) -> list[int]:
+        """The number of each step that a worker is in, the longest-running first."""
+        return []
+
+    def is_worthwhile(self) -> bool:
+        """False once it is clear that sending rows costs more than the steps do."""
+        return True

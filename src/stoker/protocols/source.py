@@ -1,0 +1,77 @@
+"""The Source protocol: where rows are stored."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from stoker.core.keys import Ints
+from stoker.table.columns import Columns
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a read returns: an entry in every column for every row asked for, in the order asked for.
+
+    A row that alone is bad (a missing file, a broken line) holds a null or any filler, and is listed in
+    `faults` by its index in the columns. Its exception gives the cause and the fix, but not the place.
+    """
+
+    columns: Columns
+    faults: dict[int, Exception] = field(default_factory=dict)
+    #: Whether each column has memory of its own that the source will not use again, so that it needs no copy.
+    fresh: bool = False
+
+
+class Source(ABC):
+    """Stored rows, in blocks. A source is immutable, picklable, and read from many threads at once.
+
+    The order of a shuffle follows from `blocks`, `direct` and `row_bytes`. So these three, and
+    `fingerprint`, depend on the stored data alone: never on its location, its age, a cache or the machine.
+    """
+
+    #: The call that opened it, for `repr` and messages: `read_parquet("data/train")`. No credentials.
+    name: str
+    #: The columns that the reader was asked for. A column of Python objects has the null type.
+    schema: pa.Schema
+    #: The rows in each block. A block is the unit that is efficient to read; it may be empty.
+    blocks: Ints
+    #: Whether single rows are cheap to reach. A direct source is one block.
+    direct: bool
+    #: The mean size of a row of `schema` once read.
+    row_bytes: float
+    #: Equal for copies of the same data and different for other data. Checkpoints hold it.
+    fingerprint: str
+    #: The names that `label` numbers.
+    classes: Sequence[str] | None = None
+
+    @abstractmethod
+    def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
+        """Reads some rows of one block, counted from the block's start. Neither argument is empty.
+
+        For a direct source `rows` come in any order and may repeat. Otherwise they ascend and are distinct;
+        a block too large to hold is asked for in consecutive pieces, one at a time, and must be streamed.
+        An exception fails every row asked for.
+        """
+
+    @abstractmethod
+    def place(self, row: int) -> str:
+        """Where a row, counted over all blocks, is stored: `train/part-3.parquet, row 81207`."""
+
+    @abstractmethod
+    def cache_key(self) -> str:
+        """Changes whenever the data may have: unlike `fingerprint`, it covers locations and ages."""
+
+    def bytes_per_row(self, columns: Sequence[str]) -> float:
+        """Like `row_bytes`, for some of the columns. Only the budget uses it."""
+        return self.row_bytes
+
+    def joined_blocks(self, columns: Sequence[str]) -> Ints | None:
+        """For reading in order: the first of each run of blocks that may be read as one, and the end."""
+        return None
+
+    def release(self) -> None:  # noqa: B027
+        """Closes what reads have left open. Another loader may still be reading, so they reopen it."""

@@ -1,0 +1,83 @@
+"""`read_tar`, `read_tfrecord` and `read_recordio`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stoker.dataset import Dataset, dataset_of
+from stoker.sources.indexed import files_with
+from stoker.sources.suffixes import RECORDIO, TAR, TFRECORD, matching, with_extension
+from stoker.storage import Paths, StorageOptions, call_name
+
+_TAR = with_extension(TAR)
+#: TensorFlow's own scripts write `train-00000-of-01024`.
+_TFRECORD = matching(rf"\.{TFRECORD}|-\d+-of-\d+")
+_RECORDIO = with_extension(RECORDIO)
+
+
+def read_tar(
+    path: Paths,
+    *,
+    columns: Sequence[str] | Mapping[str, str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Dataset:
+    """Reads WebDataset shards, plain or compressed: `__key__` and a column for each extension.
+
+    `cls` is int64, `txt` is text, `npy` an array, `json` a Python object, and the rest are bytes.
+    Shards that `stoker.pack` wrote have the packed dataset's columns and classes, and open without a scan.
+
+    Args:
+        columns: The columns to read, or new names for them: `{"image": "jpg;png"}` takes the first found.
+    """
+    from stoker.sources.shards.tar import TarSource
+
+    call = call_name("read_tar", path)
+    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".tar", _TAR)
+    # A folder promises all of a pack's shards; names and patterns choose among them.
+    is_folder = isinstance(path, str | os.PathLike) and not re.search(r"[*?{[]|\.tar$", os.fspath(path))
+    return dataset_of(TarSource(call, files, columns, is_folder))
+
+
+def read_tfrecord(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Dataset:
+    """Reads TFRecord files of `tf.train.Example` records, plain or compressed, and verifies their checksums.
+
+    Each feature is a column of bytes, float32 or int64: a scalar if it always has one value, else a list.
+    """
+    from stoker.sources.shards.tfrecord import TfRecordSource
+
+    call = call_name("read_tfrecord", path)
+    files = files_with(
+        path, StorageOptions(storage_options, cache_dir, cache_size), call, ".tfrecord", _TFRECORD
+    )
+    return dataset_of(TfRecordSource(call, files, columns))
+
+
+def read_recordio(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Dataset:
+    """Reads MXNet `.rec` image files as `image` (bytes) and `label`.
+
+    `label` is int64 where every record has one whole number, and otherwise float32 or a list of float32.
+    """
+    from stoker.sources.shards.recordio import RecordIoSource
+
+    call = call_name("read_recordio", path)
+    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".rec", _RECORDIO)
+    return dataset_of(RecordIoSource(call, files, columns))

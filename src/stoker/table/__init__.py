@@ -1,0 +1,1 @@
+"""Rows as they travel through a pipeline, and their conversion to and from Python values and tensors."""
