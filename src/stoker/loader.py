@@ -18,7 +18,7 @@ from stoker.distributed.agreement import compare_with_other_ranks, warn_if_alone
 from stoker.distributed.lightning_count import recount
 from stoker.distributed.ranks import find_rank, local_ranks, process_group
 from stoker.distributed.sampler import Sampler
-from stoker.engine.engine import Crew
+from stoker.engine.engine import Engine
 from stoker.engine.progress import ProgressBar
 from stoker.engine.stats import NOTABLE_WAIT, Stats
 from stoker.loading.assemble import assemble
@@ -97,7 +97,7 @@ class Loader:
         self._stats = Stats()
         self._setup: Setup | None = None
         if self._node.length_is_known():
-            self._crew  # noqa: B018  (refuses bad settings now rather than in the first loop)
+            self._engine  # noqa: B018  (refuses bad settings now rather than in the first loop)
 
     @property
     def dataset(self) -> Dataset:
@@ -135,16 +135,16 @@ class Loader:
             compare_with_other_ranks(claim)
         if step == plan.steps:
             return
-        if "_crew" in vars(self) and self._crew_is_for != (os.getpid(), local_ranks()):
+        if "_engine" in vars(self) and self._engine_is_for != (os.getpid(), local_ranks()):
             # Ranks have been forked or have started since the loader was made.
-            vars(self).pop("_crew").close()
-        options, crew, clock = self._options, self._crew, time.perf_counter
+            vars(self).pop("_engine").close()
+        options, engine, clock = self._options, self._engine, time.perf_counter
         most_rate = options.max_error_rate if options.on_error == "skip" else None
         mover = mover_for(self._placement, options)
-        run = crew.run_for(plan, step)
+        run = engine.run_for(plan, step)
         epoch = run.epoch
         self._stats = stats = epoch.stats
-        self._setup = Setup(crew.pipeline, options, plan)
+        self._setup = Setup(engine.pipeline, options, plan)
         stats.started = asked
         bar = ProgressBar(f"epoch {plan.epoch}", plan.steps, step) if options.progress else None
         try:
@@ -155,7 +155,7 @@ class Loader:
                 self._reached = (plan, step)
                 if step == plan.steps:
                     # Frameworks stop at `len`, without asking for more.
-                    crew.keep(run)
+                    engine.keep(run)
                     if claim:
                         warn_if_alone(claim)
                 stats.rows += delivery.rows
@@ -172,7 +172,7 @@ class Loader:
                     stats.latest = asked = clock()
         finally:
             if step < plan.steps:
-                crew.discard(run)
+                engine.discard(run)
             if bar:
                 bar.close()
 
@@ -228,8 +228,8 @@ class Loader:
 
     def close(self) -> None:
         """Stops all threads and workers. Dropping the loader does too. A later loop starts them again."""
-        if "_crew" in vars(self):
-            self._crew.close()
+        if "_engine" in vars(self):
+            self._engine.close()
 
     def __enter__(self) -> Loader:
         return self
@@ -239,7 +239,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            name: value for name, value in vars(self).items() if name not in ("_crew", "_stats", "_setup")
+            name: value for name, value in vars(self).items() if name not in ("_engine", "_stats", "_setup")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -271,8 +271,8 @@ class Loader:
         return identity_of(self._node, self._recipe, self._options)
 
     @cached_property
-    def _crew(self) -> Crew:
-        crew = assemble(self._placement.node, self._recipe, self._options, self._batching()[1].world_size)
-        self._crew_is_for = (os.getpid(), local_ranks())
-        weakref.finalize(self, crew.close)
-        return crew
+    def _engine(self) -> Engine:
+        engine = assemble(self._placement.node, self._recipe, self._options, self._batching()[1].world_size)
+        self._engine_is_for = (os.getpid(), local_ranks())
+        weakref.finalize(self, engine.close)
+        return engine

@@ -93,7 +93,7 @@ def test_keeping_one_column_does_not_keep_the_others(tmp_path):
 
 
 def test_the_planner_may_look_at_a_tail_while_it_is_copied(tmp_path, monkeypatch):
-    tail, lent_until, tails = window.Held.tail, span.Span.lent_until, []
+    tail, zero_copy_until, tails = window.WindowBuffer.tail, span.Span.zero_copy_until, []
 
     def slow_tail(*given):
         tails.append(time.sleep(0.02))
@@ -104,10 +104,10 @@ def test_the_planner_may_look_at_a_tail_while_it_is_copied(tmp_path, monkeypatch
             entries = iter(self.held.items())
             time.sleep(0.1)
             list(entries)
-        return lent_until(self, position)
+        return zero_copy_until(self, position)
 
-    monkeypatch.setattr(window.Held, "tail", slow_tail)
-    monkeypatch.setattr(span.Span, "lent_until", preempted)
+    monkeypatch.setattr(window.WindowBuffer, "tail", slow_tail)
+    monkeypatch.setattr(span.Span, "zero_copy_until", preempted)
     pq.write_table(TABLE, tmp_path / "rows.parquet", row_group_size=700)
     loader = stoker.Loader(stoker.read_parquet(tmp_path), 64, output="numpy", memory="8MiB", num_workers=2)
     assert [n for batch in loader for n in check_and_spoil(batch)] == list(range(ROWS))

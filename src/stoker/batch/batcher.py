@@ -33,7 +33,7 @@ class Delivery(NamedTuple):
 
 
 async def deliveries(group: Group, outcome: Outcome) -> list[Delivery]:
-    settings, plan, rows = group.shop.settings, group.epoch.plan, outcome.rows
+    settings, plan, rows = group.resources.settings, group.epoch.plan, outcome.rows
     if settings.deliver is None:
         return [Delivery(rows, len(rows.slots), outcome.faults)]
     edges = rows.slots.searchsorted(group.bounds).tolist()
@@ -83,7 +83,7 @@ def _note_labels(group: Group, rows: Rows) -> None:
 
 def _cut(group: Group, rows: Rows, edges: list[int], position: int | None = None) -> list[Delivery]:
     """`position` is the place to name in an error, for rows whose slots are not their positions."""
-    settings, columns = group.shop.settings, rows.columns()
+    settings, columns = group.resources.settings, rows.columns()
     slices = list(map(slice, edges, edges[1:]))
     timings: list[Timing] = []
     with timed(timings, "batching", "transform", len(rows.slots)):
@@ -103,11 +103,11 @@ def _careful(group: Group, rows: Rows, columns: Columns, batch: slice, position:
     if batch.start == batch.stop:
         return Delivery(None, 0)
     try:
-        return Delivery(_batches(columns, [batch], group.shop.settings)[0], batch.stop - batch.start)
+        return Delivery(_batches(columns, [batch], group.resources.settings)[0], batch.stop - batch.start)
     except BatchError as error:
         at = int(rows.slots[batch.start + error.index] if position is None else position)
         return Delivery(
-            None, 0, error=group.fault(group.spans, at, group.shop.pipeline.root.number, error).error()
+            None, 0, error=group.fault(group.spans, at, group.resources.pipeline.root.number, error).error()
         )
     except Exception as error:
         return Delivery(None, 0, error=error)

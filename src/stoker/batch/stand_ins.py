@@ -52,7 +52,7 @@ class StandIns:
                     f"No row can stand in for a dropped one: {failed:,} in a row were dropped or failed. "
                     'Check the functions that return None, and run with on_error="raise" to see the errors.'
                 )
-        if self._group.shop.pipeline.whole_batches:
+        if self._group.resources.pipeline.whole_batches:
             # A step that sees a batch as a whole must see this one as it is delivered.
             outcome = await self._make(np.concatenate([part.slots for part in parts]))
             if outcome.faults:
@@ -88,10 +88,10 @@ class StandIns:
 
     async def _add_span(self, ids: Ints) -> Ints:
         group = self._group
-        await group.shop.cpu
+        await group.resources.cpu
         start, rows = max(_FAR, self._spans[-1].stop), self._plan.rows_of(ids)
-        span = Span.routed(group.shop.pipeline, start, rows, ids, self._plan.draw)
-        BlockReader(group.shop).read(span, group.epoch.stats)
+        span = Span.routed(group.resources.pipeline, start, rows, ids, self._plan.draw)
+        BlockReader(group.resources).read(span, group.epoch.stats)
         await finished(span.ready)
         self._spans.append(span)
         return np.arange(span.start, span.stop)
@@ -99,5 +99,5 @@ class StandIns:
     async def _make(self, positions: Ints) -> Outcome:
         if not len(positions):
             return Outcome(Rows({}, positions), [])
-        monitor = ThreadMonitor(self._group.shop)
+        monitor = ThreadMonitor(self._group.resources)
         return await self._group.run_task(self._spans, positions, np.zeros_like(positions), monitor)

@@ -19,9 +19,9 @@ from stoker.core.buffers import read_buffers
 from stoker.core.errors import ConfigError, printable
 from stoker.core.keys import Ints, digest
 from stoker.fetch.gather import columns_of
-from stoker.fetch.window import Held
+from stoker.fetch.window import WindowBuffer
 from stoker.graph.chain import Leaf, Numbered, Step, refuse_random
-from stoker.graph.node import Binder, Feed, Node, Notes, Picks, Wrapper
+from stoker.graph.node import Binder, Feed, Node, Route, Routes, Wrapper
 from stoker.graph.work import Failure, Loaded, Rows, Timing, Work, read_rows, timed
 from stoker.graph.zipped import Zip
 from stoker.plan.epoch import Draw
@@ -84,12 +84,12 @@ class Cache(Wrapper):
     def read_bytes(self) -> float:
         return self._index.row_bytes
 
-    def route(self, rows: Ints, positions: Ints, draw: Draw, notes: Notes) -> None:
+    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
         self._index.refresh()
         held = self._index.holds(rows)
-        notes[self.number] = Picks(positions, np.where(held, ~rows, rows))
+        routes[self.number] = Route(positions, np.where(held, ~rows, rows))
         if not held.all():
-            self.child.route(rows[~held], positions[~held], Draw(), notes)
+            self.child.route(rows[~held], positions[~held], Draw(), routes)
 
     def load(self, slots: Ints, feed: Feed) -> Work:
         noted = feed.values(self, slots)
@@ -104,9 +104,9 @@ class Cache(Wrapper):
         if (planned := missing & routed).any():
             parts.append(self._compute(rows[planned], slots[planned], feed))
         if (lost := missing & ~routed).any():
-            notes: Notes = {}
-            self.child.route(rows[lost], slots[lost], Draw(), notes)
-            parts.append(self._compute(rows[lost], slots[lost], _LateFeed(notes, feed)))
+            routes: Routes = {}
+            self.child.route(rows[lost], slots[lost], Draw(), routes)
+            parts.append(self._compute(rows[lost], slots[lost], _LateFeed(routes, feed)))
         return Kept(tuple(records), self._wanted, self._feeds_function, timings[0], tuple(parts))
 
     def _compute(self, rows: Ints, slots: Ints, feed: Feed) -> Work:
@@ -132,9 +132,9 @@ class Cache(Wrapper):
                 node = other
         return False
 
-    def places(self, column: str | None, notes: Callable[[Node], int | None]) -> Iterator[str]:
-        if (noted := notes(self)) is not None:
-            below: Notes = {}
+    def places(self, column: str | None, routes: Callable[[Node], int | None]) -> Iterator[str]:
+        if (noted := routes(self)) is not None:
+            below: Routes = {}
             self.child.route(np.array([max(noted, ~noted)]), np.array([0]), Draw(), below)
             values = {number: int(picks.values[0]) for number, picks in below.items()}
             yield from self.child.places(column, lambda node: values.get(node.number))
@@ -184,16 +184,16 @@ def _home(path: str | os.PathLike[str] | None) -> Path:
 class _LateFeed:
     """Feeds rows that were lost after they had been routed, and whose blocks nobody has read ahead."""
 
-    notes: Notes
+    routes: Routes
     feed: Feed
 
     def values(self, node: Node, slots: Ints) -> Ints:
-        picks = self.notes[node.number]
+        picks = self.routes[node.number]
         return picks.values[np.searchsorted(picks.positions, slots)]
 
     def held(self, node: Node, slots: Ints) -> Work:
         assert isinstance(node, Leaf)
-        held = Held(node, self.values(node, slots))
+        held = WindowBuffer(node, self.values(node, slots))
         for read in held.reads:
             held.put(read, read_rows(node.source, read.block, read.rows, node.columns), 0, read_buffers.pool)
         held.seal()

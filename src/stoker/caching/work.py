@@ -11,7 +11,7 @@ from stoker.caching.forms import Encoded
 from stoker.caching.journal import Writer
 from stoker.core.errors import ConfigError, warn
 from stoker.core.keys import Ints
-from stoker.graph.work import Bench, Rows, Timing, Work, timed
+from stoker.graph.work import Rows, TaskState, Timing, Work, timed
 from stoker.protocols.transform import Wanted
 
 NAME = "cache()"
@@ -27,11 +27,11 @@ class Keeping(Work):
     slots: Ints
     parts: tuple[Work]
 
-    def run(self, bench: Bench) -> Rows:
-        earlier = len(bench.failures)
-        made = self.parts[0].run(bench)
-        failed = [failure.slot for failure in bench.failures[earlier:]]
-        with timed(bench.timings, NAME, "storage", len(self.slots), self.node):
+    def run(self, state: TaskState) -> Rows:
+        earlier = len(state.failures)
+        made = self.parts[0].run(state)
+        failed = [failure.slot for failure in state.failures[earlier:]]
+        with timed(state.timings, NAME, "storage", len(self.slots), self.node):
             if len(made.slots) + len(set(failed)) < len(self.slots):
                 dropped = self.rows[~np.isin(self.slots, [*made.slots, *failed])]
                 self.writer.add(dropped, None, np.zeros(0, np.uint8), np.zeros(len(dropped) + 1, np.int64))
@@ -66,13 +66,13 @@ class Kept(Work):
     read: Timing
     parts: tuple[Work, ...] = ()
 
-    def run(self, bench: Bench) -> Rows:
-        made = [part.run(bench) for part in self.parts]
+    def run(self, state: TaskState) -> Rows:
+        made = [part.run(state) for part in self.parts]
         made = [rows for rows in made if len(rows.slots)]
-        bench.timings.append(self.read)
+        state.timings.append(self.read)
         if not self.records:
             return made[0] if made else Rows({}, np.zeros(0, np.int64))
-        with timed(bench.timings, NAME, "storage", 0, self.read.node):
+        with timed(state.timings, NAME, "storage", 0, self.read.node):
             if made or self.exact:
                 return forms.together([*(part.exactly(None) for part in self.records), *made])
             return forms.as_columns(self.records, self.wanted)

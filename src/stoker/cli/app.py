@@ -11,13 +11,13 @@ from typing import Annotated
 import typer
 
 from stoker.cli import bench, caches, check, info, inspect, pack, show
-from stoker.cli.help import Command, Group
+from stoker.cli.help import Command, CommandGroup
 from stoker.cli.opening import as_flags, with_data
 from stoker.cli.terminal import complain
 from stoker.core.errors import describe, printable
 
 app = typer.Typer(
-    cls=Group,
+    cls=CommandGroup,
     help="""Looks at training data where it lies: what it is, whether it is sound, and how fast it loads.
 
 A PATH is a file, a folder, a glob, a range such as 'shard-{000..127}.tar' or a URL. Its format is told from \

@@ -16,14 +16,14 @@ from typing import Annotated
 import typer
 
 from stoker.caching.catalog import clear_caches, list_caches
-from stoker.cli.help import Command, Group
+from stoker.cli.help import Command, CommandGroup
 from stoker.cli.terminal import Json, counted, print_json, print_table, say
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.sizes import format_bytes
 from stoker.storage import cache_home
 
 app = typer.Typer(
-    cls=Group,
+    cls=CommandGroup,
     help="""List or delete what Stoker keeps on disk.
 
 All of it is made again when needed. [bold]rows[/] are the results of .cache(); [bold]remote[/] is bytes \

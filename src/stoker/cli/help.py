@@ -24,5 +24,5 @@ class Command(_Plain, TyperCommand):
     pass
 
 
-class Group(_Plain, TyperGroup):
+class CommandGroup(_Plain, TyperGroup):
     pass

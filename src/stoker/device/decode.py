@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from stoker.core.errors import ConfigError, DataError, describe, printable, warn
-from stoker.device.encoded import Encoded, Undecoded
+from stoker.device.encoded import EncodedJpeg, Undecoded
 from stoker.image.geometry import Crop, Flip, Resample
 from stoker.image.pixels import fill_for, padded_positions
 
@@ -40,7 +40,7 @@ def require_decoder() -> None:
 def decode_batch(name: str, rows: Undecoded, device: torch.device) -> torch.Tensor:
     """The batch as uint8 on `device`, queued on its current stream."""
     batch = torch.empty((len(rows), *rows[0].shape), dtype=torch.uint8, device=device)
-    encoded = {index: row for index, row in enumerate(rows) if isinstance(row, Encoded)}
+    encoded = {index: row for index, row in enumerate(rows) if isinstance(row, EncodedJpeg)}
     for index, row in enumerate(rows):
         if index not in encoded:
             batch[index] = torch.from_numpy(row)
@@ -49,8 +49,8 @@ def decode_batch(name: str, rows: Undecoded, device: torch.device) -> torch.Tens
     return batch
 
 
-def _runs(rows: dict[int, Encoded]) -> Iterator[dict[int, Encoded]]:
-    run: dict[int, Encoded] = {}
+def _runs(rows: dict[int, EncodedJpeg]) -> Iterator[dict[int, EncodedJpeg]]:
+    run: dict[int, EncodedJpeg] = {}
     pixels = 0
     for index, row in rows.items():
         run[index] = row
@@ -62,7 +62,7 @@ def _runs(rows: dict[int, Encoded]) -> Iterator[dict[int, Encoded]]:
         yield run
 
 
-def _decode_into(batch: torch.Tensor, run: dict[int, Encoded], name: str) -> None:
+def _decode_into(batch: torch.Tensor, run: dict[int, EncodedJpeg], name: str) -> None:
     """One file that the decoder declines fails its whole call, so then each is tried alone."""
     try:
         images = _decoded(list(run.values()), batch.shape[1], batch.device)
@@ -83,7 +83,7 @@ def _decode_into(batch: torch.Tensor, run: dict[int, Encoded], name: str) -> Non
                 ) from failure
 
 
-def _decoded(rows: list[Encoded], channels: int, device: torch.device) -> list[torch.Tensor]:
+def _decoded(rows: list[EncodedJpeg], channels: int, device: torch.device) -> list[torch.Tensor]:
     from torchvision.io import ImageReadMode, decode_jpeg
 
     files = [torch.frombuffer(bytearray(row.data), dtype=torch.uint8) for row in rows]
@@ -94,7 +94,7 @@ def _decoded(rows: list[Encoded], channels: int, device: torch.device) -> list[t
     return decode_jpeg(files, ImageReadMode.RGB if channels == 3 else ImageReadMode.GRAY, device)
 
 
-def _moved(image: torch.Tensor, row: Encoded) -> torch.Tensor:
+def _moved(image: torch.Tensor, row: EncodedJpeg) -> torch.Tensor:
     if row.orientation in _UPRIGHT:
         transposes, axes = _UPRIGHT[row.orientation]
         image = image.transpose(-2, -1) if transposes else image

@@ -39,7 +39,7 @@ _LONGEST_SIDE = 65_500
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedJpeg:
     """A JPEG, and what turns it into the row's result."""
 
     data: bytes
@@ -57,7 +57,7 @@ class Encoded:
         return len(self.data)
 
 
-class Undecoded(list[Encoded | Array]):
+class Undecoded(list[EncodedJpeg | Array]):
     """A batch's images, all of one final shape. An array is a row that the host has finished."""
 
 
@@ -127,7 +127,7 @@ class DeviceImage(MapImage):
                 require_within(*shape, stage.decoder.max_pixels, "a step would make the image")
         labels = (self._labels(name, mask, upright) for name, mask in zip(self.masks, masks, strict=True))
         return [
-            Encoded(data, size, orientation, moves, (CHANNELS[stage.decoder.mode], *shape), stage, key),
+            EncodedJpeg(data, size, orientation, moves, (CHANNELS[stage.decoder.mode], *shape), stage, key),
             *(stage.apply_to_mask(mask, key).astype(np.int64) for mask in labels),
         ]
 

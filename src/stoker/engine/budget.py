@@ -19,7 +19,7 @@ GROUP_BATCHES = 256
 
 
 class Budget:
-    """Only the planner's thread uses it."""
+    """Only the scheduler's thread uses it."""
 
     def __init__(self, memory: int, buffers: BufferPool) -> None:
         self.memory, self._buffers = memory, buffers

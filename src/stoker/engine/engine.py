@@ -15,13 +15,15 @@ from stoker.plan.epoch import EpochPlan, Leg
 from stoker.protocols.executor import Executor
 
 
-class Crew:
+class Engine:
     """It does not refer to the loader, so that dropping the loader can close it."""
 
-    def __init__(self, pipeline: Pipeline, settings: Settings, hire: Callable[[], Executor | None]) -> None:
-        self.pipeline, self._settings, self._hire = pipeline, settings, hire
+    def __init__(
+        self, pipeline: Pipeline, settings: Settings, make_executor: Callable[[], Executor | None]
+    ) -> None:
+        self.pipeline, self._settings, self._make_executor = pipeline, settings, make_executor
         self._executor: Executor | None = None
-        self._hired = False
+        self._has_executor = False
         self._runs: set[Run] = set()
         self._spare: Run | None = None
         self._pid = os.getpid()
@@ -33,8 +35,8 @@ class Crew:
             if (ahead.epoch, ahead.legs, ahead.rank) == (plan.epoch, plan.legs, plan.rank):
                 return spare
             self.discard(spare)
-        if not self._hired:
-            self._executor, self._hired = self._hire(), True
+        if not self._has_executor:
+            self._executor, self._has_executor = self._make_executor(), True
         workers = self._executor.workers if self._executor else max(self._settings.workers, 1)
         first = Epoch(plan, first_step, Stats(plan.epoch, workers))
         run = Run(self.pipeline, self._settings, self._executor, first, partial(_following, workers))
@@ -54,7 +56,7 @@ class Crew:
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
-        executor, self._executor, self._hired, self._spare = self._executor, None, False, None
+        executor, self._executor, self._has_executor, self._spare = self._executor, None, False, None
         for run in self._runs.copy():
             self.discard(run)
         if executor:

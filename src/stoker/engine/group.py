@@ -12,11 +12,11 @@ import numpy as np
 
 from stoker.core.errors import DataError, WorkerError, describe
 from stoker.core.keys import Ints
-from stoker.engine.resources import SharedBatch, Shop, ThreadMonitor
+from stoker.engine.resources import Resources, SharedBatch, ThreadMonitor
 from stoker.engine.stats import RowError, Stats
 from stoker.executors.threads import finished, start
 from stoker.fetch.span import Span, SpanFeed, place_of
-from stoker.graph.work import Made, Rows, Timing, at_slots, merge, timed
+from stoker.graph.work import Rows, TaskResult, Timing, at_slots, merge, timed
 from stoker.plan.epoch import EpochPlan
 from stoker.protocols.transform import Transform
 from stoker.table.columns import Column, size_in_bytes
@@ -61,7 +61,7 @@ class Outcome:
 
 @dataclass(eq=False)
 class Group:
-    shop: Shop
+    resources: Resources
     epoch: Epoch
     first_step: int
     #: The position at which each of its batches starts, and the end of the last.
@@ -90,13 +90,13 @@ class Group:
         positions = np.arange(self.bounds[0], self.bounds[-1])
         batches = np.arange(len(self.bounds) - 1).repeat(self.bounds[1:] - self.bounds[:-1])
         if self.tasks == 1:
-            return await self.run_task(self.spans, positions, batches, ThreadMonitor(self.shop))
+            return await self.run_task(self.spans, positions, batches, ThreadMonitor(self.resources))
         shared = SharedBatch(len(positions))
         edges = [len(positions) * task // self.tasks for task in range(self.tasks + 1)]
         tasks = [
             start(
                 self.run_task(
-                    self.spans, positions[rows], batches[rows], ThreadMonitor(self.shop, shared, rows)
+                    self.spans, positions[rows], batches[rows], ThreadMonitor(self.resources, shared, rows)
                 )
             )
             for rows in map(slice, edges, edges[1:])
@@ -114,13 +114,13 @@ class Group:
     async def run_task(
         self, spans: list[Span], positions: Ints, batches: Ints, monitor: ThreadMonitor
     ) -> Outcome:
-        shop, pipeline = self.shop, self.shop.pipeline
-        reads = pipeline.reads and not shop.reads_remotely
+        resources, pipeline = self.resources, self.resources.pipeline
+        reads = pipeline.reads and not resources.reads_remotely
         if not reads:
             await finished(self.turn)
-        await (shop.io if reads else shop.cpu)
+        await (resources.io if reads else resources.cpu)
         feed = SpanFeed(
-            pipeline, spans, positions, batches, self.epoch.plan.key, shop.buffers, monitor, not reads
+            pipeline, spans, positions, batches, self.epoch.plan.key, resources.buffers, monitor, not reads
         )
         timings: list[Timing] = []
         with monitor, nullcontext() if reads else timed(timings, "batching", "transform", 0):
@@ -135,14 +135,14 @@ class Group:
         hop = reads or (user_code and not self.epoch_turn.done())
         if user_code:
             await finished(self.epoch_turn)
-        executor = shop.executor
-        made: Made | None = None
-        if executor and (shop.settings.always_remote or (user_code and executor.is_worthwhile())):
-            made = await finished(shop.submit(task))
-            await shop.cpu
+        executor = resources.executor
+        made: TaskResult | None = None
+        if executor and (resources.settings.always_remote or (user_code and executor.is_worthwhile())):
+            made = await finished(resources.submit(task))
+            await resources.cpu
         if made is None:
             if hop:
-                await shop.cpu
+                await resources.cpu
             with monitor:
                 made = task.run(pipeline.program, monitor)
         timings += made.timings
@@ -155,7 +155,7 @@ class Group:
         return Outcome(Rows(made.rows.data, at_slots(positions, made.rows.slots)), faults)
 
     def fault(self, spans: list[Span], position: int, node: int, error: BaseException) -> Fault:
-        pipeline = self.shop.pipeline
+        pipeline = self.resources.pipeline
         place, cause = place_of(pipeline, spans, pipeline.nodes[node], position), describe(error)
         placed = pipeline.program.steps.get(node)
         if placed and not isinstance(error, DataError | WorkerError):
@@ -165,7 +165,7 @@ class Group:
     def size(self, outcome: Outcome) -> tuple[int, int]:
         """The most bytes that it has held, and those that it still holds."""
         output = size_in_bytes(outcome.rows.columns())
-        passes_through = self.shop.pipeline.only_batches and self.tasks == 1
+        passes_through = self.resources.pipeline.only_batches and self.tasks == 1
         return (output if passes_through else output + sum(self.input_bytes)), output
 
 

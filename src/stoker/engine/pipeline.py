@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from stoker.graph.chain import Leaf
-from stoker.graph.node import Binder, Node, Notes
+from stoker.graph.node import Binder, Node, Routes
 from stoker.graph.work import Program
 from stoker.plan.epoch import Draw
 from stoker.protocols.transform import Context, Names, Transform, Wanted
@@ -57,12 +57,12 @@ class Pipeline:
         count = len(node)
         binder = Binder()
         root = node.bind(binder, wanted, frozen_by)
-        notes: Notes = {}
+        routes: Routes = {}
         sample = np.linspace(0, count - 1, min(count, 509)).astype(np.int64)
         if count:
-            root.route(sample, np.arange(len(sample)), Draw(), notes)
+            root.route(sample, np.arange(len(sample)), Draw(), routes)
         row_bytes = {True: 0.0, False: 0.0}
-        for number, picks in notes.items():
+        for number, picks in routes.items():
             share = len(picks.values) / len(sample)
             row_bytes[False] += share * binder.nodes[number].read_bytes()
             if isinstance(leaf := binder.nodes[number], Leaf) and leaf.columns:

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from stoker.core.buffers import BufferPool, read_buffers
 from stoker.engine.pipeline import Pipeline
-from stoker.executors.priority import Manners
+from stoker.executors.priority import Priority
 from stoker.executors.threads import IoPool, Pool, ThreadPool
 from stoker.protocols.executor import Executor, Job, Monitor
 from stoker.protocols.transform import Allocate, Context
@@ -40,7 +40,7 @@ class Stopped(BaseException):
     """Unwinds a task of a run that has been closed. No step catches it."""
 
 
-class Shop:
+class Resources:
     def __init__(self, pipeline: Pipeline, settings: Settings, executor: Executor | None) -> None:
         self.pipeline, self.settings, self.executor = pipeline, settings, executor
         self.buffers = BufferPool(settings.memory)
@@ -48,15 +48,15 @@ class Shop:
         self._submitted: set[Future[Any]] = set()
         #: The step that each thread is in, and since when.
         self.running: dict[int, tuple[float, int]] = {}
-        self.manners = manners = Manners()
+        self.priority = priority = Priority()
         self.cpu = self.io = self.blocks = self.tensors = Pool()
         #: Takes batches from the ordered loop one ahead of the caller, where they go on to a device.
         self.ahead = ThreadPool("device", 1)
         if cores := settings.workers:
             # The loop soon waits for the tensors, so their thread does not give way.
-            self.cpu, self.tensors = ThreadPool("make", cores, manners), ThreadPool("tensors", 1)
+            self.cpu, self.tensors = ThreadPool("make", cores, priority), ThreadPool("tensors", 1)
             self.io, self.blocks = (
-                IoPool(name, cores, manners, lambda: self.loop_waits) for name in ("read", "blocks")
+                IoPool(name, cores, priority, lambda: self.loop_waits) for name in ("read", "blocks")
             )
 
     @property
@@ -112,29 +112,31 @@ class SharedBatch:
 class ThreadMonitor(Monitor):
     """Used as a context manager around work on one thread."""
 
-    def __init__(self, shop: Shop, shared: SharedBatch | None = None, rows: slice = slice(0, 0)) -> None:
-        self._shop, self._shared, self._rows = shop, shared, rows
+    def __init__(
+        self, resources: Resources, shared: SharedBatch | None = None, rows: slice = slice(0, 0)
+    ) -> None:
+        self._resources, self._shared, self._rows = resources, shared, rows
 
     def __enter__(self) -> ThreadMonitor:
-        self._outer, read_buffers.pool = read_buffers.pool, self._shop.buffers
+        self._outer, read_buffers.pool = read_buffers.pool, self._resources.buffers
         return self
 
     def __exit__(self, *exception: object) -> None:
         read_buffers.pool = self._outer
-        self._shop.running.pop(threading.get_ident(), None)
+        self._resources.running.pop(threading.get_ident(), None)
 
     def on_row(self, context: Context, index: int) -> None:
-        if self._shop.stopped:
+        if self._resources.stopped:
             raise Stopped
 
     def enter(self, step: int, slots: Any) -> None:
-        if self._shop.stopped:
+        if self._resources.stopped:
             raise Stopped
-        self._shop.running[threading.get_ident()] = (time.perf_counter(), step)
+        self._resources.running[threading.get_ident()] = (time.perf_counter(), step)
 
     def allocator(self, step: int) -> Allocate:
         def allocate(column: str, rows: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-            shared, buffers = self._shared, self._shop.buffers
+            shared, buffers = self._shared, self._resources.buffers
             key = (step, column, shape, np.dtype(dtype))
             if shared is None or rows != self._rows.stop - self._rows.start or key in taken:
                 return buffers.empty((rows, *shape), dtype)

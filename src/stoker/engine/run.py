@@ -1,4 +1,4 @@
-"""The ordered loop: hands the planner's groups to the caller, step by step."""
+"""The ordered loop: hands the scheduler's groups to the caller, step by step."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from stoker.batch.wide import Handover, WideBatch
 from stoker.core.errors import ConfigError, WorkerError, warn
 from stoker.engine.group import Epoch, Group
 from stoker.engine.pipeline import Pipeline
-from stoker.engine.resources import Settings, Shop
-from stoker.engine.scheduler import Planner
+from stoker.engine.resources import Resources, Settings
+from stoker.engine.scheduler import Scheduler
 from stoker.executors.threads import start
 from stoker.graph.work import Timing, timed
 from stoker.protocols.executor import Executor
@@ -43,14 +43,14 @@ class Run:
         first: Epoch,
         following: Callable[[Epoch], Epoch] | None = None,
     ) -> None:
-        self._shop = Shop(pipeline, settings, executor)
+        self._resources = Resources(pipeline, settings, executor)
         #: The epoch that `deliveries` goes through next.
         self.epoch = first
         self._chain = _Chain(first, following)
-        self._planner = Planner(self._shop, self._chain.epochs(), first.plan.batching.batch_size)
+        self._scheduler = Scheduler(self._resources, self._chain.epochs(), first.plan.batching.batch_size)
         self._pid = os.getpid()
         self._punctual = 0
-        self._handover = Handover(self._shop.tensors)
+        self._handover = Handover(self._resources.tensors)
         #: Under `one_ahead`, since when the caller has waited. Only that counts as waiting, or to a timeout.
         self._wanted_since = 0.0
         self._thread: threading.Thread | None = None
@@ -59,21 +59,21 @@ class Run:
             self._thread.start()
 
     def _plan(self) -> None:
-        while not self._shop.stopped:
-            self._shop.manners.adopt()
-            self._planner.inbox.get()()
-            self._planner.advance()
+        while not self._resources.stopped:
+            self._resources.priority.adopt()
+            self._scheduler.inbox.get()()
+            self._scheduler.advance()
 
     def deliveries(self) -> Iterator[Delivery]:
         """The steps of `epoch`, which moves on to the next one as the last step is handed over."""
-        epoch, planner = self.epoch, self._planner
-        planner.inbox.put(partial(planner.begin, epoch))
+        epoch, scheduler = self.epoch, self._scheduler
+        scheduler.inbox.put(partial(scheduler.begin, epoch))
         step = epoch.first_step
         while step < epoch.plan.steps:
             asked = time.perf_counter()
             if self._thread is None:
-                planner.advance()
-            group = self._wait(lambda seconds: planner.outbox.get(timeout=seconds), asked)
+                scheduler.advance()
+            group = self._wait(lambda seconds: scheduler.outbox.get(timeout=seconds), asked)
             if not isinstance(group, Group):
                 raise group
             steps = self._steps_of(group, asked)
@@ -83,7 +83,7 @@ class Run:
             while len(steps) > 1:
                 yield self._take(steps)
                 self._check_open()
-            planner.inbox.put(planner.consumed)
+            scheduler.inbox.put(scheduler.consumed)
             if step == epoch.plan.steps:
                 self.epoch = self._chain.after(epoch) or epoch
             yield self._take(steps)
@@ -100,7 +100,7 @@ class Run:
 
         async def fetch() -> Delivery:
             if self._thread is not None:
-                await self._shop.ahead
+                await self._resources.ahead
             delivery = next(deliveries)
             timings: list[Timing] = []
             with timed(timings, "device", "transform", delivery.rows):
@@ -122,31 +122,30 @@ class Run:
 
     def _steps_of(self, group: Group, asked: float) -> list[Delivery]:
         self._punctual = self._punctual + 1 if group.result.done() else 0
-        self._shop.manners.ahead = self._punctual >= _WELL_AHEAD
+        self._resources.priority.ahead = self._punctual >= _WELL_AHEAD
         self._wait(group.result.exception, asked)
         steps: list[Delivery] = group.result.result()
         steps.reverse()
         return steps
 
     def _wait(self, wait: Callable[[float], T], since: float) -> T:
-        shop, warned = self._shop, False
-        limit = shop.settings.timeout or PATIENCE
+        resources, warned = self._resources, False
+        limit = resources.settings.timeout or PATIENCE
         while True:
             self._check_open()
-            shop.loop_waits = True
+            resources.loop_waits = True
             try:
                 return wait(min(limit / 4, 0.25))
             except (Empty, futures.TimeoutError):
                 pass
             finally:
-                shop.loop_waits = False
-            if shop.settings.timeout and shop.executor and shop.executor.is_starting():
+                resources.loop_waits = False
+            if resources.settings.timeout and resources.executor and resources.executor.is_starting():
                 since = time.perf_counter()
             if time.perf_counter() - max(since, self._wanted_since) > limit and not warned:
-                message = (
-                    f"no batch has come for {limit:g} s: {shop.slowest_step() or 'a step'} is still running."
-                )
-                if shop.settings.timeout:
+                step = resources.slowest_step() or "a step"
+                message = f"no batch has come for {limit:g} s: {step} is still running."
+                if resources.settings.timeout:
                     raise WorkerError(
                         f"{message[0].upper()}{message[1:]} If it is just slow, raise `timeout`."
                     )
@@ -154,25 +153,25 @@ class Run:
                 warned = True
 
     def _check_open(self) -> None:
-        if self._shop.stopped:
+        if self._resources.stopped:
             raise ConfigError("The loader was closed during this loop. Start a new loop to use it again.")
 
     def close(self) -> None:
         """May be called from any thread, and by the garbage collector."""
-        if self._shop.stopped or os.getpid() != self._pid:
+        if self._resources.stopped or os.getpid() != self._pid:
             return
-        threads = self._shop.close()
-        self._planner.inbox.put(lambda: None)
+        threads = self._resources.close()
+        self._scheduler.inbox.put(lambda: None)
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in [self._thread, *threads]:
             if thread is not None and thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
-        self._planner.forget()
-        self._shop.pipeline.release()
+        self._scheduler.forget()
+        self._resources.pipeline.release()
 
 
 class _Chain:
-    """The epochs in turn, each made once for both the planner and the loop."""
+    """The epochs in turn, each made once for both the scheduler and the loop."""
 
     def __init__(self, first: Epoch, following: Callable[[Epoch], Epoch] | None) -> None:
         self._first, self._following = [first], following

@@ -12,7 +12,7 @@ from stoker.core.buffers import BufferPool
 from stoker.core.keys import Ints
 from stoker.engine.group import Epoch, Group, Outcome
 from stoker.engine.pipeline import Pipeline
-from stoker.engine.resources import Settings, Shop
+from stoker.engine.resources import Resources, Settings
 from stoker.engine.run import Run
 from stoker.engine.stats import Stats
 from stoker.executors.choose import choose_executor
@@ -26,19 +26,19 @@ from stoker.plan.epoch import EpochPlan, Leg, Recipe
 from stoker.protocols.transform import Wanted
 
 _SCAN_MEMORY = 512 << 20
-_crew: ContextVar[tuple[str, int | None]] = ContextVar("crew", default=("auto", None))
+_engine: ContextVar[tuple[str, int | None]] = ContextVar("engine", default=("auto", None))
 
 
 @contextmanager
 def scanning_on(executor: str, workers: int | None) -> Iterator[None]:
     """The scans that a loader sets off run where its own steps do, though never on a cluster."""
-    token = _crew.set(
+    token = _engine.set(
         ("auto", None) if executor == "ray" else ("threads" if executor == "threads" else "auto", workers)
     )
     try:
         yield
     finally:
-        _crew.reset(token)
+        _engine.reset(token)
 
 
 def _plan(node: Node, batch_size: int) -> EpochPlan:
@@ -53,7 +53,7 @@ def scan(node: Node, wanted: Wanted, frozen_by: str | None = None) -> Iterator[O
     heavy = pipeline.user_code or any(p.step.stage != "transform" for p in pipeline.program.steps.values())
     row_bytes = pipeline.held_row_bytes + pipeline.direct_row_bytes + 1
     batch_size = int(np.clip((2 << 20) / row_bytes, 1, 64 if heavy else 8192))
-    name, cores = _crew.get()
+    name, cores = _engine.get()
     cores = share_of_cores() if cores is None else cores
     executor = choose_executor(name, pipeline.program, pipeline.user_code, cores)
     run = Run(pipeline, Settings(_SCAN_MEMORY, cores), executor, Epoch(_plan(node, batch_size), 0, Stats()))
@@ -68,12 +68,12 @@ def scan(node: Node, wanted: Wanted, frozen_by: str | None = None) -> Iterator[O
 
 def evaluate(pipeline: Pipeline, rows: Ints, buffers: BufferPool | None = None) -> Outcome:
     """Some rows as one batch of epoch 0 with seed 0, made in the caller. Slots are indices into `rows`."""
-    shop = Shop(pipeline, Settings(_SCAN_MEMORY, 0), None)
-    shop.buffers = buffers or BufferPool(0)
+    resources = Resources(pipeline, Settings(_SCAN_MEMORY, 0), None)
+    resources.buffers = buffers or BufferPool(0)
     epoch = Epoch(_plan(pipeline.root, len(rows)), 0, Stats())
     span = Span.routed(pipeline, 0, rows, rows, epoch.plan.draw)
-    BlockReader(shop).read(span, epoch.stats)
-    group = Group(shop, epoch, 0, np.array([0, len(rows)]), [span], 1, 0)
+    BlockReader(resources).read(span, epoch.stats)
+    group = Group(resources, epoch, 0, np.array([0, len(rows)]), [span], 1, 0)
     group.turn.set_result(None)
     group.epoch_turn.set_result(None)
     return start(group.make()).result()

@@ -1,6 +1,6 @@
 """Decides what starts when: spans to read, groups to load, and groups to make, all in the plan's order.
 
-The planner is one thread's. Other threads tell it things by posting functions, so it needs no locks.
+The scheduler is one thread's. Other threads tell it things by posting functions, so it needs no locks.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from stoker.batch.batcher import Delivery, deliveries
 from stoker.core.ranges import bounds_of
 from stoker.engine.budget import READ_AHEAD, Budget, Sizer
 from stoker.engine.group import Epoch, Group
-from stoker.engine.resources import Shop
+from stoker.engine.resources import Resources
 from stoker.executors.threads import start
 from stoker.fetch.blocks import BlockReader
 from stoker.fetch.span import Span
@@ -27,13 +27,13 @@ from stoker.plan.layout import ROW_OVERHEAD, split_evenly, thin_out
 _LEAST_SPAN_BYTES = 32 << 20
 
 
-class Planner:
-    def __init__(self, shop: Shop, epochs: Iterator[Epoch], batch_size: int) -> None:
-        self._shop, self._epochs = shop, epochs
-        self._inline = not shop.settings.workers
-        self._budget = Budget(shop.settings.memory, shop.buffers)
-        self._sizer = Sizer(shop.pipeline, batch_size, shop.workers, shop.settings.memory)
-        self._reader = BlockReader(shop)
+class Scheduler:
+    def __init__(self, resources: Resources, epochs: Iterator[Epoch], batch_size: int) -> None:
+        self._resources, self._epochs = resources, epochs
+        self._inline = not resources.settings.workers
+        self._budget = Budget(resources.settings.memory, resources.buffers)
+        self._sizer = Sizer(resources.pipeline, batch_size, resources.workers, resources.settings.memory)
+        self._reader = BlockReader(resources)
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         #: For the loop: groups in order, and an error where planning failed.
         self.outbox: SimpleQueue[Group | BaseException] = SimpleQueue()
@@ -49,7 +49,7 @@ class Planner:
 
     def advance(self) -> None:
         """Starts whatever can be started."""
-        while not self._shop.stopped:
+        while not self._resources.stopped:
             while not self.inbox.empty():
                 self.inbox.get()()
             self._open_turns()
@@ -102,12 +102,17 @@ class Planner:
                 yield False
             before = epoch
             for begin, end in self._span_ranges(epoch):
-                expected = int((end - begin) * (self._shop.pipeline.held_row_bytes + ROW_OVERHEAD))
+                expected = int((end - begin) * (self._resources.pipeline.held_row_bytes + ROW_OVERHEAD))
                 while not self._admits_span(expected):
                     yield False
                 ids = plan.ids(begin, end)
                 span = Span.routed(
-                    self._shop.pipeline, begin, plan.rows_of(ids), ids, plan.draw, self._lends(epoch)
+                    self._resources.pipeline,
+                    begin,
+                    plan.rows_of(ids),
+                    ids,
+                    plan.draw,
+                    self._is_zero_copy(epoch),
                 )
                 self._reader.read(span, epoch.stats)
                 self._track(span)
@@ -116,27 +121,27 @@ class Planner:
                 del ids, span
                 yield True
 
-    def _lends(self, epoch: Epoch) -> bool:
+    def _is_zero_copy(self, epoch: Epoch) -> bool:
         """Whether batches may be views of what was read. Not if a row may stand in after it was delivered."""
-        plan, settings = epoch.plan, self._shop.settings
-        all_arrive = self._shop.pipeline.only_batches and not settings.skip
+        plan, settings = epoch.plan, self._resources.settings
+        all_arrive = self._resources.pipeline.only_batches and not settings.skip
         return not (plan.recipe.shuffle or settings.refill) and (plan.batching.world_size == 1 or all_arrive)
 
     def _is_filling(self) -> bool:
-        return any(node.is_filling() for node in self._shop.pipeline.nodes)
+        return any(node.is_filling() for node in self._resources.pipeline.nodes)
 
     def _span_ranges(self, epoch: Epoch) -> Iterator[tuple[int, int]]:
-        plan, settings = epoch.plan, self._shop.settings
+        plan, settings = epoch.plan, self._resources.settings
         begin = int(plan.bounds(epoch.first_step, epoch.first_step)[0])
         if settings.refill:
             # Stand-ins come from anywhere in a batch's window.
             begin = int(plan.cuts[np.searchsorted(plan.cuts, begin, side="right") - 1])
-        row_bytes = self._shop.pipeline.held_row_bytes + ROW_OVERHEAD
+        row_bytes = self._resources.pipeline.held_row_bytes + ROW_OVERHEAD
         most = max(int(settings.memory / 8 / row_bytes), 1)
         cuts = np.concatenate([[begin], plan.cuts[plan.cuts > begin]])
-        if self._shop.pipeline.held_row_bytes:
+        if self._resources.pipeline.held_row_bytes:
             cuts = thin_out(cuts, min(int(_LEAST_SPAN_BYTES / row_bytes), most // 2, 1 << 17) + 1)
-        if not plan.recipe.shuffle or not self._shop.pipeline.held_row_bytes:
+        if not plan.recipe.shuffle or not self._resources.pipeline.held_row_bytes:
             cuts = begin + bounds_of(split_evenly(np.diff(cuts), most))
         return zip(map(int, cuts), map(int, cuts[1:]), strict=False)
 
@@ -147,7 +152,7 @@ class Planner:
         if self._inline or self._span_bytes + size > READ_AHEAD * self._budget.memory:
             return False
         reads = sum(span.blocks for _, span in list(self._spans)[1:])
-        enough = len(self._spans) > 1 and (not reads or reads > self._shop.blocks.limit)
+        enough = len(self._spans) > 1 and (not reads or reads > self._resources.blocks.limit)
         return not enough and self._budget.admits(size)
 
     def _track(self, span: Span) -> None:
@@ -164,7 +169,7 @@ class Planner:
         span.users -= 1
         if not span.users:
             self._recharge(span)
-            span.held, span.notes, span.ids = {}, {}, np.zeros(0, np.int64)
+            span.held, span.routes, span.ids = {}, {}, np.zeros(0, np.int64)
 
     def _load_ahead(self) -> Iterator[bool]:
         while True:
@@ -210,13 +215,13 @@ class Planner:
     def _next_group(self, epoch: Epoch, step: int) -> Group | None:
         sizer, plan = self._sizer, epoch.plan
         if self._groups:
-            ahead = sizer.depth + (2 * self._shop.io.limit if self._shop.pipeline.reads else 0)
+            ahead = sizer.depth + (2 * self._resources.io.limit if self._resources.pipeline.reads else 0)
             if self._inline or not sizer.has_learned or (self._tasks >= ahead and len(self._groups) >= 4):
                 return None
-        count = 1 if self._inline and self._shop.pipeline.user_code else sizer.batches_in_a_group()
+        count = 1 if self._inline and self._resources.pipeline.user_code else sizer.batches_in_a_group()
         bounds = plan.bounds(step, min(step + count, plan.steps))
         # A batch that runs on into the next span or lent piece is a group by itself, since it costs a copy.
-        stop = self._spans[0][1].lent_until(int(bounds[0]))
+        stop = self._spans[0][1].zero_copy_until(int(bounds[0]))
         bounds = bounds[: max(int(np.searchsorted(bounds, stop, side="right")), 2)]
         rows = int(bounds[-1] - bounds[0])
         size = int(rows * sizer.row_bytes)
@@ -225,7 +230,7 @@ class Planner:
             return None
         spans = [span for at, span in self._spans if at is epoch and span.start < bounds[-1]]
         tasks = sizer.tasks_in_a_batch(rows) if len(bounds) == 2 and not self._inline else 1
-        return Group(self._shop, epoch, step, bounds, spans, tasks, size)
+        return Group(self._resources, epoch, step, bounds, spans, tasks, size)
 
     def _start(self, group: Group) -> None:
         for span in group.spans:

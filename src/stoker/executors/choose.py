@@ -16,11 +16,11 @@ def choose_executor(
     """`asked` is whether the user chose `workers`. If not, Ray uses the whole cluster."""
     if not workers or name == "threads" or (name == "auto" and not user_code):
         return None
-    from stoker.executors.pickling import Shipment
+    from stoker.executors.pickling import PickledProgram
     from stoker.executors.processes import ProcessExecutor, warn_of_threads
 
     try:
-        shipment = Shipment(program if name == "ray" else program.without_sources())
+        pickled = PickledProgram(program if name == "ray" else program.without_sources())
     except Exception as error:
         cause = f"the pipeline cannot be pickled ({describe(error)})"
         if name != "auto":
@@ -33,5 +33,5 @@ def choose_executor(
     if name == "ray":
         from stoker.executors.cluster import RayExecutor
 
-        return RayExecutor(shipment, workers if asked else None)
-    return ProcessExecutor(shipment, workers, optional=name == "auto")
+        return RayExecutor(pickled, workers if asked else None)
+    return ProcessExecutor(pickled, workers, optional=name == "auto")

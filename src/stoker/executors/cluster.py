@@ -16,7 +16,7 @@ from stoker.core.buffers import BufferPool
 from stoker.core.errors import ConfigError, WorkerError, describe, printable, warn
 from stoker.executors import cluster_session
 from stoker.executors.cluster_worker import Witness, as_arrays, run_job, writable
-from stoker.executors.pickling import Shipment, wrap
+from stoker.executors.pickling import PickledProgram, wrap
 from stoker.executors.threads import ThreadPool, finished, start
 from stoker.executors.worker import Reply
 from stoker.protocols.executor import Executor, Job
@@ -32,9 +32,9 @@ _CLOSE_SECONDS = 0.5
 class RayExecutor(Executor):
     reads = True
 
-    def __init__(self, shipment: Shipment, workers: int | None) -> None:
+    def __init__(self, program: PickledProgram, workers: int | None) -> None:
         self._ray = ray = cluster_session.connect()
-        self._session, self._shipment = cluster_session.session(ray), shipment
+        self._session, self._program = cluster_session.session(ray), program
         cpus = int(cluster_session.free_cpus(ray))
         if cpus < 1:
             warn(
@@ -43,7 +43,7 @@ class RayExecutor(Executor):
             )
         self.workers = workers or max(cpus, 1)
         self._name, self._folder = uuid.uuid4().hex, os.getcwd()
-        self._stored = (shipment.data, ray.put(shipment.data))
+        self._stored = (program.data, ray.put(program.data))
         # Naming the strategy keeps tasks out of a Ray Train worker's placement group, which has no CPU free.
         self._remote = ray.remote(num_cpus=1, max_retries=1, scheduling_strategy="DEFAULT")(run_job)
         errors = ray.exceptions
@@ -143,13 +143,13 @@ class RayExecutor(Executor):
         )
         with self._shipping:
             try:
-                helps = self._shipment.send_by_value(missing, tried)
+                helps = self._program.send_by_value(missing, tried)
             except Exception as error:
                 raise refusal from error
             if not helps:
                 raise refusal
-            if self._stored[0] is not self._shipment.data:
-                self._stored = (self._shipment.data, self._ask(self._ray.put, self._shipment.data))
+            if self._stored[0] is not self._program.data:
+                self._stored = (self._program.data, self._ask(self._ray.put, self._program.data))
 
     def is_starting(self) -> bool:
         return self._patient_until is not None and time.monotonic() < self._patient_until

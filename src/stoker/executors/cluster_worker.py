@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.core.buffers import BufferPool
-from stoker.executors.pickling import Parcel, open_shipment
+from stoker.executors.pickling import Pickled, load_program
 from stoker.executors.worker import Worker
 
 _KEPT_PROGRAMS = 4
@@ -50,23 +50,23 @@ _status = _Status()
 _workers: OrderedDict[str, Worker] = OrderedDict()
 
 
-def as_arrays(parcel: Parcel) -> Parcel:
+def as_arrays(pickled: Pickled) -> Pickled:
     """Ray moves NumPy arrays through its object store without pickling them."""
-    return Parcel(parcel.data, [np.frombuffer(buffer, np.uint8) for buffer in parcel.buffers])
+    return Pickled(pickled.data, [np.frombuffer(buffer, np.uint8) for buffer in pickled.buffers])
 
 
-def writable(parcel: Parcel, buffers: BufferPool) -> Parcel:
+def writable(pickled: Pickled, buffers: BufferPool) -> Pickled:
     """A copy outside the object store, whose memory is read-only."""
-    copies = [buffers.empty(buffer.shape, np.uint8) for buffer in parcel.buffers]
-    for copy, buffer in zip(copies, parcel.buffers, strict=True):
+    copies = [buffers.empty(buffer.shape, np.uint8) for buffer in pickled.buffers]
+    for copy, buffer in zip(copies, pickled.buffers, strict=True):
         copy[:] = buffer
-    return Parcel(parcel.data, copies)
+    return Pickled(pickled.data, copies)
 
 
-def run_job(name: str, shipment: list[Any], folder: str, job: Parcel, witness: Any) -> Parcel | str:
+def run_job(name: str, program: list[Any], folder: str, job: Pickled, witness: Any) -> Pickled | str:
     """The answer, or the name of a module that the program needs and this machine lacks.
 
-    The shipment's reference is in a list, or Ray would fetch it for every job.
+    The program's reference is in a list, or Ray would fetch it for every job.
     """
     import ray
 
@@ -77,7 +77,7 @@ def run_job(name: str, shipment: list[Any], folder: str, job: Parcel, witness: A
             os.chdir(folder)
         if name not in _workers:
             try:
-                _workers[name] = Worker(open_shipment(ray.get(shipment[0])), _status)
+                _workers[name] = Worker(load_program(ray.get(program[0])), _status)
             except ModuleNotFoundError as error:
                 return str(error.name)
             while len(_workers) > _KEPT_PROGRAMS:

@@ -27,7 +27,7 @@ _registry_lock = threading.Lock()
 _MEMOISED = type(functools.cache(print))
 
 
-class Parcel(NamedTuple):
+class Pickled(NamedTuple):
     data: bytes
     buffers: list[Any]
 
@@ -121,13 +121,13 @@ def _restore_error(pickled: bytes, description: str, text: str) -> BaseException
     return error
 
 
-def wrap(value: Any, *, in_one_piece: bool = False) -> Parcel:
+def wrap(value: Any, *, in_one_piece: bool = False) -> Pickled:
     file, buffers = io.BytesIO(), list[Any]()
     _Pickler(file, None if in_one_piece else buffers).dump(value)
-    return Parcel(file.getvalue(), buffers)
+    return Pickled(file.getvalue(), buffers)
 
 
-class Shipment:
+class PickledProgram:
     """The program, pickled once for all workers."""
 
     def __init__(self, program: Any) -> None:
@@ -163,7 +163,7 @@ def _loaded_under(package: str) -> Iterable[str]:
             yield name
 
 
-def open_shipment(data: bytes) -> Any:
+def load_program(data: bytes) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     program = unpickler.load()
     _received_classes.update({kind: key for key, kind in unpickler.load().items()})

@@ -17,7 +17,7 @@ _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 _SLICE_NANOSECONDS = 20_000_000
 
 
-class Manners:
+class Priority:
     """Lets the training thread go first on Linux, without changing anybody's share of the cores.
 
     From Linux 6.12, a thread that asks for long turns is displaced at once by one with the default short

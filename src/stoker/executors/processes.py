@@ -17,7 +17,7 @@ from stoker.core.buffers import BufferPool
 from stoker.core.errors import ConfigError, WorkerError, describe, warn
 from stoker.executors import wire
 from stoker.executors.child import Child
-from stoker.executors.pickling import Parcel, Shipment, wrap
+from stoker.executors.pickling import Pickled, PickledProgram, wrap
 from stoker.executors.priority import take_long_turns
 from stoker.executors.worker import Reply
 from stoker.protocols.executor import Executor, Job
@@ -29,9 +29,9 @@ _TRIAL_JOBS, _TRIAL_BYTES = 12, 1 << 20
 
 
 @dataclass
-class _Order:
+class _Request:
     job: Job
-    parcel: Parcel
+    pickled: Pickled
     buffers: BufferPool
     future: Future[Any] = field(default_factory=Future)
 
@@ -47,9 +47,9 @@ class _Unloadable(Exception):
 class ProcessExecutor(Executor):
     """Starts workers as jobs call for them. With `optional`, it hands jobs back where threads do better."""
 
-    def __init__(self, shipment: Shipment, workers: int, optional: bool) -> None:
-        self.shipment, self.workers, self._optional = shipment, workers, optional
-        self.queue: SimpleQueue[_Order | None] = SimpleQueue()
+    def __init__(self, program: PickledProgram, workers: int, optional: bool) -> None:
+        self.program, self.workers, self._optional = program, workers, optional
+        self.queue: SimpleQueue[_Request | None] = SimpleQueue()
         self.closed = False
         self._proxies: list[_Proxy] = []
         self._lock = threading.RLock()
@@ -58,26 +58,28 @@ class ProcessExecutor(Executor):
 
     def submit(self, job: Job, buffers: BufferPool) -> Future[Any]:
         try:
-            order = _Order(job, wrap(job), buffers)
+            request = _Request(job, wrap(job), buffers)
         except Exception as error:
-            order = _Order(job, Parcel(b"", []), buffers)
-            self.give_up(order, f"rows cannot be sent to a worker process ({describe(error)})")
-            return order.future
-        self.queue.put(order)
+            request = _Request(job, Pickled(b"", []), buffers)
+            self.give_up(request, f"rows cannot be sent to a worker process ({describe(error)})")
+            return request.future
+        self.queue.put(request)
         with self._lock:
-            idle = sum(proxy.order is None for proxy in self._proxies)
+            idle = sum(proxy.request is None for proxy in self._proxies)
             if idle < self.queue.qsize() and len(self._proxies) < self.workers and not self.closed:
                 self._proxies.append(_Proxy(self))
-        return order.future
+        return request.future
 
-    def give_up(self, order: _Order, cause: str) -> None:
+    def give_up(self, request: _Request, cause: str) -> None:
         if not self._optional:
-            return order.settle(error=ConfigError(f'executor="processes": {cause}. Pass executor="threads".'))
+            return request.settle(
+                error=ConfigError(f'executor="processes": {cause}. Pass executor="threads".')
+            )
         with self._lock:
             if self._worthwhile:
                 self._worthwhile = False
                 warn_of_threads(cause)
-        return order.settle(None)
+        return request.settle(None)
 
     def weigh(self, reply: Reply, sending: float, size: int) -> None:
         if self._optional and len(self._trial) < _TRIAL_JOBS:
@@ -125,15 +127,15 @@ class _Proxy:
     def __init__(self, executor: ProcessExecutor) -> None:
         self._executor = executor
         self.child: Child | None = None
-        self.order: _Order | None = None
+        self.request: _Request | None = None
         self.since = 0.0
         self._ready = False
         self.thread = threading.Thread(target=self._serve, name="stoker-worker", daemon=True)
         self.thread.start()
 
     def is_starting(self) -> bool:
-        order = self.order
-        return order is not None and (not self._ready or order.future.cancelled())
+        request = self.request
+        return request is not None and (not self._ready or request.future.cancelled())
 
     def _serve(self) -> None:
         take_long_turns(batch=False)
@@ -145,93 +147,93 @@ class _Proxy:
                 if executor.queue.empty():
                     _work_off(backlog)
                 try:
-                    self.order = executor.queue.get(block=not backlog)
+                    self.request = executor.queue.get(block=not backlog)
                 except Empty:
                     continue
-                if self.order is None:
+                if self.request is None:
                     break
                 try:
-                    self._carry_out(self.order, backlog)
+                    self._carry_out(self.request, backlog)
                 except _Unloadable as error:
-                    executor.give_up(self.order, f"worker processes cannot load your functions ({error})")
+                    executor.give_up(self.request, f"worker processes cannot load your functions ({error})")
                 except Exception as error:
-                    self.order.settle(error=error)
-                self.order = None
+                    self.request.settle(error=error)
+                self.request = None
         finally:
             if self.child:
                 self.child.end(0.3 if self._ready else 0)
 
-    def _carry_out(self, order: _Order, backlog: list[Callable[[], None]]) -> None:
+    def _carry_out(self, request: _Request, backlog: list[Callable[[], None]]) -> None:
         deaths: Counter[tuple[int, int]] = Counter()
-        while not order.future.cancelled() and not self._executor.closed:
+        while not request.future.cancelled() and not self._executor.closed:
             self.since = time.perf_counter()
             try:
-                child = self.child if self.child and self._ready else self._start(order)
+                child = self.child if self.child and self._ready else self._start(request)
                 started = time.thread_time()
-                wire.send(child.channel, order.parcel)
+                wire.send(child.channel, request.pickled)
                 sending = time.thread_time() - started
                 _work_off(backlog)
                 started = time.thread_time()
-                answer = self._receive(child, order)
+                answer = self._receive(child, request)
                 return backlog.append(
-                    partial(self._finish, order, answer, sending + time.thread_time() - started)
+                    partial(self._finish, request, answer, sending + time.thread_time() - started)
                 )
             except (EOFError, ConnectionError):
                 _work_off(backlog)
-                self._bury(order, deaths)
+                self._bury(request, deaths)
 
-    def _start(self, order: _Order) -> Child:
-        shipment = self._executor.shipment
+    def _start(self, request: _Request) -> Child:
+        program = self._executor.program
         child = self.child = self.child or Child()
         while not self._executor.closed:
-            sent = shipment.data
-            wire.send(child.channel, Parcel(sent, []))
-            error = wire.receive(child.channel, order.buffers).open().error
+            sent = program.data
+            wire.send(child.channel, Pickled(sent, []))
+            error = wire.receive(child.channel, request.buffers).open().error
             if error is None:
                 self._ready = True
                 return child
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
-            if not (missing and shipment.send_by_value(missing, sent)):
+            if not (missing and program.send_by_value(missing, sent)):
                 raise _Unloadable(describe(error)) from error
         raise EOFError
 
-    def _receive(self, child: Child, order: _Order) -> Parcel:
+    def _receive(self, child: Child, request: _Request) -> Pickled:
         abandoned = 0.0
         while not child.has_answered(0.25):
-            abandoned += 0.25 * order.future.cancelled()
+            abandoned += 0.25 * request.future.cancelled()
             if abandoned > _ABANDONED_SECONDS:
                 raise EOFError
-        return wire.receive(child.channel, order.buffers)
+        return wire.receive(child.channel, request.buffers)
 
-    def _bury(self, order: _Order, deaths: Counter[tuple[int, int]]) -> None:
+    def _bury(self, request: _Request, deaths: Counter[tuple[int, int]]) -> None:
         child, self.child, self._ready = self.child, None, False
         if child is None:
             return
         step, slot = child.status()
-        how = child.end(0 if self._executor.closed or order.future.cancelled() else 0.5)
+        how = child.end(0 if self._executor.closed or request.future.cancelled() else 0.5)
         deaths[step, slot] += 1
         if slot >= 0 and deaths[step, slot] == 2:
             error = WorkerError(
                 f"this row killed its worker process twice ({how}). "
                 'Pass on_error="skip" to go on without it, or num_workers=0 to debug it.'
             )
-            order.job = order.job.without(step, slot, error)
-            order.parcel = wrap(order.job)
+            request.job = request.job.without(step, slot, error)
+            request.pickled = wrap(request.job)
         elif deaths[step, slot] == 3:
             raise WorkerError(
                 f"Three worker processes died on one task ({how}). Debug it with num_workers=0."
             )
 
-    def _finish(self, order: _Order, answer: Parcel, sending: float) -> None:
+    def _finish(self, request: _Request, answer: Pickled, sending: float) -> None:
         started = time.thread_time()
         try:
             reply: Reply = answer.open()
         except Exception as error:
-            return self._executor.give_up(order, f"a worker's rows cannot be unpickled ({describe(error)})")
+            return self._executor.give_up(request, f"a worker's rows cannot be unpickled ({describe(error)})")
         # The worker's side of the sending costs about as much as this one.
         sending = 2 * (sending + time.thread_time() - started)
-        self._executor.weigh(reply, sending, answer.size() + order.parcel.size())
-        return order.settle(reply.result, reply.error)
+        self._executor.weigh(reply, sending, answer.size() + request.pickled.size())
+        return request.settle(reply.result, reply.error)
 
 
 def _work_off(backlog: list[Callable[[], None]]) -> None:

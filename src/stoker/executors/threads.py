@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from types import coroutine
 from typing import Any, TypeVar
 
-from stoker.executors.priority import Manners, runnable_seconds
+from stoker.executors.priority import Priority, runnable_seconds
 
 T = TypeVar("T")
 #: Takes the function that resumes a coroutine, and sees to it that it is called.
@@ -79,8 +79,8 @@ class ThreadPool(Pool):
     They are daemons, unlike those of `concurrent.futures`, so that a stuck read cannot keep Python alive.
     """
 
-    def __init__(self, name: str, limit: int, manners: Manners | None = None) -> None:
-        self.limit, self._name, self._manners = limit, name, manners
+    def __init__(self, name: str, limit: int, priority: Priority | None = None) -> None:
+        self.limit, self._name, self._priority = limit, name, priority
         self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()
@@ -105,8 +105,8 @@ class ThreadPool(Pool):
     def _serve(self) -> None:
         while (call := self._queue.get()) is not None:
             if not self._closed:
-                if self._manners:
-                    self._manners.adopt()
+                if self._priority:
+                    self._priority.adopt()
                 self._run(call)
                 self._count(-1)
             del call
@@ -129,8 +129,8 @@ class ThreadPool(Pool):
 class IoPool(ThreadPool):
     """Follows the storage's latency: it grows while reads queue up, cores are idle and the loop waits."""
 
-    def __init__(self, name: str, cores: int, manners: Manners, loop_waits: Callable[[], bool]) -> None:
-        super().__init__(name, max(cores, 2), manners)
+    def __init__(self, name: str, cores: int, priority: Priority, loop_waits: Callable[[], bool]) -> None:
+        super().__init__(name, max(cores, 2), priority)
         self._cores, self._loop_waits, self.most = cores, loop_waits, 64
 
     def keep_below(self, most: int) -> None:

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from stoker.core.buffers import BufferPool
-from stoker.executors.pickling import Parcel
+from stoker.executors.pickling import Pickled
 
 
-def send(channel: socket.socket, parcel: Parcel) -> None:
-    sizes = [len(parcel.data), *map(len, parcel.buffers)]
-    channel.sendall(struct.pack(f"<{len(sizes) + 1}q", len(sizes), *sizes) + parcel.data)
-    for buffer in parcel.buffers:
+def send(channel: socket.socket, pickled: Pickled) -> None:
+    sizes = [len(pickled.data), *map(len, pickled.buffers)]
+    channel.sendall(struct.pack(f"<{len(sizes) + 1}q", len(sizes), *sizes) + pickled.data)
+    for buffer in pickled.buffers:
         channel.sendall(buffer)
 
 
-def receive(channel: socket.socket, buffers: BufferPool) -> Parcel:
+def receive(channel: socket.socket, buffers: BufferPool) -> Pickled:
     """Raises EOFError if the other side has gone."""
     (count,) = struct.unpack("<q", _fill(channel, bytearray(8)))
     first, *others = struct.unpack(f"<{count}q", _fill(channel, bytearray(8 * count)))
     data = _fill(channel, bytearray(first))
-    return Parcel(data, [_fill(channel, buffers.empty((size,), np.uint8)) for size in others])
+    return Pickled(data, [_fill(channel, buffers.empty((size,), np.uint8)) for size in others])
 
 
 def _fill(channel: socket.socket, buffer: Any) -> Any:

@@ -18,7 +18,7 @@ import numpy as np
 from stoker.core.buffers import BufferPool, read_buffers
 from stoker.core.errors import ConfigError, describe
 from stoker.executors import wire
-from stoker.executors.pickling import Parcel, open_shipment, wrap
+from stoker.executors.pickling import Pickled, load_program, wrap
 from stoker.executors.seeding import Seeder
 from stoker.protocols.executor import Monitor
 from stoker.protocols.transform import Allocate, Context
@@ -55,14 +55,14 @@ class Worker(Monitor):
     def allocator(self, step: int) -> Allocate:
         return lambda column, rows, shape, dtype: self.buffers.empty((rows, *shape), dtype)
 
-    def _copy_of(self, job: Parcel) -> Parcel:
+    def _copy_of(self, job: Pickled) -> Pickled:
         """A function may change its rows in place, and the job may have to run again."""
         copies = [self.buffers.empty((len(buffer),), np.uint8) for buffer in job.buffers]
         for copy, buffer in zip(copies, job.buffers, strict=True):
             copy[:] = np.frombuffer(buffer, np.uint8)
-        return Parcel(job.data, copies)
+        return Pickled(job.data, copies)
 
-    def answer(self, job: Parcel) -> Parcel:
+    def answer(self, job: Pickled) -> Pickled:
         read_buffers.pool = self.buffers
         try:
             while True:
@@ -104,12 +104,12 @@ def main(channel_fd: int, status_fd: int, parent: int) -> None:
     worker = None
     with contextlib.suppress(EOFError, ConnectionError):
         while worker is None:
-            shipment = wire.receive(channel, BufferPool(0)).data
+            program = wire.receive(channel, BufferPool(0)).data
             try:
-                worker, reply = Worker(open_shipment(shipment), status), Reply()
+                worker, reply = Worker(load_program(program), status), Reply()
             except BaseException as error:
                 reply = Reply(error=error)
-            del shipment
+            del program
             wire.send(channel, wrap(reply))
         while True:
             answer = worker.answer(wire.receive(channel, worker.buffers))

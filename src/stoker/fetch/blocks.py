@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from stoker.core.keys import Ints
 from stoker.engine.budget import SCRATCH
-from stoker.engine.resources import Shop, ThreadMonitor
+from stoker.engine.resources import Resources, ThreadMonitor
 from stoker.engine.stats import Stats
 from stoker.executors.threads import IoPool, finished, start
 from stoker.fetch.span import Span
-from stoker.fetch.window import BlockRead, Held
+from stoker.fetch.window import BlockRead, WindowBuffer
 from stoker.graph.work import Program, Timing, read_rows, timed
 from stoker.protocols.executor import Monitor
 from stoker.protocols.source import Stored
@@ -39,8 +39,8 @@ class BlockJob:
 
 
 class BlockReader:
-    def __init__(self, shop: Shop) -> None:
-        self._shop = shop
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
         #: The latest read of each block that is being read.
         self._under_way: dict[tuple[int, int], Future[None]] = {}
         #: The latest reads on other machines. No pool limits these, so each waits for an earlier one.
@@ -49,50 +49,50 @@ class BlockReader:
     def read(self, span: Span, stats: Stats) -> None:
         """Starts the reads, and sets `span.ready`."""
         reads = [(held, read) for held in span.held.values() for read in held.reads]
-        if reads and isinstance(pool := self._shop.blocks, IoPool):
+        if reads and isinstance(pool := self._resources.blocks, IoPool):
             largest = max(held.row_bytes * len(read.rows) for held, read in reads)
-            pool.keep_below(max(1, min(int(SCRATCH * self._shop.settings.memory / (largest + 1)), 64)))
+            pool.keep_below(max(1, min(int(SCRATCH * self._resources.settings.memory / (largest + 1)), 64)))
         self._under_way = {key: read for key, read in list(self._under_way.items()) if not read.done()}
         futures = []
         for held, read in reads:
             key = (held.leaf.number, read.block)
             futures.append(start(self._read(held, read, self._under_way.get(key), self._ahead(), stats)))
             self._under_way[key] = futures[-1]
-            if self._shop.reads_remotely:
+            if self._resources.reads_remotely:
                 self._remote.append(futures[-1])
         span.ready = start(self._seal(span, futures))
 
     def _ahead(self) -> list[Future[None]]:
         """The reads that must end before another starts, to keep blocks in flight within their share."""
-        pool = self._shop.blocks
-        most = min(2 * self._shop.workers, pool.most) if isinstance(pool, IoPool) else 1
+        pool = self._resources.blocks
+        most = min(2 * self._resources.workers, pool.most) if isinstance(pool, IoPool) else 1
         return [self._remote.popleft() for _ in range(len(self._remote) - most + 1)]
 
     async def _read(
         self,
-        held: Held,
+        held: WindowBuffer,
         read: BlockRead,
         before: Future[None] | None,
         ahead: list[Future[None]],
         stats: Stats,
     ) -> None:
-        shop = self._shop
+        resources = self._resources
         for other in ahead:
             with contextlib.suppress(Exception):
                 await finished(other)
         if before is not None:
             # The pieces of one block are read in turn, since a source may be streaming it.
             await finished(before)
-        await shop.blocks
+        await resources.blocks
         job = BlockJob(held.leaf.number, read.block, read.rows, held.leaf.columns)
-        if shop.reads_remotely:
-            stored, timings = await finished(shop.submit(job))
-            await shop.blocks
+        if resources.reads_remotely:
+            stored, timings = await finished(resources.submit(job))
+            await resources.blocks
         else:
-            with ThreadMonitor(shop) as monitor:
-                stored, timings = job.run(shop.pipeline.program, monitor)
+            with ThreadMonitor(resources) as monitor:
+                stored, timings = job.run(resources.pipeline.program, monitor)
         with timed(timings, "batching", "transform", 0):
-            held.put(read, stored, SCRATCH * shop.settings.memory, shop.buffers)
+            held.put(read, stored, SCRATCH * resources.settings.memory, resources.buffers)
         stats.add_block(timings)
 
     async def _seal(self, span: Span, reads: list[Future[None]]) -> None:
@@ -109,9 +109,9 @@ class BlockReader:
 
     async def _copy(self, span: Span, tail: Span) -> None:
         await finished(span.ready)
-        await self._shop.cpu
+        await self._resources.cpu
         for number, held in span.held.items():
-            if number in tail.notes:
-                skipped = len(span.notes[number].values) - len(tail.notes[number].values)
-                # A new dict, since the planner may be going through the old one.
-                tail.held = tail.held | {number: held.tail(skipped, self._shop.buffers)}
+            if number in tail.routes:
+                skipped = len(span.routes[number].values) - len(tail.routes[number].values)
+                # A new dict, since the scheduler may be going through the old one.
+                tail.held = tail.held | {number: held.tail(skipped, self._resources.buffers)}

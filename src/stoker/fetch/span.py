@@ -12,9 +12,9 @@ from stoker.core.buffers import BufferPool
 from stoker.core.keys import Ints
 from stoker.engine.pipeline import Pipeline
 from stoker.fetch.gather import columns_of
-from stoker.fetch.window import Held
+from stoker.fetch.window import WindowBuffer
 from stoker.graph.chain import Leaf
-from stoker.graph.node import Node, Notes, Picks
+from stoker.graph.node import Node, Route, Routes
 from stoker.graph.work import Failure, Loaded, Rows, Task, Timing, Work, at_slots, merge
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import ROW_OVERHEAD
@@ -26,59 +26,63 @@ class Span:
     start: int
     stop: int
     ids: Ints
-    notes: Notes
-    held: dict[int, Held]
+    routes: Routes
+    held: dict[int, WindowBuffer]
     #: How many blocks it reads.
     blocks: int = 0
     #: Done once the blocks have been read.
     ready: Future[None] = field(default_factory=Future)
-    #: The bytes charged to the budget, and how many still need the span. Only the planner touches these.
+    #: The bytes charged to the budget, and how many still need the span. Only the scheduler touches these.
     charged: int = 0
     users: int = 1
 
     @staticmethod
     def routed(
-        pipeline: Pipeline, start: int, rows: Ints, ids: Ints, draw: Draw, lends: bool = False
+        pipeline: Pipeline, start: int, rows: Ints, ids: Ints, draw: Draw, zero_copy: bool = False
     ) -> Span:
-        notes: Notes = {}
-        pipeline.root.route(rows, np.arange(start, start + len(rows)), draw, notes)
-        leaves = ((pipeline.nodes[number], picks) for number, picks in notes.items())
+        routes: Routes = {}
+        pipeline.root.route(rows, np.arange(start, start + len(rows)), draw, routes)
+        leaves = ((pipeline.nodes[number], picks) for number, picks in routes.items())
         held = {
-            n.number: Held(n, picks.values, lends) for n, picks in leaves if isinstance(n, Leaf) and n.is_held
+            n.number: WindowBuffer(n, picks.values, zero_copy)
+            for n, picks in leaves
+            if isinstance(n, Leaf) and n.is_held
         }
         return Span(
-            start, start + len(rows), ids, notes, held, sum(len(each.reads) for each in held.values())
+            start, start + len(rows), ids, routes, held, sum(len(each.reads) for each in held.values())
         )
 
     def size(self) -> int:
         """As measured once it is ready, and as expected before."""
-        stored = (held.size or held.row_bytes * len(self.notes[n].values) for n, held in self.held.items())
+        stored = (held.size or held.row_bytes * len(self.routes[n].values) for n, held in self.held.items())
         return int(sum(stored)) + ROW_OVERHEAD * (self.stop - self.start)
 
     def tail(self, start: int) -> Span:
         """The span from `start` on, still without its held rows."""
-        notes = {}
-        for number, picks in self.notes.items():
+        routes = {}
+        for number, picks in self.routes.items():
             first = np.searchsorted(picks.positions, start)
             if first < len(picks.positions):
-                notes[number] = Picks(picks.positions[first:].copy(), picks.values[first:].copy())
-        return Span(start, self.stop, self.ids[start - self.start :].copy(), notes, {})
+                routes[number] = Route(picks.positions[first:].copy(), picks.values[first:].copy())
+        return Span(start, self.stop, self.ids[start - self.start :].copy(), routes, {})
 
-    def lent_until(self, position: int) -> int:
+    def zero_copy_until(self, position: int) -> int:
         """Where a group that starts at `position` must end for its rows to need no copy."""
-        whole = (held for n, held in self.held.items() if len(self.notes[n].values) == self.stop - self.start)
-        ends = (held.lent_until(position - self.start) for held in whole)
+        whole = (
+            held for n, held in self.held.items() if len(self.routes[n].values) == self.stop - self.start
+        )
+        ends = (held.zero_copy_until(position - self.start) for held in whole)
         return min((self.start + end for end in ends if end), default=self.stop)
 
     def find(self, node: int, positions: Ints) -> Ints:
         """Where some positions, all of which reached `node`, are in what it noted."""
-        noted = self.notes[node].positions
+        noted = self.routes[node].positions
         if len(noted) < self.stop - self.start:
             return np.searchsorted(noted, positions)
         return positions - self.start
 
     def noted(self, node: Node, position: int) -> int | None:
-        if (picks := self.notes.get(node.number)) is None:
+        if (picks := self.routes.get(node.number)) is None:
             return None
         at = np.searchsorted(picks.positions, position)
         return int(picks.values[at]) if at < len(picks.values) and picks.positions[at] == position else None
@@ -124,7 +128,7 @@ class SpanFeed:
 
     def values(self, node: Node, slots: Ints) -> Ints:
         number = node.number
-        return self._collect(slots, lambda span, at: span.notes[number].values[span.find(number, at)])
+        return self._collect(slots, lambda span, at: span.routes[number].values[span.find(number, at)])
 
     def held(self, node: Node, slots: Ints) -> Work:
         parts: list[Rows] = []

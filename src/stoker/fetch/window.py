@@ -30,17 +30,17 @@ class BlockRead:
     picks: Ints | None
 
 
-class Held:
-    """Held row i is at `slot[i]` of piece `piece[i]`.
+class WindowBuffer:
+    """Its row i is at `slot[i]` of piece `piece[i]`.
 
-    With `lends`, no row is taken twice. Rows in stored order may then be handed out without a copy.
+    With `zero_copy`, no row is taken twice. Rows in stored order may then be handed out without a copy.
     """
 
-    def __init__(self, leaf: Leaf, rows: Ints, lends: bool = False) -> None:
+    def __init__(self, leaf: Leaf, rows: Ints, zero_copy: bool = False) -> None:
         self.leaf = leaf
         self.row_bytes = leaf.source.bytes_per_row(leaf.columns)
         bounds = leaf.layout().bounds
-        joined = leaf.source.joined_blocks(leaf.columns) if lends else None
+        joined = leaf.source.joined_blocks(leaf.columns) if zero_copy else None
         division = divide(rows, bounds if joined is None else bounds[joined])
         self._piece, self._slot = division.piece, division.slot
         # Narrow values picked at random from a whole window would each miss the cache. Put in the order of
@@ -52,7 +52,9 @@ class Held:
         self.reads = [BlockRead(index, *part) for index, part in enumerate(parts)]
         sizes = np.diff(division.ends) * self.row_bytes
         #: Whether each piece may be lent, and the held row at which it ends.
-        self._lent = (sizes >= _LEAST_LENT_BYTES) & (sizes <= _MOST_LENT_BYTES) & lends & division.in_order
+        self._lent = (
+            (sizes >= _LEAST_LENT_BYTES) & (sizes <= _MOST_LENT_BYTES) & zero_copy & division.in_order
+        )
         self._ends = division.ends[1:]
         self._pieces: list[tuple[Piece, int] | None] = [None] * len(self.reads)
         self._faults: dict[int, Exception] = {}
@@ -80,7 +82,7 @@ class Held:
             self._slot[self._piece == read.index] = picks
         self._pieces[read.index] = (piece, count)
 
-    def lent_until(self, use: int) -> int | None:
+    def zero_copy_until(self, use: int) -> int | None:
         """The held row at which the piece with the row `use` ends, if it is one to lend."""
         index = self._piece[use]
         return int(self._ends[index]) if self._lent[index] else None
@@ -103,16 +105,20 @@ class Held:
             uses = np.delete(uses, list(faults))
         if self._table is None:
             return {}, faults
-        if len(uses) and uses[-1] - uses[0] == len(uses) - 1 and uses[-1] < (self.lent_until(uses[0]) or 0):
+        if (
+            len(uses)
+            and uses[-1] - uses[0] == len(uses) - 1
+            and uses[-1] < (self.zero_copy_until(uses[0]) or 0)
+        ):
             start = int(self._slot[uses[0]])
             if view := self._table.view(int(self._piece[uses[0]]), slice(start, start + len(uses))):
                 return view, faults
         return self._table.take(self._piece[uses], self._slot[uses], buffers), faults
 
-    def tail(self, start: int, buffers: BufferPool) -> Held:
+    def tail(self, start: int, buffers: BufferPool) -> WindowBuffer:
         """A copy of the rows from `start` on, which lets the rest go."""
         count = len(self._slot) - start
-        tail = object.__new__(Held)
+        tail = object.__new__(WindowBuffer)
         vars(tail).update(vars(self), _lent=np.zeros_like(self._lent))
         piece, faults = tail.take(np.arange(start, start + count), buffers)
         good = np.ones(count, bool)

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints
-from stoker.graph.node import Binder, Feed, Node, Notes, Picks, Wrapper
-from stoker.graph.work import Added, Applied, Loaded, Placed, Read, Rows, Work, applied_to_parts
+from stoker.graph.node import Binder, Feed, Node, Route, Routes, Wrapper
+from stoker.graph.work import Added, Applied, BoundStep, Loaded, Read, Rows, Work, applied_to_parts
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout
 from stoker.protocols.items import RowTransform
@@ -56,8 +56,8 @@ class Leaf(Node):
         binder.program.sources[leaf.number] = self.source
         return leaf
 
-    def route(self, rows: Ints, positions: Ints, draw: Draw, notes: Notes) -> None:
-        notes[self.number] = Picks(positions, rows)
+    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
+        routes[self.number] = Route(positions, rows)
 
     def load(self, slots: Ints, feed: Feed) -> Work:
         if self.is_held:
@@ -69,8 +69,8 @@ class Leaf(Node):
     def release(self) -> None:
         self.source.release()
 
-    def places(self, column: str | None, notes: Callable[[Node], int | None]) -> Iterator[str]:
-        if (row := notes(self)) is not None:
+    def places(self, column: str | None, routes: Callable[[Node], int | None]) -> Iterator[str]:
+        if (row := routes(self)) is not None:
             yield self.source.place(row)
 
     def key_parts(self) -> tuple[str, object]:
@@ -112,7 +112,7 @@ class Step(Wrapper):
         before = [each.step for each in self.child.walk() if isinstance(each, Step)]
         node._by_part = isinstance(step, RowTransform) and not any(each.pads_to_batch for each in before)
         untyped = any(each.user_code and each.writes is None for each in before)
-        binder.program.steps[node.number] = Placed(step, place, frozen_by, step.follows_types and untyped)
+        binder.program.steps[node.number] = BoundStep(step, place, frozen_by, step.follows_types and untyped)
         return node
 
     def load(self, slots: Ints, feed: Feed) -> Work:
@@ -170,9 +170,9 @@ class Numbered(Wrapper):
             return super().bind(binder, wanted, frozen_by)
         return self.child.bind(binder, wanted, frozen_by)
 
-    def route(self, rows: Ints, positions: Ints, draw: Draw, notes: Notes) -> None:
-        notes[self.number] = Picks(positions, rows)
-        super().route(rows, positions, draw, notes)
+    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
+        routes[self.number] = Route(positions, rows)
+        super().route(rows, positions, draw, routes)
 
     def load(self, slots: Ints, feed: Feed) -> Work:
         return Added(self.name, feed.values(self, slots), slots, (self.child.load(slots, feed),))

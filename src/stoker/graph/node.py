@@ -39,14 +39,14 @@ class Lazy(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Picks:
+class Route:
     """What routing noted at one node: a value for each position that reached it."""
 
     positions: Ints
     values: Ints
 
 
-Notes = dict[int, Picks]
+Routes = dict[int, Route]
 
 
 class Feed(Protocol):
@@ -115,7 +115,7 @@ class Node(ABC):
     def bind(self, binder: Binder, wanted: Wanted, frozen_by: str | None) -> Node: ...
 
     @abstractmethod
-    def route(self, rows: Ints, positions: Ints, draw: Draw, notes: Notes) -> None:
+    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
         """Sends its rows, which stand at ascending `positions` of the plan, down to the sources."""
 
     @abstractmethod
@@ -153,10 +153,10 @@ class Node(ABC):
             yield from child.walk()
         yield self
 
-    def places(self, column: str | None, notes: Callable[[Node], int | None]) -> Iterator[str]:
+    def places(self, column: str | None, routes: Callable[[Node], int | None]) -> Iterator[str]:
         """Where a row is stored, given what each node noted for it."""
         for child in self.children:
-            yield from child.places(column, notes)
+            yield from child.places(column, routes)
 
 
 class Wrapper(Node):
@@ -196,8 +196,8 @@ class Wrapper(Node):
     def bind(self, binder: Binder, wanted: Wanted, frozen_by: str | None) -> Node:
         return binder.add(self, children=(self.child.bind(binder, wanted, frozen_by),))
 
-    def route(self, rows: Ints, positions: Ints, draw: Draw, notes: Notes) -> None:
-        self.child.route(rows, positions, draw, notes)
+    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
+        self.child.route(rows, positions, draw, routes)
 
     def load(self, slots: Ints, feed: Feed) -> Work:
         return self.child.load(slots, feed)

@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, derive, digest
-from stoker.graph.node import Feed, Lazy, Node, Notes, Picks, Wrapper
+from stoker.graph.node import Feed, Lazy, Node, Route, Routes, Wrapper
 from stoker.graph.work import Failure, Loaded, Merged, Rows, Work
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout
@@ -68,11 +68,11 @@ class Subset(Wrapper):
     def _lanes(self, inner: Callable[[Ints, Draw], Ints], rows: Ints, draw: Draw) -> Ints:
         return inner(self.child_rows(rows), draw)
 
-    def route(self, rows: Ints, positions: Ints, draw: Draw, notes: Notes) -> None:
+    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
         rows = self.child_rows(rows)
         if self._choice.get().errors:
-            notes[self.number] = Picks(positions, rows)
-        self.child.route(rows, positions, draw, notes)
+            routes[self.number] = Route(positions, rows)
+        self.child.route(rows, positions, draw, routes)
 
     def load(self, slots: Ints, feed: Feed) -> Work:
         errors = self._choice.get().errors

@@ -11,8 +11,8 @@ import numpy as np
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, derive, digest
 from stoker.core.ranges import bounds_of
-from stoker.graph.node import Binder, Feed, Lazy, Node, Notes, Picks
-from stoker.graph.work import Merged, Native, Work
+from stoker.graph.node import Binder, Feed, Lazy, Node, Route, Routes
+from stoker.graph.work import AsColumns, Merged, Work
 from stoker.plan.epoch import Draw
 from stoker.plan.interleave import Interleave
 from stoker.plan.layout import Layout, one_after_another
@@ -68,12 +68,12 @@ class Union(Node):
     def branches(self, rows: Ints, draw: Draw) -> Iterator[tuple[int, Ints, Ints, Draw]]:
         """For each part in use: its index, which of `rows` it gives, its numbers for them, and its draw."""
 
-    def route(self, rows: Ints, positions: Ints, draw: Draw, notes: Notes) -> None:
+    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
         parts = np.empty_like(rows)
         for part, indices, part_rows, part_draw in self.branches(rows, draw):
             parts[indices] = part
-            self.children[part].route(part_rows, positions[indices], part_draw, notes)
-        notes[self.number] = Picks(positions, parts)
+            self.children[part].route(part_rows, positions[indices], part_draw, routes)
+        routes[self.number] = Route(positions, parts)
 
     def load(self, slots: Ints, feed: Feed) -> Work:
         parts = _by_part(feed.values(self, slots))
@@ -81,7 +81,7 @@ class Union(Node):
 
     def _load_part(self, part: int, slots: Ints, feed: Feed) -> Work:
         work = self.children[part].load(slots, feed)
-        return Native((work,)) if self._foreign[part] and not self.is_foreign() else work
+        return AsColumns((work,)) if self._foreign[part] and not self.is_foreign() else work
 
 
 def _has_labels(node: Node) -> bool:

@@ -104,7 +104,7 @@ class timed:
 
 
 @dataclass(frozen=True)
-class Placed:
+class BoundStep:
     """A step in its place in a pipeline."""
 
     step: Transform
@@ -119,7 +119,7 @@ class Placed:
 class Program:
     """What all tasks of a pipeline share, by node number."""
 
-    steps: dict[int, Placed] = field(default_factory=dict)
+    steps: dict[int, BoundStep] = field(default_factory=dict)
     sources: dict[int, Source] = field(default_factory=dict)
 
     def without_sources(self) -> Program:
@@ -128,7 +128,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Made:
+class TaskResult:
     rows: Rows
     failures: list[Failure]
     timings: list[Timing]
@@ -144,16 +144,16 @@ class Task:
     #: Rows that are known to kill a worker: (node, slot) to the error that they fail with.
     barred: dict[tuple[int, int], Exception] = field(default_factory=dict)
 
-    def run(self, program: Program, monitor: Monitor) -> Made:
-        bench = Bench(program, self, monitor)
-        return Made(self.work.run(bench), bench.failures, bench.timings)
+    def run(self, program: Program, monitor: Monitor) -> TaskResult:
+        state = TaskState(program, self, monitor)
+        return TaskResult(self.work.run(state), state.failures, state.timings)
 
     def without(self, step: int, slot: int, error: Exception) -> Task:
         return replace(self, barred={**self.barred, (step, slot): error})
 
 
 @dataclass
-class Bench:
+class TaskState:
     """A task while it runs."""
 
     program: Program
@@ -250,7 +250,7 @@ class Work(ABC):
     parts: tuple[Work, ...] = ()
 
     @abstractmethod
-    def run(self, bench: Bench) -> Rows: ...
+    def run(self, state: TaskState) -> Rows: ...
 
     def size(self) -> int:
         """The bytes of stored rows that it holds."""
@@ -273,8 +273,8 @@ class Loaded(Work):
             rows = rows.take(np.delete(np.arange(len(slots)), list(stored.faults)))
         return Loaded(rows, tuple(Failure(int(slots[at]), node, why) for at, why in stored.faults.items()))
 
-    def run(self, bench: Bench) -> Rows:
-        bench.failures += self.failures
+    def run(self, state: TaskState) -> Rows:
+        state.failures += self.failures
         return self.rows
 
     def size(self) -> int:
@@ -301,12 +301,12 @@ class Read(Work):
     columns: tuple[str, ...]
     slots: Ints
 
-    def run(self, bench: Bench) -> Rows:
-        source = bench.program.sources[self.node]
-        bench.monitor.enter(self.node, self.slots)
-        with timed(bench.timings, source.name, "storage", len(self.rows), self.node):
+    def run(self, state: TaskState) -> Rows:
+        source = state.program.sources[self.node]
+        state.monitor.enter(self.node, self.slots)
+        with timed(state.timings, source.name, "storage", len(self.rows), self.node):
             stored = read_rows(source, 0, self.rows, self.columns)
-        return Loaded.of(self.node, stored, self.slots).run(bench)
+        return Loaded.of(self.node, stored, self.slots).run(state)
 
 
 @dataclass(frozen=True)
@@ -314,8 +314,8 @@ class Applied(Work):
     node: int
     parts: tuple[Work]
 
-    def run(self, bench: Bench) -> Rows:
-        return bench.apply(self.node, self.parts[0].run(bench))
+    def run(self, state: TaskState) -> Rows:
+        return state.apply(self.node, self.parts[0].run(state))
 
     def steps(self) -> Iterator[int]:
         yield from super().steps()
@@ -331,21 +331,21 @@ class Added(Work):
     slots: Ints
     parts: tuple[Work]
 
-    def run(self, bench: Bench) -> Rows:
-        rows = self.parts[0].run(bench)
+    def run(self, state: TaskState) -> Rows:
+        rows = self.parts[0].run(state)
         values, columns = self.values[np.searchsorted(self.slots, rows.slots)], rows.columns()
         _require_dicts(columns, f'with_row_index("{self.name}")')
         return Rows(with_column(columns, self.name, values), rows.slots)
 
 
 @dataclass(frozen=True)
-class Native(Work):
+class AsColumns(Work):
     """A torch-style dataset's rows among other rows. They follow the same rules as those."""
 
     parts: tuple[Work]
 
-    def run(self, bench: Bench) -> Rows:
-        rows = self.parts[0].run(bench)
+    def run(self, state: TaskState) -> Rows:
+        rows = self.parts[0].run(state)
         columns = rows.columns()
         _require_dicts(columns, "A concat or mix of from_dataset() with other data")
         return Rows(columns, rows.slots)
@@ -355,8 +355,8 @@ class Native(Work):
 class Merged(Work):
     parts: tuple[Work, ...]
 
-    def run(self, bench: Bench) -> Rows:
-        parts = [part.run(bench) for part in self.parts]
+    def run(self, state: TaskState) -> Rows:
+        parts = [part.run(state) for part in self.parts]
         try:
             return merge(parts)
         except (ValueError, TypeError) as error:
@@ -377,10 +377,10 @@ class Zipped(Work):
     names: tuple[str, ...]
     parts: tuple[Work, ...]
 
-    def run(self, bench: Bench) -> Rows:
-        parts = [part.run(bench) for part in self.parts]
+    def run(self, state: TaskState) -> Rows:
+        parts = [part.run(state) for part in self.parts]
         slots = min((part.slots for part in parts), key=len)
-        if len(slots) < len(bench.task.ids):
+        if len(slots) < len(state.task.ids):
             slots = reduce(np.intersect1d, (part.slots for part in parts))
             parts = [part.take(np.searchsorted(part.slots, slots)) for part in parts]
         columns = {name: part.columns() for name, part in zip(self.names, parts, strict=True)}

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, derive, digest
-from stoker.graph.node import Binder, Feed, Node, Notes
+from stoker.graph.node import Binder, Feed, Node, Routes
 from stoker.graph.work import Work, Zipped
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout, side_by_side
@@ -71,23 +71,23 @@ class Zip(Node):
         children = tuple(child.bind(binder, _inside(key, wanted), frozen_by) for key, child in self._parts())
         return binder.add(self, children=children)
 
-    def route(self, rows: Ints, positions: Ints, draw: Draw, notes: Notes) -> None:
+    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
         for part, child in enumerate(self.children):
             if self.aligned or draw.key is None:
-                child.route(rows, positions, draw, notes)
+                child.route(rows, positions, draw, routes)
                 continue
             key, passes = derive(draw.key, "zip", part), np.broadcast_to(draw.epoch, rows.shape)
             drawn = draw_in_passes(child.layout(), draw.window, key, passes, rows)
-            child.route(drawn, positions, replace(draw, key=key), notes)
+            child.route(drawn, positions, replace(draw, key=key), routes)
 
     def load(self, slots: Ints, feed: Feed) -> Work:
         return Zipped(self.keys, tuple(child.load(slots, feed) for child in self.children))
 
-    def places(self, column: str | None, notes: Callable[[Node], int | None]) -> Iterator[str]:
+    def places(self, column: str | None, routes: Callable[[Node], int | None]) -> Iterator[str]:
         for key, child in self._parts():
             if column and column.startswith(f"{key}."):
-                return child.places(column[len(key) + 1 :], notes)
-        return super().places(None, notes)
+                return child.places(column[len(key) + 1 :], routes)
+        return super().places(None, routes)
 
     def key_parts(self) -> tuple[str, object]:
         return "Zip", self.keys

@@ -29,7 +29,7 @@ from stoker.core.keys import Ints, derive
 from stoker.engine.budget import Sizer
 from stoker.engine.group import Epoch, Fault, Group
 from stoker.engine.pipeline import Pipeline
-from stoker.engine.resources import Settings, Shop
+from stoker.engine.resources import Resources, Settings
 from stoker.engine.stats import Stats
 from stoker.executors.cores import share_of_cores
 from stoker.executors.threads import start
@@ -99,8 +99,8 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
         self._pull(ahead=self._depth)
 
     def _begin(self) -> None:
-        self._shop = Shop(self._pipeline, Settings(_MEMORY, self._cores), None)
-        self._close = weakref.finalize(self, _close, self._shop, os.getpid())
+        self._resources = Resources(self._pipeline, Settings(_MEMORY, self._cores), None)
+        self._close = weakref.finalize(self, _close, self._resources, os.getpid())
         recipe = Recipe(self._pipeline.root.layout(), self._base_seed)
         self._epoch = Epoch(EpochPlan(recipe, self._epochs, (Leg(Batching(1, 1, False)),), 0), 0, Stats())
         self._epochs += 1
@@ -143,7 +143,7 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
         tasks = self._sizer.tasks_in_a_batch(len(rows))
         if not self._harmless:
             tasks = max(tasks, min(-(-self._cores // (self._depth or 1)), len(rows)))
-        group = Group(self._shop, self._epoch, self._pulled, np.array([0, len(rows)]), [span], tasks, 0)
+        group = Group(self._resources, self._epoch, self._pulled, np.array([0, len(rows)]), [span], tasks, 0)
         for gate in (span.ready, group.turn, group.epoch_turn):
             gate.set_result(None)
         group.result = start(_make(group, self._sizer, self._stacks and self._pin_memory))
@@ -232,9 +232,9 @@ def _seeded(key: int) -> Iterator[None]:
         generator.set_state(states[2])
 
 
-def _close(shop: Shop, pid: int) -> None:
+def _close(resources: Resources, pid: int) -> None:
     if os.getpid() == pid:
         deadline = time.monotonic() + _CLOSE_SECONDS
-        for thread in shop.close():
+        for thread in resources.close():
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))

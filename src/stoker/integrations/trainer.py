@@ -20,7 +20,7 @@ except ModuleNotFoundError as error:
 
 from stoker.core.errors import ConfigError, describe, printable, warn
 from stoker.dataset import Dataset
-from stoker.integrations.trainer_feed import EvaluationFeed, Feed
+from stoker.integrations.trainer_feed import EvaluationFeed, TrainerFeed
 from stoker.loader import Loader
 
 #: The file in each checkpoint folder.
@@ -45,7 +45,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """
 
     _train_batch_size: int
-    _feed: Feed | None = None
+    _feed: TrainerFeed | None = None
     _resumption: _Resumption | None = None
     _checkpoint: str | None = None
 
@@ -60,7 +60,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
         loader = self._loader(self.train_dataset, self._train_batch_size, training=True)
         self._train_batch_size = loader.batch_size
-        self._feed = Feed(loader, self._accepted_columns())
+        self._feed = TrainerFeed(loader, self._accepted_columns())
         return self._feed
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:

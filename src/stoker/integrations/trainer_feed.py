@@ -13,7 +13,7 @@ from stoker.core.errors import ConfigError, quoted
 from stoker.loader import Loader
 
 
-class Feed:
+class TrainerFeed:
     """Gives batches the form that Transformers' own collators do."""
 
     def __init__(self, loader: Loader, accepted: list[str] | None) -> None:
@@ -42,7 +42,7 @@ class Feed:
         return inputs
 
 
-class EvaluationFeed(Feed):
+class EvaluationFeed(TrainerFeed):
     """Also gathers results, which Accelerate does only where all ranks' batches are equally large."""
 
     #: Read by Accelerate's gradient state. -1 tells it to cut nothing off the last batch.

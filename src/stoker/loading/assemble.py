@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.core.errors import ConfigError
 from stoker.engine.budget import check_window
-from stoker.engine.engine import Crew
+from stoker.engine.engine import Engine
 from stoker.engine.pipeline import Pipeline, Settle
 from stoker.engine.resources import Settings
 from stoker.executors.choose import choose_executor
@@ -23,7 +23,7 @@ from stoker.table.columns import BFLOAT16
 from stoker.table.finish import Uncollated
 
 
-def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> Crew:
+def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> Engine:
     last = Collate(options.collate_fn, options.output == "torch") if options.collate_fn else Settle()
     pipeline = Pipeline.of(Step(node, last))
     if recipe.shuffle:
@@ -47,8 +47,10 @@ def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> C
         or (options.executor == "ray" and (pipeline.reads or not pipeline.only_batches)),
     )
     asked = options.num_workers is not None
-    hire = partial(choose_executor, options.executor, pipeline.program, pipeline.user_code, workers, asked)
-    return Crew(pipeline, settings, hire)
+    make_executor = partial(
+        choose_executor, options.executor, pipeline.program, pipeline.user_code, workers, asked
+    )
+    return Engine(pipeline, settings, make_executor)
 
 
 def _as_numpy(value: Any) -> Any:

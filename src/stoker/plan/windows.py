@@ -26,18 +26,18 @@ def deal(count: int, hands: int, key: int) -> Ints:
 
 
 @dataclass(frozen=True)
-class Run:
+class BlockSequence:
     """Pieces of blocks, one after another: piece i is `bounds[i + 1] - bounds[i]` rows from `starts[i]`."""
 
     starts: Ints
     bounds: Ints
 
     @staticmethod
-    def dealt(layout: Layout, hands: int, key: int) -> Run:
+    def dealt(layout: Layout, hands: int, key: int) -> BlockSequence:
         """All blocks, in an order in which any 1/`hands` of the rows spans the data."""
         blocks = np.flatnonzero(layout.blocks)
         blocks = blocks[np.argsort(deal(len(blocks), hands, key), kind="stable")]
-        return Run(layout.bounds[blocks], bounds_of(layout.blocks[blocks]))
+        return BlockSequence(layout.bounds[blocks], bounds_of(layout.blocks[blocks]))
 
     def pieces(self, start: int, stop: int) -> tuple[Ints, Ints]:
         """The starts and sizes of the pieces between two positions."""
@@ -54,15 +54,15 @@ class WindowShuffle(Windowed):
         super().__init__(layout.rows, world_size)
         self._listing = layout.listing
         self._window, self._key = window, key
-        self._run = Run.dealt(layout, world_size, derive(share_key, "ranks"))
-        self._shares: dict[int, tuple[Run, Ints]] = {}
+        self._run = BlockSequence.dealt(layout, world_size, derive(share_key, "ranks"))
+        self._shares: dict[int, tuple[BlockSequence, Ints]] = {}
 
-    def _share(self, rank: int) -> tuple[Run, Ints]:
+    def _share(self, rank: int) -> tuple[BlockSequence, Ints]:
         if rank not in self._shares:
             self._shares[rank] = self._deal_windows(rank)
         return self._shares[rank]
 
-    def _deal_windows(self, rank: int) -> tuple[Run, Ints]:
+    def _deal_windows(self, rank: int) -> tuple[BlockSequence, Ints]:
         starts, sizes = self._run.pieces(self.start(rank), self.start(rank + 1))
         stored = np.argsort(starts)
         starts, sizes = starts[stored], sizes[stored]
@@ -79,7 +79,7 @@ class WindowShuffle(Windowed):
         order = shuffled(len(sizes), key)
         order = order[np.argsort(hands[order], kind="stable")]
         windows = split_evenly(totals, most if sizes.max() <= most else self._window)
-        return Run(starts[order], bounds_of(sizes[order])), bounds_of(windows)
+        return BlockSequence(starts[order], bounds_of(sizes[order])), bounds_of(windows)
 
     def cuts(self, rank: int) -> Ints:
         return self._share(rank)[1] if self.size(rank) else np.zeros(1, np.int64)
@@ -101,7 +101,7 @@ def draw_in_passes(layout: Layout, window: int, key: int, passes: Ints, position
         return permute(positions, layout.rows, keys)
     rows = np.empty_like(positions)
     for pass_key in np.unique(keys):
-        run = Run.dealt(layout, -(-layout.rows // window), int(pass_key))
+        run = BlockSequence.dealt(layout, -(-layout.rows // window), int(pass_key))
         chosen = keys == pass_key
         block = np.searchsorted(run.bounds, positions[chosen], side="right") - 1
         sizes = np.diff(run.bounds)

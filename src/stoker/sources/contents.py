@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from stoker.core.errors import DataError, describe, printable
 from stoker.core.keys import Ints
-from stoker.sources.unpacked import FRAME, SMALL_FRAMES, Draft, copy_of, read_copy, writable_folder
+from stoker.sources.unpacked import FRAME, SMALL_FRAMES, PartialCopy, copy_of, read_copy, writable_folder
 from stoker.storage import File
 
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, pa.ArrowException)
@@ -63,7 +63,7 @@ class Contents:
         folder = None if self.verbatim else writable_folder()
         if folder:
             path, head = copy_of(self.file, self.encoding, folder)
-            with Draft(path, head) as draft:
+            with PartialCopy(path, head) as draft:
                 # Ranks open a file together. Only the first has to write the copy.
                 if not read_copy(path, head, [0]):
                     yield from draft.record(self._decoded())
@@ -101,7 +101,7 @@ class Contents:
             if (frames := read_copy(path, head, wanted)) is not None:
                 return frames
             if wanted[-1] >= SMALL_FRAMES:
-                with Draft(path, head) as draft:
+                with PartialCopy(path, head) as draft:
                     # Another thread or rank may have written it while this one waited for the lock.
                     return read_copy(path, head, wanted) or [
                         frame for at, frame in enumerate(draft.record(self._decoded())) if at in chosen
@@ -142,7 +142,7 @@ class Contents:
                 return
 
 
-class _Inflater:
+class _ZlibReader:
     """Reads a zlib stream, as TensorFlow writes with "ZLIB"."""
 
     def __init__(self, stream: IO[bytes]) -> None:
@@ -161,5 +161,5 @@ class _Inflater:
 def _decompressed(stream: io.BufferedReader, codec: str) -> Any:
     if codec == "zstd":
         return pa.CompressedInputStream(stream, "zstd")
-    openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zlib": _Inflater}
+    openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zlib": _ZlibReader}
     return openers[codec](stream) if codec else stream

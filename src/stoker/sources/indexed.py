@@ -15,7 +15,7 @@ from stoker.protocols.source import Source
 from stoker.sources.contents import Contents
 from stoker.sources.splits import warn_of_splits
 from stoker.sources.suffixes import matching
-from stoker.sources.wrong_files import exposing_impostor
+from stoker.sources.wrong_files import explaining_wrong_file
 from stoker.storage import File, Paths, StorageOptions, list_files, parallel_map, release
 
 
@@ -83,7 +83,7 @@ def index_all(index: Callable[[File], R], files: Sequence[File]) -> list[R]:
     """Few threads, since each scan holds some blocks in memory."""
 
     def explained(file: File) -> R:
-        with exposing_impostor(file):
+        with explaining_wrong_file(file):
             return index(file)
 
     return parallel_map(explained, files, 8 if any(file.remote for file in files) else scan_threads())

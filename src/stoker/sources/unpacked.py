@@ -56,7 +56,7 @@ def writable_folder() -> Path | None:
     return None if folder in _unwritable else folder
 
 
-class Draft:
+class PartialCopy:
     """A copy on its way to the disk. A disk that refuses it costs a warning, not the read."""
 
     def __init__(self, path: Path, head: bytes) -> None:
@@ -65,7 +65,7 @@ class Draft:
         self._cleanup = contextlib.ExitStack()
         self._failed = False
 
-    def __enter__(self) -> Draft:
+    def __enter__(self) -> PartialCopy:
         from filelock import FileLock
 
         with self._guarded():

@@ -11,7 +11,7 @@ from stoker.storage import File
 from stoker.storage.downloads import is_lfs_pointer, is_web_page
 
 
-def refuse_impostor(file: File, head: bytes) -> None:
+def refuse_wrong_file(file: File, head: bytes) -> None:
     if is_lfs_pointer(head):
         raise DataError(f"{file.location} is a Git LFS pointer, not the data itself. Run `git lfs pull`.")
     if is_web_page(head):
@@ -22,7 +22,7 @@ def refuse_impostor(file: File, head: bytes) -> None:
 
 
 @contextlib.contextmanager
-def exposing_impostor(file: File, must_be_plain: bool = False) -> Iterator[None]:
+def explaining_wrong_file(file: File, must_be_plain: bool = False) -> Iterator[None]:
     """Where a local file fails to open, looks for a better reason than damage."""
     try:
         yield
@@ -31,7 +31,7 @@ def exposing_impostor(file: File, must_be_plain: bool = False) -> Iterator[None]
         # Asking a failing server again would double the wait.
         with contextlib.suppress(DataError, OSError):
             head = b"" if file.remote else file.read(0, 200)
-        refuse_impostor(file, head)
+        refuse_wrong_file(file, head)
         if must_be_plain and (codec := codec_of(head)):
             raise DataError(f"{file.location} is compressed as a whole with {codec}. Unpack it.") from None
         raise

@@ -173,7 +173,7 @@ def test_records_end_where_pythons_csv_ends_them(text, block):
         pieces = list(lines.cut([bytes([byte]) for byte in text.encode()], "x", b",", False, 0, 1))
     found = []
     for piece in pieces:
-        fresh = lines.Records(piece.records.data, b",")
+        fresh = lines.TextRecords(piece.records.data, b",")
         assert fresh.bounds.tolist() == piece.records.bounds.tolist()
         found += [(piece.line_of(at), width) for at, width in enumerate(piece.records.widths)]
     reader, expected, line = csv.reader(io.StringIO(text, newline="")), [], 1

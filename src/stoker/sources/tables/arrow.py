@@ -16,8 +16,8 @@ from stoker.sources.splits import warn_of_splits
 from stoker.sources.suffixes import is_bare
 from stoker.sources.tables import huggingface
 from stoker.sources.tables.arrays import groups_of, pick, runs_of, ungroup
-from stoker.sources.tables.arrow_buffers import Fetcher, Layout
-from stoker.sources.tables.arrow_gather import Runs, gather_columns
+from stoker.sources.tables.arrow_buffers import Fetcher, MessageIndex
+from stoker.sources.tables.arrow_gather import RowRuns, gather_columns
 from stoker.sources.tables.arrow_messages import (
     INDEX_VERSION,
     NONE,
@@ -40,7 +40,7 @@ from stoker.sources.tables.files import (
 )
 from stoker.sources.tables.schemas import conform, type_name, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
-from stoker.sources.wrong_files import exposing_impostor
+from stoker.sources.wrong_files import explaining_wrong_file
 from stoker.storage import (
     File,
     Index,
@@ -83,7 +83,7 @@ def open_arrow(
 
 
 def _index(file: File) -> Index:
-    with exposing_impostor(file, must_be_plain=True), decoding(file.location, _FORMAT):
+    with explaining_wrong_file(file, must_be_plain=True), decoding(file.location, _FORMAT):
         if not file.size:
             raise ValueError("it is empty")
         if file.remote or file.size >= _CACHED_FROM:
@@ -95,7 +95,7 @@ def _index(file: File) -> Index:
 class _Family:
     """The files that share a stored schema."""
 
-    layout: Layout
+    layout: MessageIndex
     fields: Mapping[str, Field]
 
 
@@ -111,7 +111,7 @@ class ArrowSource(FileTableSource):
                 warn(f"{file.location} {index['ending']}. Close its writer, or copy it again.")
             with decoding(file.location, _FORMAT):
                 headers.append(parse_schema(index, headers[-1] if headers else None))
-        counts = [Layout.row_count(index) for index in indexes]
+        counts = [MessageIndex.row_count(index) for index in indexes]
         kept = [number for number, count in enumerate(counts) if count] or [0]
         files, indexes = [files[number] for number in kept], [indexes[number] for number in kept]
         headers = [headers[number] for number in kept]
@@ -141,7 +141,7 @@ class ArrowSource(FileTableSource):
             members.setdefault(tuple(fields), []).append(number)
         self._families, batches = [], []
         for family, (chosen, numbers) in enumerate(members.items()):
-            layout = Layout(
+            layout = MessageIndex(
                 [self._files[number] for number in numbers], [indexes[number] for number in numbers]
             )
             self._families.append(_Family(layout, dict(zip(self.schema.names, chosen, strict=True))))
@@ -250,7 +250,7 @@ class ArrowSource(FileTableSource):
         """Runs of rows from batches of one family, in the unified stored types."""
         family, runs = (
             self._families[self._family_of[batches[0]]],
-            Runs(self._message_of[batches], starts, counts),
+            RowRuns(self._message_of[batches], starts, counts),
         )
         fetcher = fetcher or Fetcher(family.layout, scattered=self.direct)
         fields = {name: family.fields[name] for name in columns}
@@ -267,7 +267,7 @@ class ArrowSource(FileTableSource):
             family.layout.release()
 
 
-def _without_paths(image: Field, layout: Layout, messages: Ints) -> Field:
+def _without_paths(image: Field, layout: MessageIndex, messages: Ints) -> Field:
     """Where every image is stored, its path is taken as null, which saves a read for each row."""
     if not pa.types.is_struct(image.stored):
         return image

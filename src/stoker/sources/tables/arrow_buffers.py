@@ -47,7 +47,7 @@ class Ranges:
     lengths: Ints
 
 
-class Layout:
+class MessageIndex:
     """The files' indexes, joined, so that one read can take rows from all of them without a loop."""
 
     def __init__(self, files: Sequence[File], indexes: Sequence[Index]) -> None:
@@ -132,7 +132,7 @@ class _Arena:
     A large row then costs one read, not one for each of its buffers.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: MessageIndex) -> None:
         self._layout = layout
         rows = np.repeat(layout.rows, np.diff(layout.first_buffer))
         self.small = layout.sizes <= 16 * rows + 64
@@ -164,7 +164,7 @@ def _split(data: Bytes, sizes: Ints | Sequence[int]) -> list[Bytes]:
 class Fetcher:
     """Answers the requests of one read, or of all the steps through one large batch."""
 
-    def __init__(self, layout: Layout, *, scattered: bool = False, streamed: bool = False) -> None:
+    def __init__(self, layout: MessageIndex, *, scattered: bool = False, streamed: bool = False) -> None:
         self._layout = layout
         self._arena = layout.arena() if scattered else None
         self._streamed = streamed
@@ -240,7 +240,7 @@ class Fetcher:
 class _Inflater:
     """Reads forwards through one compressed buffer. Going back starts it again."""
 
-    def __init__(self, layout: Layout, buffer: int, codec: int, size: int) -> None:
+    def __init__(self, layout: MessageIndex, buffer: int, codec: int, size: int) -> None:
         self._layout, self._buffer = layout, buffer
         self._skip = 0 if codec == NONE else 8
         self._codec = None if codec == NONE or size == -1 else CODECS[codec]
@@ -273,14 +273,14 @@ class _Inflater:
         return data[start - first : stop - first]
 
 
-def _read_range(layout: Layout, buffer: int, start: int, length: int) -> Bytes:
+def _read_range(layout: MessageIndex, buffer: int, start: int, length: int) -> Bytes:
     return layout.read_stored(np.array([buffer]), np.array([start]), np.array([length]))
 
 
 class _Frame(io.RawIOBase):
     """The compressed bytes of one buffer. A decoder would take what follows them for another frame."""
 
-    def __init__(self, layout: Layout, buffer: int) -> None:
+    def __init__(self, layout: MessageIndex, buffer: int) -> None:
         self._layout, self._buffer, self._position = layout, buffer, 8
 
     def readable(self) -> bool:

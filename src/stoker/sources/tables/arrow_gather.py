@@ -18,7 +18,7 @@ from pyarrow import types
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of, expand
 from stoker.sources.tables.arrays import groups_of, is_flat, ungroup, view_of
-from stoker.sources.tables.arrow_buffers import Fetcher, Layout, Ranges
+from stoker.sources.tables.arrow_buffers import Fetcher, MessageIndex, Ranges
 from stoker.sources.tables.arrow_messages import NONE, Field
 from stoker.sources.tables.schemas import conform, is_list_view, map_entries, plain_type
 from stoker.storage.binary import Bytes
@@ -33,7 +33,7 @@ _INLINE = 12
 
 
 @dataclass(frozen=True)
-class Runs:
+class RowRuns:
     """`counts` rows from `starts` of each of `messages`."""
 
     messages: Ints
@@ -42,7 +42,7 @@ class Runs:
 
 
 def gather_columns(
-    layout: Layout, fetcher: Fetcher, fields: Mapping[str, Field], runs: Runs
+    layout: MessageIndex, fetcher: Fetcher, fields: Mapping[str, Field], runs: RowRuns
 ) -> dict[str, pa.Array]:
     """The columns, in their plain types."""
     active = {name: _gather(layout, field, runs) for name, field in fields.items()}
@@ -59,10 +59,10 @@ def gather_columns(
     return {name: columns[name] for name in fields}
 
 
-def _gather(layout: Layout, field: Field, runs: Runs) -> Reading[pa.Array]:
+def _gather(layout: MessageIndex, field: Field, runs: RowRuns) -> Reading[pa.Array]:
     if not runs.counts.all():
         some = runs.counts != 0
-        runs = Runs(runs.messages[some], runs.starts[some], runs.counts[some])
+        runs = RowRuns(runs.messages[some], runs.starts[some], runs.counts[some])
     lengths, nulls = layout.nodes[layout.first_node[runs.messages] + field.node].T
     if ((runs.starts < 0) | (runs.counts < 0) | (runs.counts > lengths - runs.starts)).any():
         raise ValueError("a value lies outside its column")
@@ -91,7 +91,9 @@ def _build(kind: pa.DataType, count: int, valid: Flags | None, *parts: Any, chil
     return pa.Array.from_buffers(kind, count, [bitmap, *map(pa.py_buffer, parts)], children=children)
 
 
-def _values(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags | None) -> Reading[pa.Array]:
+def _values(
+    layout: MessageIndex, field: Field, runs: RowRuns, first: Ints, valid: Flags | None
+) -> Reading[pa.Array]:
     kind, count = field.stored, int(runs.counts.sum())
     if field.dictionary != NONE:
         return (yield from _dictionary(layout, field, runs, first, valid))
@@ -106,7 +108,7 @@ def _values(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags 
             members.append((yield from _gather(layout, child, runs)))
         return _build(plain_type(kind), count, valid, children=members)
     if types.is_fixed_size_list(kind):
-        inner = Runs(runs.messages, runs.starts * kind.list_size, runs.counts * kind.list_size)
+        inner = RowRuns(runs.messages, runs.starts * kind.list_size, runs.counts * kind.list_size)
         items = yield from _gather(layout, field.children[0], inner)
         return _build(plain_type(kind), count, valid, children=[items])
     if kind.has_variadic_buffers:
@@ -121,7 +123,7 @@ def _values(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags 
     return array
 
 
-def _numbers(buffers: Ints, runs: Runs, dtype: str, each: int = 1) -> Reading[NDArray[Any]]:
+def _numbers(buffers: Ints, runs: RowRuns, dtype: str, each: int = 1) -> Reading[NDArray[Any]]:
     width = each * np.dtype(dtype).itemsize
     return (yield Ranges(buffers, runs.starts * width, runs.counts * width)).view(dtype)
 
@@ -138,10 +140,10 @@ def _offset_type(kind: pa.DataType) -> str:
     return "i8" if any(test(kind) for test in large) else "i4"
 
 
-def _offsets(kind: pa.DataType, buffers: Ints, runs: Runs) -> Reading[tuple[Ints, Ints, Ints]]:
+def _offsets(kind: pa.DataType, buffers: Ints, runs: RowRuns) -> Reading[tuple[Ints, Ints, Ints]]:
     """The offsets of the rows once joined, and the start and length of each run's values."""
     stored = yield from _numbers(
-        buffers, Runs(runs.messages, runs.starts, runs.counts + 1), _offset_type(kind)
+        buffers, RowRuns(runs.messages, runs.starts, runs.counts + 1), _offset_type(kind)
     )
     stored = stored.astype(np.int64)
     lasts = np.cumsum(runs.counts + 1) - 1
@@ -152,7 +154,9 @@ def _offsets(kind: pa.DataType, buffers: Ints, runs: Runs) -> Reading[tuple[Ints
     return bounds_of(sizes), starts, stored[lasts] - starts
 
 
-def _lists(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags | None) -> Reading[pa.Array]:
+def _lists(
+    layout: MessageIndex, field: Field, runs: RowRuns, first: Ints, valid: Flags | None
+) -> Reading[pa.Array]:
     kind = field.stored
     if is_list_view(kind):
         starts = (yield from _numbers(first, runs, _offset_type(kind))).astype(np.int64)
@@ -161,7 +165,7 @@ def _lists(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags |
         offsets, inner = bounds_of(sizes), _merged(np.repeat(runs.messages, runs.counts), starts, sizes)
     else:
         offsets, starts, lengths = yield from _offsets(kind, first, runs)
-        inner = Runs(runs.messages, starts, lengths)
+        inner = RowRuns(runs.messages, starts, lengths)
     items = yield from _gather(layout, field.children[0], inner)
     plain = plain_type(kind)
     if types.is_map(kind):
@@ -169,16 +173,20 @@ def _lists(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags |
     return _build(plain, len(offsets) - 1, valid, offsets, children=[items])
 
 
-def _merged(messages: Ints, starts: Ints, counts: Ints) -> Runs:
+def _merged(messages: Ints, starts: Ints, counts: Ints) -> RowRuns:
     """The same rows in fewer runs."""
     apart = (messages[1:] != messages[:-1]) | (starts[1:] != starts[:-1] + counts[:-1])
     firsts = np.flatnonzero(np.concatenate([[True], apart])[: len(starts)])
     if (counts < 0).any():
         raise ValueError("a list has a negative size")
-    return Runs(messages[firsts], starts[firsts], np.diff(bounds_of(counts)[np.append(firsts, len(starts))]))
+    return RowRuns(
+        messages[firsts], starts[firsts], np.diff(bounds_of(counts)[np.append(firsts, len(starts))])
+    )
 
 
-def _views(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags | None) -> Reading[pa.Array]:
+def _views(
+    layout: MessageIndex, field: Field, runs: RowRuns, first: Ints, valid: Flags | None
+) -> Reading[pa.Array]:
     # A view is a length, four bytes of the value, the number of a data buffer and an offset into that.
     views = (yield from _numbers(first, runs, "i4", 4)).reshape(-1, 4).copy()
     if valid is not None:
@@ -201,7 +209,7 @@ def _views(layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags |
     return _build(field.stored, len(views), valid, views, *data)
 
 
-def _union(layout: Layout, field: Field, runs: Runs, first: Ints) -> Reading[pa.Array]:
+def _union(layout: MessageIndex, field: Field, runs: RowRuns, first: Ints) -> Reading[pa.Array]:
     kind = field.stored
     codes = yield from _numbers(first, runs, "i1")
     if not np.isin(codes, kind.type_codes).all():
@@ -223,12 +231,12 @@ def _union(layout: Layout, field: Field, runs: Runs, first: Ints) -> Reading[pa.
     return _build(plain_type(kind), len(codes), None, codes, offsets, children=members)
 
 
-def _run_ends(layout: Layout, field: Field, runs: Runs) -> Reading[pa.Array]:
+def _run_ends(layout: MessageIndex, field: Field, runs: RowRuns) -> Reading[pa.Array]:
     ends_field, values_field = field.children
     messages, rows = np.repeat(runs.messages, runs.counts), expand(runs.starts, runs.counts)
     for message, at in groups_of(messages):
         length = layout.nodes[layout.first_node[message] + ends_field.node, 0]
-        ends = yield from _gather(layout, ends_field, Runs(*np.array([[message], [0], [length]])))
+        ends = yield from _gather(layout, ends_field, RowRuns(*np.array([[message], [0], [length]])))
         rows[at] = np.searchsorted(view_of(ends, f"i{ends.type.byte_width}"), rows[at], "right")
     fresh = np.concatenate([[True], (rows[1:] != rows[:-1]) | (messages[1:] != messages[:-1])])
     distinct = _merged(messages[fresh], rows[fresh], np.ones_like(rows[fresh]))
@@ -236,7 +244,7 @@ def _run_ends(layout: Layout, field: Field, runs: Runs) -> Reading[pa.Array]:
 
 
 def _dictionary(
-    layout: Layout, field: Field, runs: Runs, first: Ints, valid: Flags | None
+    layout: MessageIndex, field: Field, runs: RowRuns, first: Ints, valid: Flags | None
 ) -> Reading[pa.Array]:
     code = "i" if types.is_signed_integer(field.stored) else "u"
     indices = (yield from _numbers(first, runs, f"{code}{field.stored.byte_width}")).astype(np.int64)
@@ -253,7 +261,7 @@ def _dictionary(
         chain = own[bases[version] : bases[version + 1] if version + 1 < len(bases) else None]
         values = layout.decoded.get(int(chain[0]))
         if values is None:
-            every = Runs(chain, np.zeros_like(chain), layout.rows[chain])
+            every = RowRuns(chain, np.zeros_like(chain), layout.rows[chain])
             values = yield from _gather(layout, field.children[0], every)
             layout.keep_decoded(int(chain[0]), values)
         pieces.append(

@@ -28,7 +28,7 @@ PLAIN_DTYPES = {pa.type_for_alias(name).id: name for name in ("int32", "int64", 
 
 
 @dataclass(frozen=True)
-class Numbers:
+class NumericColumn:
     """A column whose values need no conversion, or only narrowing."""
 
     #: The column's plain type, its values' type, and what those are stored as.
@@ -39,7 +39,9 @@ class Numbers:
     is_list: bool
 
 
-def numbers_of(kind: pa.DataType, physical: str, max_definition: int, max_repetition: int) -> Numbers | None:
+def numbers_of(
+    kind: pa.DataType, physical: str, max_definition: int, max_repetition: int
+) -> NumericColumn | None:
     """How the kernel reads a column with one leaf, if it can."""
     plain = plain_type(kind)
     outer = getattr(plain, "storage_type", plain)
@@ -50,11 +52,11 @@ def numbers_of(kind: pa.DataType, physical: str, max_definition: int, max_repeti
     if types.is_integer(item) or types.is_floating(item) or types.is_timestamp(item) or types.is_date32(item):
         stored = item if item.byte_width == stored.byte_width else stored
         if stored == item or types.is_integer(item):
-            return Numbers(plain, item, stored, max_definition, is_list)
+            return NumericColumn(plain, item, stored, max_definition, is_list)
     return None
 
 
-def decode_numbers(rows: int, chunks: Mapping[str, tuple[Numbers, int, int, Any]]) -> Columns:
+def decode_numbers(rows: int, chunks: Mapping[str, tuple[NumericColumn, int, int, Any]]) -> Columns:
     """From each column's description, codec, number of values and stored bytes. It may leave some out."""
     sizes = {
         name: (count * numbers.stored.byte_width, 8 * (rows + 1) if numbers.is_list else (rows + 7) // 8)
@@ -82,7 +84,7 @@ def _buffers(data: int, layout: int) -> tuple[Bytes, Bytes]:
     return memory[:data], memory[start:]
 
 
-def _array(numbers: Numbers, rows: int, nulls: int, data: Bytes, layout: Bytes) -> Column | None:
+def _array(numbers: NumericColumn, rows: int, nulls: int, data: Bytes, layout: Bytes) -> Column | None:
     if not nulls and (dtype := PLAIN_DTYPES.get(numbers.plain.id)) and numbers.stored.id == numbers.plain.id:
         return data.view(dtype)
     values, shape = pa.py_buffer(data), pa.py_buffer(layout)

@@ -16,7 +16,7 @@ import numpy as np
 
 from stoker.core.errors import DataError, quoted
 from stoker.sources.tables.files import decoding
-from stoker.sources.wrong_files import exposing_impostor
+from stoker.sources.wrong_files import explaining_wrong_file
 from stoker.storage import File
 
 FORMAT = "NumPy data"
@@ -73,7 +73,7 @@ class Inflater:
 
 
 def find_arrays(file: File) -> dict[str, StoredArray]:
-    with exposing_impostor(file, must_be_plain=True), decoding(file.location, FORMAT):
+    with explaining_wrong_file(file, must_be_plain=True), decoding(file.location, FORMAT):
         start = file.read(0, 6)
         if start.startswith(ZIP_MAGIC):
             return _members(file)

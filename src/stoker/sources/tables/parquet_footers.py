@@ -13,7 +13,7 @@ import pyarrow as pa
 from stoker.core.keys import Ints, digest
 from stoker.sources.tables import native, parquet_thrift
 from stoker.sources.tables.files import decoding
-from stoker.sources.wrong_files import exposing_impostor
+from stoker.sources.wrong_files import explaining_wrong_file
 from stoker.storage import File, Index, cached_index, parallel_map
 
 FORMAT = "Parquet data"
@@ -24,7 +24,7 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 0}
 
 
 @dataclass(frozen=True)
-class Leaf:
+class LeafColumn:
     """A column as Parquet stores it: one for each primitive value within a table's column."""
 
     number: int
@@ -48,9 +48,9 @@ class FileColumns:
     """Files with the same schema share one of these."""
 
     schema: pa.Schema
-    leaves: Mapping[str, list[Leaf]]
+    leaves: Mapping[str, list[LeafColumn]]
     #: The columns that the kernel can read.
-    numbers: Mapping[str, native.Numbers]
+    numbers: Mapping[str, native.NumericColumn]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process may not know the extension types that this one has registered.
@@ -129,7 +129,7 @@ def read_footers(files: Sequence[File]) -> list[Footer]:
     shared: dict[object, FileColumns] = {}
 
     def read(file: File) -> Footer:
-        with exposing_impostor(file, must_be_plain=True), decoding(file.location, FORMAT):
+        with explaining_wrong_file(file, must_be_plain=True), decoding(file.location, FORMAT):
             index = (
                 cached_index("parquet", FOOTER_VERSION, file, lambda: build_index(file))
                 if file.remote
@@ -180,13 +180,13 @@ def _shared_columns(reader: Any, shared: dict[object, FileColumns]) -> FileColum
 
 
 def _columns(schema: pa.Schema, stored: Any, paths: Sequence[Sequence[str]]) -> FileColumns:
-    leaves: dict[str, list[Leaf]] = {name: [] for name in schema.names}
+    leaves: dict[str, list[LeafColumn]] = {name: [] for name in schema.names}
     kinds, numbers = dict(zip(schema.names, schema.types, strict=True)), {}
     for number, (name, *_) in enumerate(paths):
         column = stored.column(number)
         physical, repetition = column.physical_type, column.max_repetition_level
         width = column.length if physical == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(physical, 8)
-        leaves[name].append(Leaf(number, width, repetition > 0))
+        leaves[name].append(LeafColumn(number, width, repetition > 0))
         if found := native.numbers_of(kinds[name], physical, column.max_definition_level, repetition):
             numbers[name] = found
     return FileColumns(schema, leaves, numbers)

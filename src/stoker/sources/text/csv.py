@@ -22,7 +22,7 @@ from stoker.sources.chosen import chosen_columns
 from stoker.sources.indexed import index_all, scan_threads
 from stoker.sources.text import cells
 from stoker.sources.text.dialect import Dialect, Overrides, sniff
-from stoker.sources.text.lines import LONGEST_RECORD, Piece, Records
+from stoker.sources.text.lines import LONGEST_RECORD, Piece, TextRecords
 from stoker.sources.text.scan import Scan, TextFile, TextSource, given_types, scan_text, undecodable
 from stoker.storage import File, Index, cached_index
 
@@ -45,7 +45,7 @@ class CsvOptions:
 def _parse(text: bytes, dialect: Dialect, types: Mapping[str, pa.DataType], text_nulls: bool) -> pa.Table:
     delimiter = dialect.delimiter.encode()
     if dialect.spaced:
-        records = Records(text, delimiter, spaced=True)
+        records = TextRecords(text, delimiter, spaced=True)
         after = records.delimiters[records.delimiters + 1 < len(text)] + 1
         text = np.delete(records.codes, after[records.codes[after] == ord(" ")]).tobytes()
     return pyarrow.csv.read_csv(
@@ -63,7 +63,7 @@ def _parse(text: bytes, dialect: Dialect, types: Mapping[str, pa.DataType], text
     )
 
 
-def _bad_rows(records: Records, rows: Ints, dialect: Dialect, count_fields: bool) -> dict[int, Exception]:
+def _bad_rows(records: TextRecords, rows: Ints, dialect: Dialect, count_fields: bool) -> dict[int, Exception]:
     """The faults among `rows`, by their index in `rows`."""
     faults = undecodable(records, rows)
     if records.ends_in_quote and rows[-1] == len(records.bounds) - 2:
@@ -86,7 +86,7 @@ def _bad_rows(records: Records, rows: Ints, dialect: Dialect, count_fields: bool
     return faults
 
 
-def _swallowing_record(records: Records, width: int) -> int | None:
+def _swallowing_record(records: TextRecords, width: int) -> int | None:
     """Tab-separated text is often written without quoting. Two stray quotes then join the rows between."""
     if records.delimiter != b"\t" or width < 2 or len(records.line_ends) < len(records.bounds) - 1:
         return None
@@ -115,7 +115,7 @@ class _Census:
         records, rows = piece.records, piece.records.rows
         if not len(rows):
             return 0, True
-        if records.ends_in_quote and len(Records(records[len(records.bounds) - 2]).rows) > 1:
+        if records.ends_in_quote and len(TextRecords(records[len(records.bounds) - 2]).rows) > 1:
             raise DataError(
                 f"{self._location}, line {piece.line_of(-2)}: a field starts with a quote that is never "
                 "closed, which would swallow the rest of the file. Close or remove it."

@@ -13,7 +13,7 @@ import numpy as np
 from stoker.core.errors import ConfigError, quoted
 from stoker.sources.casting import excerpt
 from stoker.sources.text.cells import NULLS
-from stoker.sources.text.lines import Records
+from stoker.sources.text.lines import TextRecords
 
 MOST_COLUMNS = 100_000
 
@@ -48,7 +48,7 @@ class Dialect:
 
 def sniff(head: bytes, whole: bool, name: str, given: Overrides) -> Dialect | None:
     """The dialect of a text that starts with `head`, or None if that holds no complete row."""
-    lines = Records(head)
+    lines = TextRecords(head)
     hint = _EXCEL_HINT.match(head)
     skipped = min(given.skip_rows or int(bool(hint)), len(lines.bounds) - 1)
     start = int(lines.bounds[skipped])
@@ -57,7 +57,7 @@ def sniff(head: bytes, whole: bool, name: str, given: Overrides) -> Dialect | No
         delimiter = given.delimiter.encode() if given.delimiter else hint[1]  # type: ignore[index]
     else:
         delimiter = _delimiter(text, whole, name, given)
-    records = Records(text, delimiter, _is_spaced(text, delimiter))
+    records = TextRecords(text, delimiter, _is_spaced(text, delimiter))
     sample = _sample(records, whole)
     if not sample:
         return None
@@ -95,12 +95,12 @@ def sniff(head: bytes, whole: bool, name: str, given: Overrides) -> Dialect | No
     )
 
 
-def _sample(records: Records, whole: bool) -> list[int]:
+def _sample(records: TextRecords, whole: bool) -> list[int]:
     rows = records.rows
     return (rows if whole else rows[rows < len(records.bounds) - 2])[:_SAMPLE_ROWS].tolist()
 
 
-def _cells(records: Records, record: int) -> list[str]:
+def _cells(records: TextRecords, record: int) -> list[str]:
     start = int(records.bounds[record])
     first, last = np.searchsorted(records.delimiters, records.bounds[record : record + 2])
     text = records[record]
@@ -120,7 +120,7 @@ def _delimiter(text: bytes, whole: bool, name: str, given: Overrides) -> bytes:
     for candidate in _DELIMITERS:
         if candidate not in text:
             continue
-        records = Records(text, candidate, _is_spaced(text, candidate))
+        records = TextRecords(text, candidate, _is_spaced(text, candidate))
         if widths := records.widths[_sample(records, whole)].tolist():
             width = len(given.names) if given.names else _usual_width(widths)
             if width > 1 and width in widths:
@@ -142,7 +142,7 @@ def _is_spaced(text: bytes, delimiter: bytes) -> bool:
     """Whether the file was typed as `a, b, c`."""
     if delimiter in b" \t" or delimiter + b" " not in text:
         return False
-    records = Records(text, delimiter, spaced=True)
+    records = TextRecords(text, delimiter, spaced=True)
     end = records.bounds[min(_SAMPLE_ROWS, len(records.bounds) - 1)]
     following = records.codes.take(records.delimiters[records.delimiters < end - 1] + 1)
     return bool(

@@ -22,7 +22,7 @@ from stoker.protocols.source import Stored
 from stoker.sources.casting import convert_or_fault
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.indexed import index_all
-from stoker.sources.text.lines import Piece, Records
+from stoker.sources.text.lines import Piece, TextRecords
 from stoker.sources.text.scan import Scan, TextFile, TextSource, given_types, is_utf8, scan_text, undecodable
 from stoker.sources.text.shapes import Shape
 from stoker.storage import File, Index, cached_index
@@ -61,7 +61,7 @@ def _load(line: str) -> dict[str, Any]:
     return row
 
 
-def _load_all(records: Records, rows: Ints) -> tuple[list[dict[str, Any]], dict[int, Exception]]:
+def _load_all(records: TextRecords, rows: Ints) -> tuple[list[dict[str, Any]], dict[int, Exception]]:
     faults = undecodable(records, rows)
     loaded = []
     for at, (start, stop) in enumerate(
@@ -90,7 +90,7 @@ def _parse(text: bytes, fields: Any, others: str) -> pa.StructArray | None:
     return table.to_struct_array().combine_chunks()
 
 
-def _one_object_a_line(records: Records) -> bool:
+def _one_object_a_line(records: TextRecords) -> bool:
     """Arrow also takes objects that span lines. None can, if each line starts with { and ends with }."""
     codes, rows = records.codes, records.rows
     last = records.bounds[rows + 1] - 1

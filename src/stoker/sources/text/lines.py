@@ -33,7 +33,7 @@ def byte_set(members: bytes) -> NDArray[np.bool_]:
 
 
 @dataclass(frozen=True)
-class Records:
+class TextRecords:
     """A text that begins at the start of a record. Without a `delimiter`, quotes mean nothing."""
 
     data: bytes
@@ -134,7 +134,7 @@ class Records:
 class Piece:
     """A block's records, and where they lie in the whole text."""
 
-    records: Records
+    records: TextRecords
     start: int
     line: int
 
@@ -155,10 +155,10 @@ def cut(
         del held[:skip]
         if len(held) <= size:
             if held:
-                yield Piece(Records(bytes(held), delimiter, spaced), start, line)
+                yield Piece(TextRecords(bytes(held), delimiter, spaced), start, line)
             return
         # The extra byte tells a CR that ends a line from the first half of a CRLF.
-        ahead = Records(bytes(memoryview(held)[: size + 1]), delimiter, spaced)
+        ahead = TextRecords(bytes(memoryview(held)[: size + 1]), delimiter, spaced)
         skip = int(ahead.bounds[-2])
         if skip:
             yield Piece(_all_but_last(ahead), start, line)
@@ -173,12 +173,12 @@ def cut(
             )
 
 
-def _all_but_last(records: Records) -> Records:
+def _all_but_last(records: TextRecords) -> TextRecords:
     """Drops the last record, keeping what is already known of the others."""
     size = records.bounds[-2]
     changes, quoted = records._quoting
     kept = np.searchsorted(changes, size)
-    shorter = Records(records.data[:size], records.delimiter, records.spaced)
+    shorter = TextRecords(records.data[:size], records.delimiter, records.spaced)
     vars(shorter).update(
         bounds=records.bounds[:-1],
         line_ends=records.line_ends[: records.lines_before(-2)],

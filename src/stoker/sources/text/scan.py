@@ -25,8 +25,8 @@ from stoker.core.errors import (
 from stoker.core.keys import Ints, digest
 from stoker.sources.contents import Contents, codec_of
 from stoker.sources.indexed import IndexedSource
-from stoker.sources.text.lines import Piece, Records, cut
-from stoker.sources.wrong_files import refuse_impostor
+from stoker.sources.text.lines import Piece, TextRecords, cut
+from stoker.sources.wrong_files import refuse_wrong_file
 from stoker.storage import File, Index
 
 _BOMS = (
@@ -83,7 +83,7 @@ def is_utf8(data: bytes) -> bool:
         return False
 
 
-def undecodable(records: Records, rows: Ints) -> dict[int, Exception]:
+def undecodable(records: TextRecords, rows: Ints) -> dict[int, Exception]:
     """The faults of those among `rows` that are not UTF-8, by their index in `rows`."""
     if is_utf8(records.data):
         return {}
@@ -149,7 +149,7 @@ def scan_text(file: File, encoding: str | None, threads: int, index: Callable[[S
     """`index` of the file's text. That it is not UTF-8 may show only at its end: then it is scanned again."""
     codec = codec_of(file.read(0, 10))
     head = Contents(file, codec).head(256)
-    refuse_impostor(file, head)
+    refuse_wrong_file(file, head)
     for magic, what in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise DataError(f"{file.location} is {what}, not text. Unpack it or save it as text.")
@@ -207,10 +207,10 @@ class TextFile:
         """Whether each line of the block is a row."""
         return bool(self.index["blocks"][block, 5])
 
-    def records(self, block: int) -> Records:
+    def records(self, block: int) -> TextRecords:
         start, stop = self.index["blocks"][block, :2].tolist()
         dialect = self.index.get("dialect") or {"delimiter": "", "spaced": False}
-        return Records(self.contents.read(start, stop), dialect["delimiter"].encode(), dialect["spaced"])
+        return TextRecords(self.contents.read(start, stop), dialect["delimiter"].encode(), dialect["spaced"])
 
 
 class TextSource(IndexedSource[TextFile]):

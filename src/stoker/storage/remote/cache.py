@@ -25,7 +25,7 @@ from stoker.core.keys import digest
 from stoker.storage.binary import Bytes
 from stoker.storage.indexes import scanning
 from stoker.storage.options import StorageOptions
-from stoker.storage.remote.eviction import Room
+from stoker.storage.remote.eviction import Evictor
 from stoker.storage.remote.spans import Span
 
 _HEADER = struct.Struct("<IH")
@@ -47,7 +47,7 @@ class Whole:
 class CachedFile:
     """The extents of one version of one file. Made by the thread that reads, and used by any."""
 
-    room: Room
+    evictor: Evictor
     folder: str
     version: str
     #: Whether the bytes are for an index, and so may never be wanted again.
@@ -69,22 +69,22 @@ class CachedFile:
                         put(start, entry[1])
                         held.append((start, end))
                         if not self.scan:
-                            self.room.touch(path)
+                            self.evictor.touch(path)
                     else:
-                        self.room.discard(path)
+                        self.evictor.discard(path)
         return held
 
     def write(self, start: int, data: Bytes) -> None:
         if not os.path.isdir(os.path.dirname(self._path(start, start))):
             for name in _names(self.folder):
                 if not name.startswith(self.version):
-                    self.room.discard(f"{self.folder}/{name}")
+                    self.evictor.discard(f"{self.folder}/{name}")
         entries, at, end = [], start, start + len(data)
         while at < end:
             stop = min(at + _EXTENT, (at // _REGION + 1) * _REGION, end)
             entries.append(_entry(self._path(at, stop), self._label(at), data[at - start : stop - start]))
             at = stop
-        self.room.store(entries, self.scan)
+        self.evictor.store(entries, self.scan)
 
     def _label(self, start: int) -> str:
         return f"{self.version} {start}"
@@ -101,12 +101,12 @@ class CachedFile:
 class DiskCache:
     """One opened dataset's view of the cache."""
 
-    room: Room
+    evictor: Evictor
 
     def file(self, key: str, stamp: tuple[int, str]) -> CachedFile:
         # Nothing would tell of a change to a file without a version, so its bytes serve this opening alone.
-        version = digest(stamp[0], stamp[1] or self.room.opened)[:16]
-        return CachedFile(self.room, f"{self.room.own}/{digest(key)}", version, scanning.get())
+        version = digest(stamp[0], stamp[1] or self.evictor.opened)[:16]
+        return CachedFile(self.evictor, f"{self.evictor.own}/{digest(key)}", version, scanning.get())
 
     def read_whole(self, key: str, stamp: tuple[int, str] | None) -> Whole | None:
         """Without a listing's stamp, an entry is current if it has been used since the dataset was opened."""
@@ -115,20 +115,22 @@ class DiskCache:
         if entry is None:
             return None
         version, data, used = entry
-        current = stamp == (len(data), version) if stamp and version else used >= self.room.opened
+        current = stamp == (len(data), version) if stamp and version else used >= self.evictor.opened
         if current:
-            self.room.touch(path)
+            self.evictor.touch(path)
         return Whole(data, version, current) if current or (version and not stamp) else None
 
     def confirm_whole(self, key: str) -> None:
-        self.room.touch(self._path(key))
+        self.evictor.touch(self._path(key))
 
     def write_wholes(self, files: list[tuple[str, str, Bytes]]) -> None:
-        self.room.store([_entry(self._path(key), version, data) for key, version, data in files], scan=False)
+        self.evictor.store(
+            [_entry(self._path(key), version, data) for key, version, data in files], scan=False
+        )
 
     def _path(self, key: str) -> str:
         name = digest(key)
-        return f"{self.room.own}/{name[:2]}/{name}"
+        return f"{self.evictor.own}/{name[:2]}/{name}"
 
 
 def cache_for(options: StorageOptions, always: bool = False) -> DiskCache | None:
@@ -136,13 +138,13 @@ def cache_for(options: StorageOptions, always: bool = False) -> DiskCache | None
     if not (options.caches or always):
         return None
     cache = _cache(options.cache_folder, options.cache_bytes, options.dataset, options.opened, os.getpid())
-    cache.room.touch(cache.room.own)
+    cache.evictor.touch(cache.evictor.own)
     return cache
 
 
 @functools.lru_cache(maxsize=64)
 def _cache(folder: Path, size: int | None, dataset: str, opened: int, process: int) -> DiskCache:
-    return DiskCache(Room(folder / "stoker-1", size, digest(dataset)[:16], opened))
+    return DiskCache(Evictor(folder / "stoker-1", size, digest(dataset)[:16], opened))
 
 
 def _names(folder: str) -> list[str]:

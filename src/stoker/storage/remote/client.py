@@ -19,7 +19,7 @@ CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
-class Reply:
+class Response:
     #: Of the whole file. None where the server does not tell.
     size: int | None
     version: str
@@ -28,9 +28,9 @@ class Reply:
 
 
 class Client(Protocol):
-    def head(self, address: str) -> Reply: ...
+    def head(self, address: str) -> Response: ...
 
-    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Reply]:
+    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Response]:
         """What requests the whole file, or its bytes from `span[0]` up to `span[1]`."""
 
 

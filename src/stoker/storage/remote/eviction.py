@@ -37,7 +37,7 @@ _MOST_VICTIMS = 50_000
 _REST_AFTER_FAILURE = 60.0
 
 
-class Room:
+class Evictor:
     """Writers take turns under a lock file, so the total in `used` is right. Readers take no lock."""
 
     def __init__(self, folder: Path, size: int | None, dataset: str, opened: int) -> None:

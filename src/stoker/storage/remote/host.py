@@ -14,7 +14,7 @@ from typing import TypeVar
 from stoker.core.errors import DataError
 from stoker.storage.addresses import is_http, plain_path, split_url
 from stoker.storage.options import StorageOptions
-from stoker.storage.remote.client import Client, Passing, Reply, Throttled, Unreachable, Unsized
+from stoker.storage.remote.client import Client, Passing, Response, Throttled, Unreachable, Unsized
 from stoker.storage.remote.in_flight import in_flight
 from stoker.storage.remote.object_client import ObjectClient
 from stoker.storage.remote.settings import settings_for
@@ -42,7 +42,7 @@ class Host:
     def stat(self, address: str) -> tuple[int, str]:
         """The file's size and version."""
 
-        def attempt() -> Reply:
+        def attempt() -> Response:
             client = self._client(address)
             try:
                 return client.head(address)
@@ -56,12 +56,12 @@ class Host:
         assert reply.size is not None
         return reply.size, reply.version
 
-    def fetch(self, address: str, span: tuple[int, int] | None, consume: Callable[[Reply], T]) -> T:
+    def fetch(self, address: str, span: tuple[int, int] | None, consume: Callable[[Response], T]) -> T:
         """`consume` of the reply. Where the body breaks off, it is called again with a new one."""
         return self.prepare(address, span, consume)()
 
     def prepare(
-        self, address: str, span: tuple[int, int] | None, consume: Callable[[Reply], T]
+        self, address: str, span: tuple[int, int] | None, consume: Callable[[Response], T]
     ) -> Callable[[], T]:
         """`fetch`, to be called later. URLs are parsed far quicker together than each on its own thread."""
         get = self._client(address).getter(address, span)

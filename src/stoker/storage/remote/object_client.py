@@ -12,13 +12,13 @@ from stoker.storage.addresses import display, is_http, plain_path, scheme_of
 from stoker.storage.remote.client import (
     CHUNK,
     RangesIgnored,
-    Reply,
+    Response,
     Unsized,
     failure_for,
     network_failure,
     version_of,
 )
-from stoker.storage.remote.settings import Settings
+from stoker.storage.remote.settings import StoreSettings
 
 T = TypeVar("T")
 #: A key, its size and its version.
@@ -42,7 +42,7 @@ class BadUrl(ConfigError):
 class ObjectClient:
     """One bucket or server. It tries each request once."""
 
-    def __init__(self, origin: str, settings: Settings) -> None:
+    def __init__(self, origin: str, settings: StoreSettings) -> None:
         shown = display(origin).rstrip("/")
         if scheme_of(origin) not in _STORES:
             raise BadUrl(f"{printable(shown)}: a URL starts with file, s3, gs, az, http or https.")
@@ -67,17 +67,17 @@ class ObjectClient:
             failure = BadUrl if type(error) is ValueError and not settings.store else ConfigError
         raise failure(f"{printable(shown)}: {cause}. Check the URL and storage_options.")
 
-    def head(self, address: str) -> Reply:
+    def head(self, address: str) -> Response:
         _, size, version = _entry(_guarded(self._store.head, _key(address)))
-        return Reply(size, version, iter(()))
+        return Response(size, version, iter(()))
 
-    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Reply]:
+    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Response]:
         return partial(self._get, _key(address), span)
 
-    def _get(self, key: str, span: tuple[int, int] | None) -> Reply:
+    def _get(self, key: str, span: tuple[int, int] | None) -> Response:
         result = _guarded(self._store.get, key, options={"range": span} if span else None)
         _, size, version = _entry(result.meta)
-        return Reply(size, version, _chunks(result, span[1] - span[0] if span else size))
+        return Response(size, version, _chunks(result, span[1] - span[0] if span else size))
 
     def pages(self, folder: str) -> Iterator[list[Entry]]:
         """Everything under a folder, however deep."""
@@ -145,7 +145,7 @@ def _translated(error: Exception) -> Exception:
     return DataError(f"the server's reply cannot be used ({causes[-1] if causes else type(error).__name__}).")
 
 
-def _without_values(text: str, settings: Settings) -> str:
+def _without_values(text: str, settings: StoreSettings) -> str:
     headers = settings.client.get("default_headers")
     values = [
         *settings.store.values(),

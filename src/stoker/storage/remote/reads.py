@@ -19,7 +19,7 @@ from stoker.storage.binary import Bytes, binary_array, joined
 from stoker.storage.failures import LARGEST_ROW, Changed, too_large
 from stoker.storage.options import StorageOptions
 from stoker.storage.remote.cache import CachedFile, DiskCache, cache_for
-from stoker.storage.remote.client import Passing, RangesIgnored, Reply
+from stoker.storage.remote.client import Passing, RangesIgnored, Response
 from stoker.storage.remote.host import host_of
 from stoker.storage.remote.in_flight import in_flight
 from stoker.storage.remote.object_client import BadUrl
@@ -40,7 +40,7 @@ def read_ranges(
     def lacking(cached: CachedFile | None) -> list[Span]:
         return list(without(gathering.spans, cached.read(gathering.spans, gathering.put) if cached else ()))
 
-    def consume(span: Span, cached: CachedFile | None, reply: Reply) -> None:
+    def consume(span: Span, cached: CachedFile | None, reply: Response) -> None:
         _check(reply, stamp)
         at, end = span
         for chunk in reply.chunks:
@@ -130,7 +130,7 @@ def read_files(
     return binary_array(data, offsets), faults
 
 
-def _whole(stamp: Stamp | None, reply: Reply) -> tuple[str, list[Bytes]]:
+def _whole(stamp: Stamp | None, reply: Response) -> tuple[str, list[Bytes]]:
     if stamp:
         _check(reply, stamp)
     if (reply.size or 0) > LARGEST_ROW:
@@ -146,7 +146,7 @@ def _whole(stamp: Stamp | None, reply: Reply) -> tuple[str, list[Bytes]]:
     return reply.version, pieces
 
 
-def _check(reply: Reply, stamp: Stamp) -> None:
+def _check(reply: Response, stamp: Stamp) -> None:
     size, version = stamp
     # An ETag says nothing against a date, which is all that some replies of the same server carry.
     comparable = version and reply.version and version.startswith("@") == reply.version.startswith("@")

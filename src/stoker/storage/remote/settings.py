@@ -36,13 +36,13 @@ _S3_ROLES = (
 
 
 @dataclass(frozen=True, repr=False)
-class Settings:
+class StoreSettings:
     store: dict[str, Any]
     client: dict[str, Any]
     max_retries: int
 
 
-def settings_for(origin: str, storage_options: Mapping[str, Any] | None) -> Settings:
+def settings_for(origin: str, storage_options: Mapping[str, Any] | None) -> StoreSettings:
     """`origin` is `scheme://user:password@host`."""
     s3 = scheme_of(origin) in ("s3", "s3a")
     given = dict(storage_options or {})
@@ -78,7 +78,7 @@ def settings_for(origin: str, storage_options: Mapping[str, Any] | None) -> Sett
         if login:
             store.update(access_key_id=user, secret_access_key=password)
         _add_aws_profile(store)
-    return Settings(store, client, int(retries))
+    return StoreSettings(store, client, int(retries))
 
 
 def seconds_of(duration: str | timedelta) -> float:

@@ -23,12 +23,12 @@ from stoker.storage.remote.client import (
     CHUNK,
     Passing,
     RangesIgnored,
-    Reply,
+    Response,
     failure_for,
     network_failure,
     version_of,
 )
-from stoker.storage.remote.settings import Settings, seconds_of
+from stoker.storage.remote.settings import StoreSettings, seconds_of
 
 _URL_MARKS = "%/?:@!$&'()*+,;=[]"
 _OPENER_OPTIONS = ("root_certificate", "allow_invalid_certificates", "proxy_url")
@@ -37,31 +37,31 @@ _OPENER_OPTIONS = ("root_certificate", "allow_invalid_certificates", "proxy_url"
 class UrlClient:
     """One server. It tries each request once, on a connection of its own."""
 
-    def __init__(self, origin: str, settings: Settings) -> None:
+    def __init__(self, origin: str, settings: StoreSettings) -> None:
         self._origin = display(origin)
         self._options = settings.client
         self._timeout = seconds_of(settings.client["read_timeout"])
 
-    def head(self, address: str) -> Reply:
+    def head(self, address: str) -> Response:
         """Asks for one byte, since a signed URL is signed for GET alone."""
         with self._open(address, (0, 1), fine=416) as response:
             # Only an empty file lacks a first byte.
             if response.status == 416:
-                return Reply(0, _version(response), iter(()))
+                return Response(0, _version(response), iter(()))
             size = _size(response)
             if size is None:
                 size = sum(map(len, self.get(address, None).chunks))
-            return Reply(size, _version(response), iter(()))
+            return Response(size, _version(response), iter(()))
 
-    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Reply]:
+    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Response]:
         return functools.partial(self.get, address, span)
 
-    def get(self, address: str, span: tuple[int, int] | None) -> Reply:
+    def get(self, address: str, span: tuple[int, int] | None) -> Response:
         response = self._open(address, span)
         if span and not response.headers.get("Content-Range", "").startswith(f"bytes {span[0]}-"):
             response.close()
             raise RangesIgnored
-        return Reply(_size(response), _version(response), _chunks(response))
+        return Response(_size(response), _version(response), _chunks(response))
 
     def _open(self, address: str, span: tuple[int, int] | None, fine: int = 0) -> Any:
         _, path, query = split_url(address)
