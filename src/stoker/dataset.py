@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import ArrayLike, DTypeLike
 
 from stoker import queries
+from stoker.core.doubts import Doubt, warn_of
 from stoker.core.errors import ConfigError, quoted
 from stoker.graph import subset
 from stoker.graph.chain import Leaf, Numbered, Step, refuse_random
@@ -258,7 +259,10 @@ class Dataset:
         return Dataset(pack_tokens(self._node, column, length, pad_value))
 
 
-def dataset_of(source: Source) -> Dataset:
+def dataset_of(source: Source, doubts: Iterable[Doubt] = ()) -> Dataset:
+    """Wraps a newly opened source, and warns of its own doubts and of the reader's `doubts`."""
+    source.doubts = (*doubts, *source.doubts)
+    warn_of(source.doubts)
     return Dataset(Leaf(source))
 
 

@@ -51,6 +51,19 @@ def test_the_printed_snippet_runs_whatever_the_path_holds(stoker_command, pets, 
     assert first_batch(result.out.partition("To load it:")[2])["image"].shape == (12, 3, 224, 224)
 
 
+def test_inspect_lists_the_doubts_that_the_reader_warns_of_and_the_option_ends_them(stoker_command, pets):
+    (pets / "bird").mkdir()
+    with pytest.warns(RuntimeWarning) as caught:
+        stoker.read_images(pets)
+    (message,) = [str(warning.message).removeprefix("stoker: ") for warning in caught]
+    result = stoker_command("inspect", pets)
+    assert (result.out + result.err).count(message) == 1
+    assert "--classes" in result.out
+    (doubt,) = stoker_command("inspect", pets, "--json").json["doubts"]
+    assert "bird" in doubt["assumed"]
+    assert stoker_command("inspect", pets, "--classes", "cat,dog", "--json").json["doubts"] == []
+
+
 def test_the_snippet_fills_nulls_pads_lists_and_repeats_the_options(stoker_command, tmp_path):
     rows = [
         {"n": None if n == 3 else n, "ok": None if n else True, "ids": [1] * n, "other": 1} for n in range(5)

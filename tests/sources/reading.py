@@ -1,14 +1,12 @@
 """Reads the source behind a reader block by block, so that faults and places can be looked at."""
 
-import sys
-from unittest import mock
-
 import numpy as np
+
+from stoker.cli import survey
 
 
 def source_of(reader, *args, **options):
-    with mock.patch.object(sys.modules[reader.__module__], "dataset_of", lambda source: source):
-        return reader(*args, **options)
+    return survey.source_of(reader(*args, **options))
 
 
 def read_all(source, step=1):

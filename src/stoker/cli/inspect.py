@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
+import warnings
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from stoker.cli.opening import Data
+from stoker.cli.opening import Data, as_flags
 from stoker.cli.snippet import calls_for, snippet_for
 from stoker.cli.survey import Seen, source_of, survey
 from stoker.cli.terminal import Json, busy, counted, print_facts, print_json, print_table, say
+from stoker.core.doubts import DoubtWarning
 from stoker.core.errors import quoted
 from stoker.core.sizes import format_bytes
 from stoker.plan.layout import Layout
@@ -29,7 +32,10 @@ index that later runs share.
     [dim]$ stoker inspect photos/train
     $ stoker inspect 's3://bucket/clicks/*.parquet' --json[/]
     """
-    kind, dataset = data.open()
+    with warnings.catch_warnings():
+        if not as_json:
+            warnings.simplefilter("ignore", DoubtWarning)
+        kind, dataset = data.open()
     source = source_of(dataset)
     with busy("Sampling"):
         seen = survey(kind, source)
@@ -48,6 +54,7 @@ index that later runs share.
                 "shuffle_window": window,
                 "columns": columns,
                 "classes": dataset.classes,
+                "doubts": [asdict(doubt) for doubt in source.doubts],
                 "snippet": snippet,
             }
         )
@@ -71,6 +78,9 @@ index that later runs share.
     if len(seen) > _MOST_COLUMNS:
         say(f"and {counted(len(seen) - _MOST_COLUMNS, 'more column')}, which --json lists")
     say()
+    for doubt in source.doubts:
+        say(as_flags(str(doubt)), "Warning: ", "bold yellow", indent=2)
+        say()
     if partial := [one.name for one in seen if one.is_image and one.has_nulls]:
         together = f" To read them as one column, pass --columns 'image={';'.join(partial)}'."
         hint = together if kind == "tar" and len(partial) > 1 else ""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from stoker.core.doubts import Doubt
 from stoker.core.keys import Ints
 from stoker.table.columns import Columns
 
@@ -47,6 +48,8 @@ class Source(ABC):
     fingerprint: str
     #: The names that `label` numbers.
     classes: Sequence[str] | None = None
+    #: What was assumed in opening the data. Each becomes one warning when the dataset is made.
+    doubts: tuple[Doubt, ...] = ()
 
     @abstractmethod
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:

@@ -6,7 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker.core.errors import ConfigError, quoted, warn
+from stoker.core.doubts import Doubt
+from stoker.core.errors import ConfigError, quoted
 from stoker.dataset import Dataset, dataset_of
 from stoker.sources.folder import FolderSource
 from stoker.sources.folder_classes import Classes, label_files
@@ -46,12 +47,14 @@ def read_images(
             f"{name}: no file there has an image's extension ({' '.join(IMAGE_SUFFIXES)}). For images under "
             'other names, use a glob such as "photos/**/*.heic", or read_files.'
         )
+    doubts = []
     if unread:
-        warn(
-            f"{name}: {len(unread):,} photo(s), such as {quoted([min(unread)])}, are left out, since Pillow "
-            "needs a plugin for their format. Convert them to JPEG."
+        assumed = (
+            f"{len(unread):,} photo(s), such as {quoted([min(unread)])}, are left out, since Pillow needs a "
+            "plugin for their format."
         )
-    return dataset_of(FolderSource(name, label_files(name, listing, classes), "image", columns))
+        doubts.append(Doubt(name, assumed, "Convert them to JPEG, or choose the files with a glob."))
+    return dataset_of(FolderSource(name, label_files(name, listing, classes), "image", columns), doubts)
 
 
 def read_files(

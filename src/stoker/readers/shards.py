@@ -9,6 +9,7 @@ from typing import Any
 
 from stoker.dataset import Dataset, dataset_of
 from stoker.sources.indexed import files_with
+from stoker.sources.splits import file_set_doubts
 from stoker.sources.suffixes import RECORDIO, TAR, TFRECORD, matching, with_extension
 from stoker.storage import Paths, StorageOptions, call_name
 
@@ -40,7 +41,7 @@ def read_tar(
     files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".tar", _TAR)
     # A folder promises all of a pack's shards; names and patterns choose among them.
     is_folder = isinstance(path, str | os.PathLike) and not re.search(r"[*?{[]|\.tar$", os.fspath(path))
-    return dataset_of(TarSource(call, files, columns, is_folder))
+    return dataset_of(TarSource(call, files, columns, is_folder), file_set_doubts(call, path, files))
 
 
 def read_tfrecord(
@@ -61,7 +62,7 @@ def read_tfrecord(
     files = files_with(
         path, StorageOptions(storage_options, cache_dir, cache_size), call, ".tfrecord", _TFRECORD
     )
-    return dataset_of(TfRecordSource(call, files, columns))
+    return dataset_of(TfRecordSource(call, files, columns), file_set_doubts(call, path, files))
 
 
 def read_recordio(
@@ -80,4 +81,4 @@ def read_recordio(
 
     call = call_name("read_recordio", path)
     files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".rec", _RECORDIO)
-    return dataset_of(RecordIoSource(call, files, columns))
+    return dataset_of(RecordIoSource(call, files, columns), file_set_doubts(call, path, files))

@@ -9,6 +9,7 @@ from typing import Any
 from stoker.core.errors import ConfigError, quoted
 from stoker.dataset import Dataset, dataset_of
 from stoker.sources.indexed import files_with
+from stoker.sources.splits import file_set_doubts
 from stoker.sources.suffixes import CSV, JSONL, OTHER_TEXT, with_extension
 from stoker.storage import Paths, StorageOptions, call_name
 
@@ -69,7 +70,7 @@ def read_csv(
     )
     storage = StorageOptions(storage_options, cache_dir, cache_size)
     files = files_with(path, storage, call, ".csv", *_CSV)
-    return dataset_of(CsvSource(call, files, options))
+    return dataset_of(CsvSource(call, files, options), file_set_doubts(call, path, files))
 
 
 def read_jsonl(
@@ -99,4 +100,4 @@ def read_jsonl(
     encoding = check_encoding(encoding, call)
     storage = StorageOptions(storage_options, cache_dir, cache_size)
     files = files_with(path, storage, call, ".jsonl", *_JSONL)
-    return dataset_of(JsonlSource(call, files, columns, types, encoding))
+    return dataset_of(JsonlSource(call, files, columns, types, encoding), file_set_doubts(call, path, files))

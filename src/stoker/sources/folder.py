@@ -26,7 +26,7 @@ class FolderSource(Source):
     def __init__(self, name: str, files: Labelled, content: str, columns: Sequence[str] | None) -> None:
         """`content` names the column of the files' bytes."""
         self.name = name
-        self.classes = files.classes
+        self.classes, self.doubts = files.classes, files.doubts
         self.blocks = np.array([len(files.listing)], np.int64)
         self._listing = files.listing
         self._labels = files.labels

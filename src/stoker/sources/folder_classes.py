@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stoker.core.errors import ConfigError, quoted, warn
+from stoker.core.doubts import Doubt
+from stoker.core.errors import ConfigError, quoted
 from stoker.storage import Listing
 from stoker.storage.names import unpack_names
 
@@ -31,6 +32,7 @@ class Labelled:
     listing: Listing
     classes: list[str] | None = None
     labels: NDArray[np.int32] | None = None
+    doubts: tuple[Doubt, ...] = ()
 
 
 def label_files(name: str, listing: Listing, classes: Classes) -> Labelled:
@@ -49,7 +51,12 @@ def label_files(name: str, listing: Listing, classes: Classes) -> Labelled:
         return Labelled(listing)
     if given is None or not set(given).issuperset(found):
         _refuse_splits(name, found)
-    names = _all_classes(name, found, listing.folders) if given is None else given
+    # An empty folder keeps its number, or a thin validation set would shift every later label.
+    names = sorted({*found, *listing.folders}) if given is None else given
+    doubts = []
+    if given is None and (empty := sorted(set(names).difference(found))):
+        assumed = f"the folders {quoted(empty)} give no rows but still count as classes."
+        doubts.append(Doubt(name, assumed, "If they are none, list the real ones in classes=."))
     numbers = {folder: number for number, folder in enumerate(names)}
     if unknown := [folder for folder in found if folder not in numbers]:
         raise ConfigError(
@@ -58,9 +65,9 @@ def label_files(name: str, listing: Listing, classes: Classes) -> Labelled:
         )
     labels = np.array([numbers.get(folder, -1) for folder in folders], np.int32)[codes]
     if "" in folders:
-        _report_strays(name, listing, np.flatnonzero(labels < 0), found)
+        doubts.append(_strays(name, listing, np.flatnonzero(labels < 0), found))
         listing, labels = listing.take(np.flatnonzero(labels >= 0)), labels[labels >= 0]
-    return Labelled(listing, names, labels)
+    return Labelled(listing, names, labels, tuple(doubts))
 
 
 def _checked(name: str, classes: object) -> list[str]:
@@ -91,22 +98,14 @@ def _refuse_splits(name: str, folders: list[str]) -> None:
         )
 
 
-def _all_classes(name: str, found: list[str], folders: Sequence[str]) -> list[str]:
-    """An empty folder keeps its number, or a thin validation set would shift every later label."""
-    if empty := sorted(set(folders).difference(found)):
-        warn(
-            f"{name}: the folders {quoted(empty)} give no rows but still count as classes. "
-            "If they are none, list the real ones in classes=."
-        )
-    return sorted([*found, *empty])
-
-
-def _report_strays(name: str, listing: Listing, strays: NDArray[np.intp], folders: list[str]) -> None:
+def _strays(name: str, listing: Listing, strays: NDArray[np.intp], folders: list[str]) -> Doubt:
     what = (
-        f"{name}: {len(strays):,} of {len(listing):,} files, such as "
+        f"{len(strays):,} of {len(listing):,} files, such as "
         f"{quoted([listing.name(int(strays[0]))])}, "
         f"lie beside the folders {quoted(folders, 3)} and so have no class"
     )
     if 2 * len(strays) >= len(listing):
-        raise ConfigError(f"{what}. Move them into class folders, name them with a glob, or {_NO_LABELS}.")
-    warn(f"{what}. They are left out; {_NO_LABELS}.")
+        raise ConfigError(
+            f"{name}: {what}. Move them into class folders, name them with a glob, or {_NO_LABELS}."
+        )
+    return Doubt(name, f"{what}. They are left out;", f"{_NO_LABELS}.")

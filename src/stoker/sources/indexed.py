@@ -13,7 +13,6 @@ from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
 from stoker.protocols.source import Source
 from stoker.sources.contents import Contents
-from stoker.sources.splits import warn_of_splits
 from stoker.sources.suffixes import matching
 from stoker.sources.wrong_files import explaining_wrong_file
 from stoker.storage import File, Paths, StorageOptions, list_files, parallel_map, release
@@ -95,9 +94,7 @@ def files_with(
     """The files that `path` names. From a folder, those of the first kind that it has, or else bare ones."""
     for keep in (*kinds, matching("(^|/)[^./]+")):
         if len(listing := list_files(path, options, keep)):
-            files = listing.files()
-            warn_of_splits(asker, path, files)
-            return files
+            return listing.files()
     raise ConfigError(
         f"{asker}: there is no {usual} file there. Name the files, or choose them by a pattern such as "
         '"data/*.bin".'

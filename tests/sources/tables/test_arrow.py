@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import stoker
 from stoker.core.errors import ConfigError, DataError
 from stoker.sources.tables import arrow
 from stoker.sources.tables.arrow_messages import INDEX_VERSION, build_index
@@ -157,7 +158,7 @@ def test_a_file_cut_short_is_never_read_in_silence(tmp_path, stream):
         path.write_bytes(data[: size + 3 * stream])
         if size + 3 * stream < len(data):
             with pytest.raises((DataError, RuntimeWarning), match=r"a\.arrow"):
-                opened(path)
+                stoker.read_arrow(path)
 
 
 @pytest.mark.filterwarnings("ignore:stoker")

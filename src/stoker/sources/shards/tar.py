@@ -12,7 +12,8 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.errors import ConfigError, DataError, missing_column, printable, quoted, warn
+from stoker.core.doubts import Doubt
+from stoker.core.errors import ConfigError, DataError, missing_column, printable, quoted
 from stoker.core.keys import Ints, digest
 from stoker.protocols.source import Stored
 from stoker.sources.casting import spread
@@ -69,15 +70,20 @@ def _scanned_index(file: File) -> Index:
     return cached_index("tar", INDEX_VERSION, file, partial(index_tar, file))
 
 
+def _unlisted_shard(files: Sequence[File], manifests: list[packs.Manifest | None]) -> tuple[Doubt, ...]:
+    if None not in manifests or not any(manifests):
+        return ()
+    assumed = (
+        f"the shard is in no {packs.MANIFEST}, so all shards are read as plain WebDataset files, with a "
+        "column for each extension and no classes."
+    )
+    return (Doubt(files[manifests.index(None)].location, assumed, "Read it apart from the packed ones."),)
+
+
 def _shared_manifest(files: Sequence[File], manifests: list[packs.Manifest | None]) -> packs.Manifest | None:
     """The columns and classes that all the shards were packed with."""
     first = manifests[0]
     if first is None or None in manifests:
-        if any(manifests):
-            warn(
-                f"{files[manifests.index(None)].location} is in no {packs.MANIFEST}, so all shards are read "
-                "as plain WebDataset files, with a column for each extension and no classes."
-            )
         return None
     columns = {column.name: column for column in first.columns}
     for file, other in {id(m): (f, m) for f, m in zip(files, manifests, strict=True) if m}.values():
@@ -147,6 +153,7 @@ class TarSource(IndexedSource[Shard]):
         keys = sum(part.index["keys"].size + 8 * part.index["key_offsets"].size for part in parts)
 
         packed = _shared_manifest(files, manifests)
+        self.doubts += _unlisted_shard(files, manifests)
         self._columns = {column.name: column for column in _columns(columns, list(stored), packed, name)}
         if packed and "label" in self._columns:
             self.classes = None if packed.classes is None else list(packed.classes)

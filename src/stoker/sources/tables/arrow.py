@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.errors import ConfigError, DataError, quoted, warn
+from stoker.core.doubts import Doubt
+from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Stored
-from stoker.sources.splits import warn_of_splits
+from stoker.sources.splits import file_set_doubts
 from stoker.sources.suffixes import is_bare
 from stoker.sources.tables import huggingface
 from stoker.sources.tables.arrays import groups_of, pick, runs_of, ungroup
@@ -78,8 +79,9 @@ def open_arrow(
         raise ConfigError(
             f"{name}: there are no Arrow files with data ({', '.join(SUFFIXES[:4])}). Check the path."
         )
-    warn_of_splits(name, path, files)
-    return ArrowSource(name, files, parallel_map(_index, files, listing.threads), columns)
+    source = ArrowSource(name, files, parallel_map(_index, files, listing.threads), columns)
+    source.doubts += file_set_doubts(name, path, files)
+    return source
 
 
 def _index(file: File) -> Index:
@@ -108,7 +110,8 @@ class ArrowSource(FileTableSource):
         headers: list[Header] = []
         for file, index in zip(files, indexes, strict=True):
             if index["ending"]:
-                warn(f"{file.location} {index['ending']}. Close its writer, or copy it again.")
+                remedy = "Close its writer, or copy it again."
+                self.doubts += (Doubt(file.location, f"the file {index['ending']}.", remedy),)
             with decoding(file.location, _FORMAT):
                 headers.append(parse_schema(index, headers[-1] if headers else None))
         counts = [MessageIndex.row_count(index) for index in indexes]

@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.errors import ConfigError, quoted, warn
+from stoker.core.doubts import Doubt
+from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Stored
@@ -142,7 +143,9 @@ class MemorySource(TableSource):
         if not hasattr(dataset, "_indices"):
             raise ConfigError(f"from_table needs a Hugging Face Dataset, not {type(dataset).__name__}.")
         if dataset.format["type"] == "custom":
-            warn("from_table reads the stored rows, without the dataset's transform. Pass that to .map().")
+            assumed = "the stored rows are read, without the dataset's transform."
+            remedy = "Pass that to .map(), and give from_table the result of .with_format(None)."
+            self.doubts += (Doubt("from_table", assumed, remedy),)
         if dataset._indices is not None:
             self._indices = view_of(whole(dataset._indices.column(0)).cast(pa.int64()), np.int64)
         return dataset.data.table.replace_schema_metadata(dataset.features.arrow_schema.metadata)

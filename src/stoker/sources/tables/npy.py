@@ -15,7 +15,7 @@ from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Stored
 from stoker.sources.chosen import chosen_columns
-from stoker.sources.splits import warn_of_splits
+from stoker.sources.splits import file_set_doubts
 from stoker.sources.tables.arrays import chained, groups_of, pick, runs_of, ungroup
 from stoker.sources.tables.cursors import STEP_BYTES
 from stoker.sources.tables.files import (
@@ -54,9 +54,10 @@ def open_numpy(path: Paths, columns: Sequence[str] | None, options: StorageOptio
     files = files_with_data(listing, lambda start: start.startswith((NPY_MAGIC, ZIP_MAGIC)))
     if not files:
         raise ConfigError(f"{name}: there are no .npy or .npz files with data. Check the path.")
-    warn_of_splits(name, path, files)
     found = parallel_map(lambda file: (find_arrays(file), sample_digest(file)), files, listing.threads)
-    return NumpySource(name, files, [arrays for arrays, _ in found], [mark for _, mark in found], columns)
+    source = NumpySource(name, files, [arrays for arrays, _ in found], [mark for _, mark in found], columns)
+    source.doubts += file_set_doubts(name, path, files)
+    return source
 
 
 class NumpySource(FileTableSource):

@@ -10,7 +10,7 @@ import pyarrow as pa
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
 from stoker.protocols.source import Stored
-from stoker.sources.splits import warn_of_splits
+from stoker.sources.splits import file_set_doubts
 from stoker.sources.suffixes import PARQUET, is_bare, with_extension
 from stoker.sources.tables.arrays import chained, chunks_of, evenly_spaced, pick
 from stoker.sources.tables.cursors import STEP_BYTES
@@ -45,8 +45,9 @@ def open_parquet(path: Paths, columns: Sequence[str] | None, options: StorageOpt
     files = files_with_data(list_files(path, options, keep), lambda start: start.startswith(MAGIC))
     if not files:
         raise ConfigError(f"{name}: there are no Parquet files with data (.parquet). Check the path.")
-    warn_of_splits(name, path, files)
-    return ParquetSource(name, files, read_footers(files), columns)
+    source = ParquetSource(name, files, read_footers(files), columns)
+    source.doubts += file_set_doubts(name, path, files)
+    return source
 
 
 class ParquetSource(FileTableSource):

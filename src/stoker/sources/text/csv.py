@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from stoker.core.errors import ConfigError, DataError, quoted, warn
+from stoker.core.doubts import Doubt
+from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.protocols.source import Stored
 from stoker.sources.casting import convert_or_fault, excerpt, spread
@@ -250,10 +251,9 @@ class CsvSource(TextSource):
         if not parts:
             raise DataError(f"{name}: there is no header and no row in {files[0].location}.")
         if totalled := next((part for part in parts if part.index["total"]), None):
-            warn(
-                f"{totalled.contents.file.location}, line {totalled.index['total']}: the last row looks like "
-                "a total of the others. It is read as a row; remove it if it is none."
-            )
+            place = f"{totalled.contents.file.location}, line {totalled.index['total']}"
+            assumed = "the last row looks like a total of the others. It is read as a row;"
+            self.doubts += (Doubt(place, assumed, "remove it if it is none."),)
         present = _shared_names(parts) if options.columns is None else parts[0].index["dialect"]["names"]
         names = chosen_columns(options.columns, present, name)
         for part in parts[1:]:
@@ -275,10 +275,10 @@ class CsvSource(TextSource):
             decimal = options.decimal or _decimal_mark(column, parts, seen[column], shown)
             reading = cells.reading(seen[column], decimal)
             if to is None and "stray" in seen[column] and not seen[column] & {"text", "code"}:
-                warn(
-                    f"{_example(column, parts, 'stray')} among numbers, so all of it is read as text. With "
-                    f'types={{{quoted([column])}: "float64"}} such rows fail; "string" keeps the text.'
-                )
+                place, _, holds = _example(column, parts, "stray").partition(": column ")
+                assumed = f"column {holds} among numbers, so all of it is read as text."
+                remedy = f'With types={{{quoted([column])}: "float64"}} such rows fail; "string" keeps it.'
+                self.doubts += (Doubt(place, assumed, remedy),)
             if to is not None and to != reading.type:
                 fits = to == pa.float32() and reading.type == pa.float64() and reading.plain
                 reading = cells.Reading(to, decimal, plain=fits)
