@@ -3,32 +3,18 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <exception>
 #include <map>
 
+#include "../without_gil.h"
 #include "reads.h"
 
 namespace py = pybind11;
 
 namespace {
 
+using stoker::without_gil;
 using Bytes = py::array_t<uint8_t, py::array::c_style>;
 using Ints = py::array_t<int64_t, py::array::c_style>;
-
-// Not py::gil_scoped_release: at exit Python ends a daemon thread where it asks for the GIL, and from inside a
-// destructor that aborts the process.
-template <class Work>
-void without_gil(const Work& work) {
-  std::exception_ptr failure;
-  PyThreadState* state = PyEval_SaveThread();
-  try {
-    work();
-  } catch (const std::exception&) {
-    failure = std::current_exception();
-  }
-  PyEval_RestoreThread(state);
-  if (failure) std::rethrow_exception(failure);
-}
 
 py::tuple read_files(const std::string& prefix, const Bytes& names, const Ints& name_offsets, const Ints& rows,
                      int64_t largest, const py::function& allocate) {

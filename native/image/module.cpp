@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "../without_gil.h"
 #include "jpeg.h"
 #include "png.h"
 #include "program.h"
@@ -159,18 +160,10 @@ const uint64_t* keys_of(const Keys& keys, const Images& images) {
 template <class Each>
 std::vector<size_t> declined_by(const Images& images, Each each) {
   std::vector<size_t> declined;
-  // No scoped guard: a thread that wakes during interpreter exit is unwound, which a destructor cannot bear.
-  PyThreadState* state = PyEval_SaveThread();
-  std::exception_ptr error;
-  try {
-    for (size_t row = 0; row < images.rows.size(); ++row)
-      if (!each(row)) declined.push_back(row);
-    trim_workspace();
-  } catch (const std::exception&) {
-    error = std::current_exception();
-  }
-  PyEval_RestoreThread(state);
-  if (error) std::rethrow_exception(error);
+  WithoutGil unlocked;
+  for (size_t row = 0; row < images.rows.size(); ++row)
+    if (!each(row)) declined.push_back(row);
+  trim_workspace();
   return declined;
 }
 

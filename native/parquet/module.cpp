@@ -7,6 +7,7 @@
 #include <string_view>
 #include <tuple>
 
+#include "../without_gil.h"
 #include "chunk.h"
 #include "thrift.h"
 
@@ -28,7 +29,7 @@ py::tuple find_row_groups(std::string_view footer) {
   std::vector<size_t> bounds;
   std::vector<int64_t> rows;
   {
-    py::gil_scoped_release unlocked;
+    stoker::WithoutGil unlocked;
     thrift::fields(in, [&](int id, int type) {
       if (id == 3) schema_end = in.at - first;
       if (id != 4) return false;
@@ -99,7 +100,7 @@ std::vector<int64_t> decode_chunks(size_t rows, const std::vector<Request>& requ
     chunks.push_back({{from, from + size}, snappy, width, max_definition, rows, out, out_size / width,
                       is_list ? reinterpret_cast<int64_t*>(extra) : nullptr, is_list ? nullptr : extra});
   }
-  py::gil_scoped_release unlocked;
+  stoker::WithoutGil unlocked;
   // Kept between calls, since fresh pages cost more than decoding into them; unless a page was huge.
   thread_local Scratch scratch;
   std::vector<int64_t> nulls;

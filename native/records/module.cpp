@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "../without_gil.h"
 #include "crc32c.h"
 #include "example.h"
 
@@ -35,7 +36,7 @@ py::array_t<uint32_t> crc32c(const Bytes& data, const Ints& starts, const Ints& 
   const auto views = ranges(data, starts, sizes);
   std::vector<uint32_t> sums;
   {
-    py::gil_scoped_release unlocked;
+    stoker::WithoutGil unlocked;
     for (auto view : views) {
       sums.push_back(stoker::crc32c(reinterpret_cast<const uint8_t*>(view.data()), view.size(), portable));
     }
@@ -49,7 +50,7 @@ py::tuple parse_examples(const Bytes& data, const Ints& starts, const Ints& size
   stoker::ExampleParser parser(reinterpret_cast<const char*>(data.data()));
   std::vector<int64_t> malformed;
   {
-    py::gil_scoped_release unlocked;
+    stoker::WithoutGil unlocked;
     for (const auto& name : wanted) parser.want(name);
     for (int64_t row = 0; row < static_cast<int64_t>(records.size()); ++row) {
       if (!parser.add(row, records[row])) malformed.push_back(row);

@@ -8,6 +8,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "../without_gil.h"
+
 namespace py = pybind11;
 
 namespace {
@@ -139,7 +141,7 @@ py::object divide(const Numbers& rows, const Numbers& bounds, Numbers piece, Num
   std::vector<int64_t> blocks, ends{0};
   bool ascending, done = true;
   {
-    py::gil_scoped_release release;
+    stoker::WithoutGil unlocked;
     ascending = std::adjacent_find(row, row + count, std::greater_equal<>()) == row + count;
     if (ascending) divide_ascending(row, count, bound, block_count, pieces, ranks, kept, blocks, ends);
     else done = divide_scattered(row, count, bound, block_count, pieces, ranks, kept, blocks, ends);
@@ -156,7 +158,7 @@ Numbers take_turns(const Numbers& piece, Numbers slot, size_t pieces, Numbers pi
   int64_t *slots = slot.mutable_data(), *picked = picks.mutable_data();
   std::vector<int64_t> ends(pieces + 1), used(pieces);
   {
-    py::gil_scoped_release release;
+    stoker::WithoutGil unlocked;
     for (size_t i = 0; i < count; ++i) {
       if (uint64_t(of[i]) >= pieces) throw std::out_of_range("a row lies outside the pieces");
       ++ends[of[i] + 1];

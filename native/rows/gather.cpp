@@ -14,6 +14,7 @@
 #include <emmintrin.h>
 #endif
 
+#include "../without_gil.h"
 #include "divide.h"
 
 namespace py = pybind11;
@@ -167,7 +168,7 @@ class Gatherer {
         throw std::invalid_argument("an array to fill has the wrong shape");
       targets.push_back(static_cast<char*>(outs[at].mutable_data()));
     }
-    py::gil_scoped_release release;
+    stoker::WithoutGil unlocked;
     std::vector<size_t> runs;
     for (size_t i = 0; i < rows.count; ++i)
       if (!i || rows.piece[i] != rows.piece[i - 1] || rows.slot[i] != rows.slot[i - 1] + 1) runs.push_back(i);
@@ -203,7 +204,7 @@ void concatenate(const std::vector<py::array_t<uint8_t, py::array::c_style>>& pi
   for (const auto& piece : pieces) spans.emplace_back(piece.data(), piece.size()), total += piece.size();
   if (total != size_t(out.size())) throw std::invalid_argument("the array to fill has the wrong size");
   uint8_t* to = out.mutable_data();
-  py::gil_scoped_release release;
+  stoker::WithoutGil unlocked;
   for (const auto& [from, size] : spans) to = std::copy_n(from, size, to);
 }
 

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <exception>
 #include <numeric>
 #include <stdexcept>
 
+#include "../without_gil.h"
 #include "best_fit.h"
 
 namespace py = pybind11;
@@ -19,20 +19,6 @@ using Labels = py::array_t<int32_t, py::array::c_style>;
 
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
-}
-
-// The GIL is taken back outside any destructor, since at exit Python ends a daemon thread that asks for it.
-template <class Work>
-void unlocked(const Work& work) {
-  PyThreadState* const thread = PyEval_SaveThread();
-  std::exception_ptr error;
-  try {
-    work();
-  } catch (const std::exception&) {
-    error = std::current_exception();
-  }
-  PyEval_RestoreThread(thread);
-  if (error) std::rethrow_exception(error);
 }
 
 // Row r holds the pieces from `bounds[r]` to `bounds[r + 1]`, which must fit in it.
@@ -54,7 +40,7 @@ Ints best_fit(const Ints& sizes, int64_t length) {
   require(length > 0 && std::all_of(sizes.data(), sizes.data() + sizes.size(), fits), "a piece does not fit");
   Ints rows(sizes.size());
   int64_t* const out = rows.mutable_data();
-  unlocked([&] { stoker::best_fit(sizes.data(), sizes.size(), length, out); });
+  stoker::without_gil([&] { stoker::best_fit(sizes.data(), sizes.size(), length, out); });
   return rows;
 }
 
@@ -70,7 +56,7 @@ void lay_out(const py::array& tokens, const Ints& starts, const Ints& sizes, con
   }
   const auto* from = static_cast<const char*>(tokens.data());
   auto* to = static_cast<char*>(out.mutable_data());
-  unlocked([&] {
+  stoker::without_gil([&] {
     for (py::ssize_t row = 0; row < rows; ++row) {
       char* const end = to + length * width;
       for (int64_t piece = bounds.data()[row]; piece < bounds.data()[row + 1]; ++piece) {
@@ -88,7 +74,7 @@ void label(const Ints& sizes, const Ints& bounds, Labels segment_ids, Labels pos
   const py::ssize_t rows = segment_ids.shape(0), length = segment_ids.shape(1);
   int32_t* segment = segment_ids.mutable_data();
   int32_t* position = positions.mutable_data();
-  unlocked([&] {
+  stoker::without_gil([&] {
     for (py::ssize_t row = 0; row < rows; ++row) {
       int64_t room = length;
       int32_t number = 0;
