@@ -97,6 +97,9 @@ class _ThreadsPool(threading.local):
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         return self.pool.empty(shape, dtype)
 
+    def reserve(self, nbytes: int) -> None:
+        """Announces memory that a read is about to take from another allocator, such as pyarrow's."""
+
 
 #: For sources.
 read_buffers = _ThreadsPool()

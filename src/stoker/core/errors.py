@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 import warnings
 from collections.abc import Iterable
 
@@ -21,6 +22,28 @@ class DataError(StokerError):
 
 class WorkerError(StokerError):
     """A worker died or ran out of time."""
+
+
+_SHORTAGES = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN})
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the error, or one that caused it, says that descriptors, memory or threads ran out.
+
+    Such a failure is no fault of the row that was being read, so `on_error="skip"` must not drop that row.
+    """
+    seen = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        if (
+            isinstance(link, MemoryError)
+            or (isinstance(link, OSError) and link.errno in _SHORTAGES)
+            or (isinstance(link, RuntimeError) and "can't start new thread" in str(link))
+        ):
+            return True
+        link = link.__cause__
+    return False
 
 
 def warn(message: str) -> None:
