@@ -6,7 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from stoker.core.doubts import Doubt
 from stoker.core.keys import Ints
@@ -71,6 +73,14 @@ class Source(ABC):
     def bytes_per_row(self, columns: Sequence[str]) -> float:
         """Like `row_bytes`, for some of the columns. Only the budget uses it."""
         return self.row_bytes
+
+    def block_row_bytes(self) -> NDArray[np.float64] | None:
+        """The size of a row in each block, as a multiple of `row_bytes`; None if it is even or unknown.
+
+        It is an estimate from metadata that the source already holds, and reads no data. Only the budget
+        uses it, so it may change between releases. It goes through every block, so keep the result.
+        """
+        return None
 
     def joined_blocks(self, columns: Sequence[str]) -> Ints | None:
         """For reading in order: the first of each run of blocks that may be read as one, and the end."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from stoker.core.cores import allowed_cores
 from stoker.core.errors import ConfigError
@@ -53,6 +55,16 @@ class IndexedSource(Source, Generic[P]):
 
     def bytes_per_row(self, columns: Sequence[str]) -> float:
         return max(sum(self._sizes[column] for column in columns), 1.0)
+
+    def block_row_bytes(self) -> NDArray[np.float64] | None:
+        stored = np.concatenate([np.zeros(0), *map(self._block_bytes, self.parts)])
+        if not stored.any():
+            return None
+        return stored / np.maximum(self.blocks, 1) / (stored.sum() / self._first_rows[-1])
+
+    @abstractmethod
+    def _block_bytes(self, part: P) -> Ints:
+        """The stored bytes that a read of each of the file's blocks yields."""
 
     def cache_key(self) -> str:
         return digest(self.fingerprint, [part.contents.file.cache_key for part in self.parts])

@@ -163,6 +163,12 @@ class RecordIoSource(RecordSource):
         }
         super().__init__(name, parts, schema, sizes)
 
+    def _block_bytes(self, part: Shard) -> Ints:
+        sizes = 8 * np.diff(part.index["label_offsets"].astype(np.int64))
+        if "image" in self.schema.names:
+            sizes += part.index["size"].astype(np.int64)
+        return np.diff(bounds_of(sizes)[bounds_of(part.blocks)])
+
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         part, _, first_row = self.part_of(block)
         rows = rows + first_row

@@ -15,6 +15,7 @@ import pyarrow as pa
 from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, DataError, missing_column, printable, quoted
 from stoker.core.keys import Ints, digest
+from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Stored
 from stoker.sources.casting import spread
 from stoker.sources.chosen import chosen_columns, named_columns
@@ -164,6 +165,14 @@ class TarSource(IndexedSource[Shard]):
         }
         super().__init__(name, parts, schema, sizes)
         self.fingerprint = digest(self.fingerprint, [column.suffixes for column in self._columns.values()])
+
+    def _block_bytes(self, part: Shard) -> Ints:
+        index, rows = part.index, bounds_of(part.blocks)
+        wanted = {suffix for column in self._columns.values() for suffix in column.suffixes}
+        is_wanted = np.array([suffix in wanted for suffix in index["suffixes"]], bool)[index["suffix"]]
+        members = bounds_of((index["size"].astype(np.int64) + 8) * is_wanted)[index["first_members"][rows]]
+        keys = (index["key_offsets"][rows].astype(np.int64) + 8 * rows) * (KEY in self._columns.values())
+        return np.diff(members + keys)
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         part, _, first_row = self.part_of(block)

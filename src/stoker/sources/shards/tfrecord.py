@@ -175,6 +175,9 @@ class TfRecordSource(RecordSource):
             sizes[column] = float(sum(totals))
         super().__init__(name, parts, pa.schema(fields), sizes)
 
+    def _block_bytes(self, part: Shard) -> Ints:
+        return np.diff(part.index["offsets"][bounds_of(part.blocks)].astype(np.int64))
+
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         part, _, first_row = self.part_of(block)
         rows = rows + first_row

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, DataError, quoted
@@ -163,7 +164,7 @@ class ArrowSource(FileTableSource):
         for number, family in enumerate(self._families):
             messages = self._message_of[self._family_of == number]
             for name, field in family.fields.items():
-                stored[name] += family.layout.stored_bytes(field, messages) / total
+                stored[name] += int(family.layout.stored_bytes(field, messages).sum()) / total
                 if self._compressed.any() or any(one.is_encoded for one in field.walk()):
                     encoded.add(name)
 
@@ -172,6 +173,16 @@ class ArrowSource(FileTableSource):
 
         batches = len(self._message_of)
         self._set_sizes(column_sizes(self._features, stored, encoded, batches, sampler, self._files))
+
+    def block_row_bytes(self) -> NDArray[np.float64] | None:
+        stored = {}
+        for name in () if self.direct else self._varying_columns():
+            by_batch = np.zeros(len(self._message_of), np.int64)
+            for number, family in enumerate(self._families):
+                own = self._family_of == number
+                by_batch[own] = family.layout.stored_bytes(family.fields[name], self._message_of[own])
+            stored[name] = np.diff(np.interp(self._block_starts, self._batch_starts, bounds_of(by_batch)))
+        return self._relative_row_bytes(stored)
 
     def _cut(self) -> Ints:
         """Joins small batches of a file into blocks, and splits large ones unless they are compressed."""

@@ -64,6 +64,7 @@ class MessageIndex:
         )
         self._view_buffers = bounds_of(views)
         self.offsets, self.sizes = buffers[:, 0], buffers[:, 1]
+        self._ends = bounds_of(self.sizes)
         self.release()
 
     def release(self) -> None:
@@ -97,9 +98,9 @@ class MessageIndex:
             at += self._view_buffers[first + views] - self._view_buffers[first]
         return at
 
-    def stored_bytes(self, field: Field, messages: Ints) -> int:
-        firsts = self.buffer_of(field, messages)
-        return int(self.sizes[expand(firsts, self._buffer_at(messages, *field.end) - firsts)].sum())
+    def stored_bytes(self, field: Field, messages: Ints) -> Ints:
+        """The bytes that the field and its children take in each message."""
+        return self._ends[self._buffer_at(messages, *field.end)] - self._ends[self.buffer_of(field, messages)]
 
     @staticmethod
     def row_count(index: Index) -> int:

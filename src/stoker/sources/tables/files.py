@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,7 @@ from stoker.core.ranges import bounds_of
 from stoker.plan.layout import split_evenly
 from stoker.protocols.source import Source
 from stoker.sources.suffixes import is_bare
-from stoker.sources.tables.arrays import evenly_spaced, groups_of
+from stoker.sources.tables.arrays import evenly_spaced, fixed_size, groups_of
 from stoker.sources.tables.cursors import Cursors
 from stoker.storage import File, Listing, local, parallel_map, release
 from stoker.storage.failures import at_location
@@ -41,6 +42,23 @@ class TableSource(Source):
 
     def bytes_per_row(self, columns: Sequence[str]) -> float:
         return max(sum(self._sizes[name] for name in columns), 1.0)
+
+    def _varying_columns(self) -> list[str]:
+        """The columns whose values differ in size."""
+        return [field.name for field in self.schema if fixed_size(field.type) is None]
+
+    def _relative_row_bytes(self, stored: Mapping[str, NDArray[Any]]) -> NDArray[np.float64] | None:
+        """Computes `block_row_bytes` from the bytes that each block stores of each varying column."""
+        if not stored or not self.blocks.any():
+            return None
+        sizes = np.full(
+            len(self.blocks), sum(self._sizes[name] for name in self._sizes if name not in stored)
+        )
+        for name, by_block in stored.items():
+            # Encoded or compressed values are larger once read, by the factor that sampling found.
+            growth = max(self._sizes[name] * self.blocks.sum() / max(by_block.sum(), 1), 1)
+            sizes = sizes + growth * by_block / self.blocks
+        return sizes / self.row_bytes
 
 
 class FileTableSource(TableSource):

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from stoker.core.errors import ConfigError, DataError, StokerError, printable, warn
 from stoker.core.keys import Ints, digest
@@ -22,7 +23,7 @@ from stoker.sources.tables.files import DamageError, TableSource, even_blocks, l
 from stoker.sources.tables.huggingface import features_of
 from stoker.sources.tables.lance_pages import FlatColumn, flat_columns
 from stoker.sources.tables.schemas import conform, unify
-from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
+from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes, sampled_places
 from stoker.storage import Paths, StorageOptions, call_name, display, is_remote
 from stoker.storage.addresses import address_of
 from stoker.storage.failures import missing
@@ -88,6 +89,7 @@ class LanceSource(TableSource):
         )
         self._counts = np.array([count for count in counts if count], np.int64)
         self._intact = [one.physical_rows == n for one, n in zip(described, counts, strict=True) if n]
+        self._file_row_bytes = np.array([_file_row_bytes(one) for one in described])[np.flatnonzero(counts)]
         self._fragment_starts = bounds_of(self._counts)
         # Data files and deletion files have random names, which a copy of the dataset keeps.
         self.fingerprint = digest("lance", self._counts, *(_files_of(one) for one in described))
@@ -214,6 +216,15 @@ class LanceSource(TableSource):
             for start in evenly_spaced(max(count - SAMPLE_STEP, 0) + 1, 4).tolist():
                 yield self._scan(fragment, start, min(SAMPLE_STEP, count), names)
 
+    def block_row_bytes(self) -> NDArray[np.float64] | None:
+        """Lance tells only the size of a fragment's files, so the varying columns are taken to follow it."""
+        varying = self._varying_columns()
+        if not varying or not len(self._ids) or not self._file_row_bytes.all():
+            return None
+        growth = self._file_row_bytes / self._file_row_bytes[sampled_places(len(self._ids))].mean()
+        share = self.bytes_per_row(varying) / self.row_bytes
+        return (1 - share + share * growth)[locate(self._fragment_starts, self._block_starts[:-1])]
+
     def joined_blocks(self, columns: Sequence[str]) -> Ints | None:
         """Where flat vectors are most of a row, since those are read into recycled memory."""
         flat = [name for name in columns if name in self._flat]
@@ -258,6 +269,12 @@ def _files_of(fragment: Any) -> str:
     deleted = fragment.deletion_file
     overlays = getattr(fragment, "overlays", None) or ""
     return repr((fragment.id, [file.path for file in fragment.files], deleted and deleted.id, overlays))
+
+
+def _file_row_bytes(fragment: Any) -> float:
+    """The bytes that a row takes in a fragment's files, or 0 where their sizes were not recorded."""
+    sizes = [getattr(file, "file_size_bytes", None) for file in fragment.files]
+    return sum(filter(None, sizes)) / fragment.physical_rows if all(sizes) and fragment.physical_rows else 0.0
 
 
 def _is_bfloat16(kind: pa.DataType) -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
@@ -14,7 +16,7 @@ from stoker.sources.splits import file_set_doubts
 from stoker.sources.suffixes import PARQUET, is_bare, with_extension
 from stoker.sources.tables.arrays import chained, chunks_of, evenly_spaced, pick
 from stoker.sources.tables.cursors import STEP_BYTES
-from stoker.sources.tables.files import FileTableSource, decoding, files_with_data
+from stoker.sources.tables.files import DamageError, FileTableSource, decoding, files_with_data
 from stoker.sources.tables.hive import partitions_of
 from stoker.sources.tables.huggingface import features_of
 from stoker.sources.tables.native import PLAIN_DTYPES
@@ -102,6 +104,19 @@ class ParquetSource(FileTableSource):
             return self._steps(block, names, SAMPLE_STEP, 1 << 16)
 
         self._set_sizes(column_sizes(self._features, stored, encoded, len(self.blocks), sampler, self._files))
+
+    def block_row_bytes(self) -> NDArray[np.float64] | None:
+        stored = {name: np.zeros(len(self.blocks)) for name in self._varying_columns()}
+        for block, count in enumerate(self.blocks.tolist() if stored else ()):
+            group = self._group(block)
+            # Damage is reported when its rows are read.
+            with suppress(DamageError), decoding(group.place, FORMAT):
+                for name, sizes in stored.items():
+                    is_key = name not in group.columns.leaves
+                    sizes[block] = (
+                        count * self._partitions.size(name) if is_key else group.decoded_bytes(name)[0]
+                    )
+        return self._relative_row_bytes(stored)
 
     def _group(self, block: int) -> RowGroup:
         file = int(self._file_of[block])

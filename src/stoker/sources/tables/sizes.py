@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
+from stoker.core.keys import Ints
 from stoker.sources.tables.arrays import evenly_spaced, fixed_size, whole
 from stoker.sources.tables.files import DamageError
 from stoker.sources.tables.huggingface import Features
@@ -19,6 +20,11 @@ _PLACES, _MOST_ROWS, _MOST_BYTES = 4, 256, 2 << 20
 
 #: From the number of a place and some names: steps of those stored columns, from the place's start on.
 Sampler = Callable[[int, Sequence[str]], Iterator[Mapping[str, pa.Array]]]
+
+
+def sampled_places(places: int) -> Ints:
+    """The places, out of so many, at which `column_sizes` takes its samples."""
+    return evenly_spaced(places, _PLACES)
 
 
 def column_sizes(
@@ -51,7 +57,7 @@ def column_sizes(
         return rows, totals
 
     def measure() -> dict[str, list[float]]:
-        samples = parallel_map(sample, evenly_spaced(places, _PLACES).tolist(), _PLACES if remote else 1)
+        samples = parallel_map(sample, sampled_places(places).tolist(), _PLACES if remote else 1)
         samples = [(rows, totals) for rows, totals in samples if rows]
         means = [
             sum(totals[name] / rows for rows, totals in samples) / max(len(samples), 1) for name in names

@@ -217,6 +217,9 @@ class TextSource(IndexedSource[TextFile]):
     #: Faults come in runs, and each needs its line.
     _last_lines: tuple[int, Ints] | None = None
 
+    def _block_bytes(self, part: TextFile) -> Ints:
+        return part.index["blocks"][:, 1] - part.index["blocks"][:, 0]
+
     def place(self, row: int) -> str:
         block, within = self.block_of(row)
         part, own, first_row = self.part_of(block)
