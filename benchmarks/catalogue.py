@@ -2,11 +2,12 @@
 
 from benchmarks.harness.workload import Study, Workload
 from benchmarks.studies import gil, plan, size, training
-from benchmarks.workloads import functions, photos, storage, tokens, vectors, wide
+from benchmarks.workloads import functions, photos, recipes, storage, tokens, vectors, wide
 
 BENCHMARKS: dict[str, Workload | Study] = {
     benchmark.name: benchmark
     for benchmark in (
+        *recipes.WORKLOADS,
         *photos.WORKLOADS,
         *storage.WORKLOADS,
         *wide.WORKLOADS,

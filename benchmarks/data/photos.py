@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import io
+import tarfile
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.data.folder import made
+from benchmarks.harness import page_cache
 from benchmarks.harness.workload import Data, Settings, Unavailable
 
 _MOST_ORIGINALS = 3000
@@ -34,6 +36,28 @@ def _layout(
 
 def class_folders(settings: Settings) -> Data:
     return _layout(settings, "folders", _write_copies, settings.rows(3000, 128), "JPEG files")
+
+
+def fewer_class_folders(settings: Settings) -> Data:
+    return _layout(settings, "folders", _write_copies, settings.rows(1000, 128), "JPEG files")
+
+
+def class_folders_and_a_tar(settings: Settings) -> Data:
+    """Also writes the files into one tar beside the folder, for a peer that reads nothing else."""
+    data = class_folders(settings)
+    if not (tar := tar_beside(data)).exists():
+        with tarfile.open(
+            partial := tar.with_suffix(".partial"), "w", format=tarfile.USTAR_FORMAT
+        ) as archive:
+            for file in sorted(data.path.glob("*/*.jpg")):
+                archive.add(file, f"{file.parent.name}_{file.name}")
+        partial.rename(tar)
+    page_cache.read_through(str(tar), bytearray(1 << 20))
+    return data
+
+
+def tar_beside(data: Data) -> Path:
+    return data.path.with_suffix(".tar")
 
 
 def two_folders(settings: Settings) -> Data:

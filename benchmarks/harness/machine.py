@@ -8,7 +8,10 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-_PACKAGES = "torch torchvision pillow pyarrow nvidia-dali-cuda130 daft pylance datasets webdataset grain"
+_PACKAGES = (
+    "torch torchvision timm pillow pyarrow nvidia-dali-cuda130 turboloader daft pylance datasets webdataset "
+    "grain"
+)
 
 
 def describe(cores: int) -> str:

@@ -3,40 +3,37 @@
 from __future__ import annotations
 
 from pathlib import Path
-from statistics import median
 
-from benchmarks.report.tables import Result, number, times
+from benchmarks.report.tables import Table
 
 _OURS, _THEIRS, _INK = "#d9480f", "#adb5bd", "#212529"
 
 
-def _bars(result: Result) -> tuple[str, float, str, float] | None:
-    """The unit, Stoker's rate, and the fastest peer's name and rate."""
-    contenders = result.get("contenders", [])
-    peers = {
-        one["name"]: median(one["rates"]) for one in contenders if one["role"] == "peer" and one["rates"]
-    }
-    if not peers or not contenders[0]["rates"]:
+def _bars(table: Table) -> tuple[float, str, str] | None:
+    """Returns Stoker's ratio to the fastest peer, and a label for each, from a table of contenders."""
+    if not table or "Stoker's ratio" not in table[0]:
         return None
-    fastest = max(peers, key=peers.__getitem__)
-    return result["unit"], median(contenders[0]["rates"]), fastest, peers[fastest]
+    head, ours, *others = table
+    peers = [(float(row[3][:-1]), row) for row in others if row[3] and not row[0].startswith("Limit: ")]
+    if not peers:
+        return None
+    (ratio, theirs), unit = min(peers), head[1].lower()
+    return ratio, f"{theirs[3]}   Stoker, {ours[1]} {unit}", f"{theirs[0]}, {theirs[1]} {unit}"
 
 
-def draw(results: list[Result], path: Path) -> None:
+def draw(tables: dict[str, Table], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    bars = {result["name"]: bar for result in results if (bar := _bars(result))}
+    bars = {name: bar for name, table in tables.items() if (bar := _bars(table))}
     figure = Figure((9, 0.7 + 0.5 * len(bars)), layout="constrained")
     axes = figure.subplots()
     text = {"va": "center", "xytext": (4, 0), "textcoords": "offset points", "color": _INK}
-    for row, (unit, ours, peer, theirs) in enumerate(bars.values()):
-        ratio = ours / theirs
+    for row, (ratio, ours, theirs) in enumerate(bars.values()):
         axes.barh([row - 0.2, row + 0.2], [ratio, 1], 0.36, color=[_OURS, _THEIRS])
-        label = f"{times(ratio)}   Stoker, {number(ours)} {unit}/s"
-        axes.annotate(label, (ratio, row - 0.2), fontsize=9, fontweight="bold", **text)
-        axes.annotate(f"{peer}, {number(theirs)} {unit}/s", (1, row + 0.2), fontsize=8.5, **text)
-    longest = max([1, *(ours / theirs for _, ours, _, theirs in bars.values())])
+        axes.annotate(ours, (ratio, row - 0.2), fontsize=9, fontweight="bold", **text)
+        axes.annotate(theirs, (1, row + 0.2), fontsize=8.5, **text)
+    longest = max([1, *(ratio for ratio, _, _ in bars.values())])
     axes.set(xlim=(0, longest * 1.6), ylim=(len(bars) - 0.5, -0.6), xticks=[])
     axes.set_yticks(range(len(bars)), list(bars), fontsize=10)
     axes.tick_params(length=0, pad=6)

@@ -104,3 +104,9 @@ def aligned(table: Table) -> str:
 def markdown(table: Table) -> str:
     head, *rows = table
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
+def from_markdown(text: str) -> Table:
+    """Returns the rows of the table that `markdown` wrote somewhere in the text."""
+    rows = [line[2:-2].split(" | ") for line in text.splitlines() if line.startswith("| ")]
+    return [row for row in rows if row[0] != "---"]

@@ -13,13 +13,17 @@ from benchmarks.workloads.photo_jobs import MEAN, STD
 MODULE = "nvidia.dali"
 
 
-def epochs(graph: Callable, names: tuple[str, ...], batch_size: int, data: Data, gpu: bool = False) -> Epochs:
+def epochs(
+    graph: Callable, names: tuple[str, ...], batch_size: int, data: Data, gpu: bool = False, **options
+) -> Epochs:
     """Hands out DALI's own buffers without a copy, which its stock iterator for torch would make."""
     import torch
     from nvidia.dali import pipeline_def
 
     device = 0 if gpu else None
-    pipeline = pipeline_def(graph)(batch_size=batch_size, num_threads=data.cores, device_id=device, seed=0)
+    pipeline = pipeline_def(graph, **options)(
+        batch_size=batch_size, num_threads=data.cores, device_id=device, seed=0
+    )
     pipeline.build()
 
     def epoch():
@@ -56,6 +60,28 @@ def augment(data: Data, batch_size: int = 32, folder: str = "", gpu: bool = Fals
         return augmented(jpegs, "mixed" if gpu else "cpu"), labels
 
     return epochs(graph, ("image", "label"), batch_size, data, gpu)
+
+
+def recipe(data: Data) -> Epochs:
+    from nvidia.dali import fn, math, types
+    from nvidia.dali.auto_aug.rand_augment import rand_augment
+
+    def graph():
+        jpegs, labels = _files(data.path)
+        crops = fn.decoders.image_random_crop(jpegs, device="cpu", random_area=[0.08, 1.0])
+        pixels = fn.resize(crops, size=[224, 224], interp_type=types.INTERP_CUBIC)
+        pixels = rand_augment(pixels, 2, 9, shape=[224, 224], fill_value=0)
+        # The policy is symmetric, so the flip can be fused with the normalisation after it.
+        pixels = _normalised(pixels, mirror=fn.random.coin_flip())
+        if fn.random.coin_flip(probability=0.25, dtype=types.BOOL):
+            area = fn.random.uniform(range=(0.02, 0.33))
+            ratio = math.exp(fn.random.uniform(range=(np.log(0.3), np.log(3.3))))
+            shape = math.min(fn.stack(math.sqrt(area * ratio), math.sqrt(area / ratio)), 1.0)
+            corner = fn.random.uniform(range=(0, 1), shape=[2]) * (1 - shape)
+            pixels = fn.erase(pixels, anchor=corner, shape=shape, axis_names="HW", normalized=True)
+        return pixels, labels
+
+    return epochs(graph, ("image", "label"), 32, data, enable_conditionals=True)
 
 
 def resize(data: Data) -> Epochs:

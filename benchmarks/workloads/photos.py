@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -129,6 +130,33 @@ def daft_saved(data: Data):
     return Epochs(epoch)
 
 
+def turbo_tar(data: Data):
+    """Its fused path, which decodes only the crop. It has no labels, so they are looked up by index."""
+    import torch
+    import turboloader
+
+    labels = np.array([int(file.parent.name) for file in sorted(data.path.glob("*/*.jpg"))])
+    loader = turboloader.DataLoader(
+        str(photos.tar_beside(data)),
+        batch_size=32,
+        num_workers=data.cores,
+        shuffle=True,
+        transform=turboloader.ImageNetNormalize(),
+        image_size=224,
+        output_format="pytorch",
+        antialias=True,
+        train_aug=True,
+    )
+    epochs = itertools.count()
+
+    def epoch():
+        loader.set_epoch(next(epochs))
+        for images, meta in loader:
+            yield {"image": torch.as_tensor(images), "label": labels[meta["indices"]]}
+
+    return Epochs(epoch)
+
+
 def huffman(data: Data, job: str = "augment", per_row: int = 1):
     """libjpeg-turbo's entropy decoding down to each crop's last row, from bytes that are in memory."""
     import stoker
@@ -198,12 +226,13 @@ WORKLOADS = (
     _images(
         "augment",
         "Class folders; random resized crop to 224, flip, normalise; float32; batch 32; shuffled",
-        photos.class_folders,
+        photos.class_folders_and_a_tar,
         (
             STOKER,
             DATA_LOADER,
             peer(TENSORS, partial(torch_folder, tensors=True), "torchvision"),
             peer("DALI", dali.augment, dali.MODULE),
+            peer("TurboLoader", turbo_tar, "turboloader"),
             limit(HUFFMAN, huffman),
         ),
         (*_each(1.8, "DALI"), *_each(2.5, PILLOW, TENSORS), Target(0.75, (HUFFMAN,), aim=True)),

@@ -14,7 +14,7 @@ from benchmarks import publish
 from benchmarks.harness import agreement, turns
 from benchmarks.harness.agreement import Disagreement, Record
 from benchmarks.harness.memory import Peak
-from benchmarks.harness.process import Failure, Process, apart
+from benchmarks.harness.process import ROOT, Failure, Process, apart
 from benchmarks.harness.race import race
 from benchmarks.harness.workload import Check, Contender, Data, Settings, Target, Unavailable, Workload, peer
 from benchmarks.workloads.slow_server import serving
@@ -52,6 +52,19 @@ def test_a_contender_that_disagrees_gets_no_figure_on_the_published_page(tmp_pat
     verdicts = [line.split("|")[-2].strip() for line in lines if line.startswith("| squares")]
     assert verdicts == ["met", "MISSED", "not run"]
     assert "right, " in page.with_suffix(".svg").read_text()
+
+
+def test_publishing_one_result_keeps_the_other_figures(tmp_path):
+    published = (ROOT / "docs" / "performance.md").read_text()
+    (page := tmp_path / "performance.md").write_text(published)
+    publish.publish([{"name": "tiny", "job": "A job", "machine": "a machine", "skipped": "no data"}], page)
+    tiny = published[published.index("### tiny") :].split("\n### ")[0].splitlines()
+    lost = set(published.splitlines()) - set(page.read_text().splitlines())
+    assert [line for line in lost - set(tiny) if not line.startswith(("| tiny |", "Measured on"))] == []
+    assert "A job. Not run: no data." in page.read_text()
+    assert "| tiny |" not in page.read_text()
+    assert "Petastorm" not in (chart := page.with_suffix(".svg").read_text())
+    assert "hand-written loop" in chart
 
 
 def test_workers_do_nothing_between_turns(tmp_path):
