@@ -1,5 +1,6 @@
 """The steps of `Dataset.map_image`. They have torchvision's arguments and meaning."""
 
+from stoker.image.compose import Compose
 from stoker.image.steps import (
     CenterCrop,
     Normalize,
@@ -13,6 +14,7 @@ from stoker.image.steps import (
 
 __all__ = [
     "CenterCrop",
+    "Compose",
     "Normalize",
     "RandomCrop",
     "RandomHorizontalFlip",

@@ -31,6 +31,12 @@ class ToLevels:
     """Turns a PIL image into a uint8 tensor."""
 
 
+class StepList:
+    """The base of `image.Compose`, which the modules that it is built from cannot import."""
+
+    _steps: tuple[Any, ...]
+
+
 def torchvision_name(step: object) -> str | None:
     """None for anything else, a subclass included, and for `Lambda`, which is the user's own function."""
     kind = type(step)
@@ -42,6 +48,8 @@ def flattened(given: Iterable[Any]) -> Iterator[Any]:
     for step in given:
         if isinstance(step, list | tuple):
             yield from flattened(step)
+        elif isinstance(step, StepList):
+            yield from flattened(step._steps)
         elif torchvision_name(step) == "Compose":
             yield from flattened(step.transforms)
         elif torchvision_name(step) not in ("Identity", "ToPureTensor"):

@@ -1,0 +1,77 @@
+"""`image.Compose`: the steps of `map_image` as a function of one image."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from stoker.core.errors import ConfigError, DataError, printable
+from stoker.image.counterparts import StepList
+from stoker.image.map_image import MapImage
+from stoker.image.pixels import to_tensor
+from stoker.protocols.transform import Context
+
+_ONE_ROW = np.zeros(1, np.int64)
+#: Only `stoker.Loader` can skip a row, and a `Compose` is usually run by another loader.
+_LOADERS_REMEDY = re.compile(', or pass the loader on_error="skip"')
+
+
+class Compose(StepList):
+    """Applies image steps to one image, in any dataset and any loader.
+
+    Call it with a path, a file's bytes or a PIL image. It returns a CHW tensor, or a tuple of them after
+    `Views`. A path or bytes is fastest, because then only the crop is decoded. Files are turned upright by
+    their EXIF orientation, as in `map_image`, and a PIL image is taken as it is.
+
+    Its draws follow torch's generator, so `torch.manual_seed` repeats them and each worker has its own.
+    Inside `map_image` it stands for its steps.
+
+    Args:
+        steps: Whatever `map_image` takes: steps of `stoker.image`, foreign transforms and functions.
+    """
+
+    def __init__(self, steps: Iterable[Any]) -> None:
+        self._steps = tuple(steps) if isinstance(steps, Iterable) and not callable(steps) else (steps,)
+        try:
+            self._for_files, self._for_pixels = MapImage(self._steps), MapImage(self._steps, exif=False)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace("map_image", "Compose", 1)) from None
+
+    def __call__(self, image: str | os.PathLike[str] | bytes | Image.Image) -> Any:
+        place = ""
+        if isinstance(image, str | os.PathLike):
+            place = f"{printable(os.fsdecode(image))}: "
+            with open(image, "rb", buffering=0) as file:
+                image = file.read()
+        try:
+            return apply(self._for_pixels if isinstance(image, Image.Image) else self._for_files, image)
+        except DataError as error:
+            raise DataError(place + _LOADERS_REMEDY.sub("", str(error))) from error.__cause__
+
+    def __repr__(self) -> str:
+        return f"Compose({list(self._steps)!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._steps,)
+
+
+def draw_key() -> int:
+    """Returns a key for Stoker's draws, taken from torch's global generator."""
+    # Imported late, as `to_tensor` is, so that importing `stoker.image` does not load torch.
+    import torch
+
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+
+def apply(step: MapImage, image: Any) -> Any:
+    """Returns the step's result for one image as a tensor, or raises that image's error."""
+    context = Context(_ONE_ROW, draw_key() if step.random or step.user_code else 0)
+    column = step({"image": [image]}, context)["image"]
+    if error := context.lost.get(0):
+        raise error
+    return to_tensor(column[0])
