@@ -2,7 +2,7 @@
 
 from benchmarks.harness.workload import Study, Workload
 from benchmarks.studies import gil, plan, size, training
-from benchmarks.workloads import functions, photos, recipes, storage, tokens, vectors, wide
+from benchmarks.workloads import arrays, functions, photos, recipes, storage, tokens, vectors, wide
 
 BENCHMARKS: dict[str, Workload | Study] = {
     benchmark.name: benchmark
@@ -12,6 +12,7 @@ BENCHMARKS: dict[str, Workload | Study] = {
         *storage.WORKLOADS,
         *wide.WORKLOADS,
         *vectors.WORKLOADS,
+        *arrays.WORKLOADS,
         *functions.WORKLOADS,
         *tokens.WORKLOADS,
         training.STUDY,

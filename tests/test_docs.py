@@ -35,6 +35,9 @@ read_numpy(path)
 read_tar(path)
 read_tfrecord(path)
 read_recordio(path)
+read_hdf5(path, columns=None)
+read_zarr(path, columns=None)
+from_source(obj)
 from_table(table)
 from_dataset(obj)
 select(*names)
@@ -104,6 +107,7 @@ def named_data(tmp_path_factory):
         pq.write_table(pa.table({"input_ids": [[11, 12, 13], [21, 22]] * 2000}), at(f"{name}/0.parquet"))
     pq.write_table(pa.table({"price": [1.5, 2.5]}), at("sales/year=2024/part-0.parquet"))
     pq.write_table(pa.table({"image": [photo], "mask": [at("mask.png").read_bytes()]}), at("scenes.parquet"))
+    at("records/0.bin").write_bytes(bytes(3073 * 4))
     np.save(at("features/0.npy"), random.random((4, 3)))
     np.savez(at("mnist.npz"), x_train=np.zeros((4, 28, 28), np.uint8), y_train=np.arange(4), y_test=[1])
     return root
@@ -116,6 +120,10 @@ def write_for_other_libraries(text):
         features = datasets.Features(label=datasets.ClassLabel(names=["pho", "ramen"]))
         part = datasets.Dataset.from_dict({"label": [0, 1]}, features)
         datasets.DatasetDict(train=part, validation=part).save_to_disk("saved/food101")
+    if "scans.h5" in text:
+        with pytest.importorskip("h5py").File("scans.h5", "w") as file:
+            file["train/x"], file["train/y"] = np.zeros((4, 2)), np.arange(4)
+        pytest.importorskip("zarr").save_group("cells.zarr", x=np.zeros((4, 2)))
     if "embeddings.lance" in text:
         vectors = pa.array([[0.0, 1.0]] * 4, pa.list_(pa.float32(), 2))
         pytest.importorskip("lance").write_dataset(pa.table({"vector": vectors}), "embeddings.lance")

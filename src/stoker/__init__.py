@@ -11,6 +11,7 @@ from stoker.core.errors import ConfigError, DataError, StokerError, WorkerError
 from stoker.core.rng import rng
 from stoker.dataset import Dataset
 from stoker.loader import Loader
+from stoker.readers.custom import from_source, read_hdf5, read_zarr
 from stoker.readers.detect import read
 from stoker.readers.folders import read_files, read_images
 from stoker.readers.objects import from_dataset
@@ -34,6 +35,7 @@ __all__ = [
     "WorkerError",
     "concat",
     "from_dataset",
+    "from_source",
     "from_table",
     "image",
     "mix",
@@ -42,6 +44,7 @@ __all__ = [
     "read_arrow",
     "read_csv",
     "read_files",
+    "read_hdf5",
     "read_images",
     "read_jsonl",
     "read_lance",
@@ -50,6 +53,7 @@ __all__ = [
     "read_recordio",
     "read_tar",
     "read_tfrecord",
+    "read_zarr",
     "rng",
     "zip",
 ]

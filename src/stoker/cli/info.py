@@ -13,7 +13,7 @@ from stoker.image import kernel
 from stoker.storage import cache_home
 
 _REQUIRED = ("torch", "numpy", "pyarrow", "pillow")
-_OPTIONAL = ("obstore", "pylance", "ray", "torchvision", "transformers")
+_OPTIONAL = ("h5py", "obstore", "pylance", "ray", "torchvision", "transformers", "zarr")
 _KERNELS = ("files", "image", "parquet", "records", "rows", "tokens")
 
 

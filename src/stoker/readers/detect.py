@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
-from stoker.sources import suffixes
+from stoker.sources import array_folders, suffixes
 from stoker.sources.contents import Contents, codec_of
 from stoker.sources.suffixes import COMPRESSED, IMAGE_SUFFIXES
-from stoker.storage import File, Listing, Paths, StorageOptions, call_name, display, list_files
+from stoker.storage import File, Listing, Paths, StorageOptions, call_name, list_files
 
 if TYPE_CHECKING:
     from stoker.dataset import Dataset
@@ -42,6 +42,8 @@ FORMATS = (
     Format("parquet", "tables", suffixes.PARQUET, b"PAR1\x15", container=True),
     Format("arrow", "tables", "arrows?|feather|ipc", rb"ARROW1\0|\xff{4}...\0", container=True),
     Format("lance", "tables", "lance", container=True),
+    Format("zarr", "custom", "zarr", container=True),
+    Format("hdf5", "custom", suffixes.HDF5, rb"\x89HDF\r\n"),
     Format("tar", "shards", suffixes.TAR, rb".{257}ustar[\0 ]", container=True),
     Format("tfrecord", "shards", suffixes.TFRECORD, container=True),
     Format("recordio", "shards", suffixes.RECORDIO, b"\x0a\x23\xd7\xce", container=True),
@@ -84,8 +86,8 @@ def read(path: Paths, **options: Any) -> Dataset:
 
 def format_of(path: Paths, **options: Any) -> str:
     """The name of the reader that `read` would call, without its `read_`: "images", "parquet" and so on."""
-    if isinstance(path, str | os.PathLike) and display(path).rstrip("/").endswith(".lance"):
-        return "lance"
+    if isinstance(path, str | os.PathLike) and (found := array_folders.format_by_path(path)):
+        return found
     storage = StorageOptions(
         options.get("storage_options"), options.get("cache_dir"), options.get("cache_size")
     )
@@ -122,6 +124,9 @@ def _format_of_listing(asker: str, listing: Listing) -> str:
         kinds.setdefault("indexes" if _INDEX.search(name) else kind or "files", []).append(index)
     if "lance" in kinds:
         return "lance"
+    if array_folders.is_zarr(listing):
+        return "zarr"
+    array_folders.refuse_megatron(asker, listing)
     if len(kinds) > 1:
         kinds.pop("indexes", None)
     kind = _main_kind(asker, kinds, names)

@@ -10,6 +10,7 @@ PARQUET = r"(?:parquet|parq|pq|pqt)(?:\.(?:snappy|lz4|br|brotli))?"
 TAR = "tar|tgz"
 TFRECORD = r"(?:tfrec|tfrecords?|records?)(?:-\d+-of-\d+)?(?:\.(?:zlib|z))?"
 RECORDIO = "rec"
+HDF5 = "h5|hdf5|hdf|he5"
 CSV = "csv|tsv"
 JSONL = "jsonl|ndjson|jsonlines"
 #: Text that may be in any format.

@@ -1,0 +1,4 @@
+from tests.storage.faulty_http import server
+from tests.storage.s3_server import s3
+
+__all__ = ["s3", "server"]
