@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from stoker.core.cursors import OpenCursors
+
 #: Below this size malloc recycles memory well by itself.
 _SMALLEST = 1 << 16
 
@@ -22,7 +24,9 @@ class BufferPool:
     It takes no lock, since memory comes back from finalizers, which may run in the middle of any code.
     """
 
-    def __init__(self, most_idle_bytes: int) -> None:
+    def __init__(self, most_idle_bytes: int, memory: int | None = None) -> None:
+        #: The decoders that sources keep open for the run that owns this pool, within a share of its memory.
+        self.cursors = OpenCursors(most_idle_bytes if memory is None else memory)
         #: Idle memory is kept up to the first. More is kept while it and what is lent fit in the second, and
         #: are not much more than was ever lent at once.
         self.most_idle_bytes, self.most_bytes = most_idle_bytes, 0
@@ -49,6 +53,7 @@ class BufferPool:
         """From now on it keeps nothing."""
         self.most_idle_bytes = self.most_bytes = 0
         self._trim(0)
+        self.cursors.close()
 
     def _take(self, size: int) -> mmap.mmap:
         grain = 1 << (size.bit_length() - 4)

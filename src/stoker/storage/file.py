@@ -112,6 +112,8 @@ class FileReader(io.RawIOBase):
     def __init__(self, file: File, preload: Sequence[tuple[int, int]] = ()) -> None:
         self._file = file
         self._position = 0
+        #: How many bytes all reads so far have returned.
+        self.bytes_read = 0
         self._starts: list[int] = []
         ends: list[int] = []
         for start, length in sorted(preload):
@@ -147,6 +149,7 @@ class FileReader(io.RawIOBase):
         left = self._file.size - start
         size = left if size is None or size < 0 else min(size, left)
         self._position += size
+        self.bytes_read += size
         at = bisect.bisect_right(self._starts, start) - 1
         if at >= 0 and (skip := start - self._starts[at]) + size <= len(self._held[at]):
             return self._held[at][skip : skip + size]

@@ -102,7 +102,7 @@ def test_only_the_rows_and_columns_asked_for_are_read_from_a_huge_batch(tmp_path
 @pytest.mark.parametrize("compression", ["lz4", "zstd"])
 def test_a_huge_compressed_batch_is_streamed_once(tmp_path, monkeypatch, fetched, compression):
     monkeypatch.setattr(arrow, "_MOST_AT_ONCE", 1000)
-    monkeypatch.setattr(arrow, "STEP_BYTES", 95_000)
+    monkeypatch.setattr("stoker.sources.tables.cursors.STEP_BYTES", 95_000)
     table = every_type(300).append_column("blob", pa.array(blobs(300, 3000)))
     path = write(tmp_path / "a.arrow", table, compression=compression)
     source = opened(path)

@@ -10,6 +10,7 @@ from tests.sources.tables.reading import LOCAL, check_source, read_rows
 def small_blocks(monkeypatch):
     monkeypatch.setattr(npy, "_BLOCK_BYTES", 30_000)
     monkeypatch.setattr(npy, "STEP_BYTES", 5000)
+    monkeypatch.setattr("stoker.sources.tables.cursors.STEP_BYTES", 5000)
 
 
 def opened(path, columns=None):

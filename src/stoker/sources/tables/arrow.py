@@ -29,7 +29,7 @@ from stoker.sources.tables.arrow_messages import (
     looks_like_arrow,
     parse_schema,
 )
-from stoker.sources.tables.cursors import STEP_BYTES
+from stoker.sources.tables.cursors import Step, step_rows
 from stoker.sources.tables.files import (
     DIRECT_ROW_BYTES,
     DamageError,
@@ -169,14 +169,14 @@ class ArrowSource(FileTableSource):
                     encoded.add(name)
 
         def sampler(batch: int, names: Sequence[str]) -> Iterator[Columns]:
-            return self._steps(batch, names, SAMPLE_STEP)
+            return (step.columns for step in self._steps(batch, names, SAMPLE_STEP))
 
         batches = len(self._message_of)
         self._set_sizes(column_sizes(self._features, stored, encoded, batches, sampler, self._files))
 
     def block_row_bytes(self) -> NDArray[np.float64] | None:
         stored = {}
-        for name in () if self.direct else self._varying_columns():
+        for name in () if self.direct else self._varying:
             by_batch = np.zeros(len(self._message_of), np.int64)
             for number, family in enumerate(self._families):
                 own = self._family_of == number
@@ -219,11 +219,17 @@ class ArrowSource(FileTableSource):
 
     def _read_block(self, start: int, count: int, rows: Ints, columns: Sequence[str]) -> Columns:
         batch = int(locate(self._batch_starts, np.array([start]))[0])
-        if self._compressed[batch] and count * self.row_bytes > _MOST_AT_ONCE:
-            step = int(STEP_BYTES / self.bytes_per_row(columns)) + 1
-            return self._cursors.read(
-                (batch, *columns), count, rows, lambda: self._steps(batch, columns, step)
-            )
+        if self._compressed[batch]:
+            # This batch's rows may be far above the mean. What they take compressed is a lower bound.
+            family, message = self._families[self._family_of[batch]], self._message_of[batch : batch + 1]
+            varying = (family.fields[name] for name in columns if name in self._varying)
+            stored = sum(int(family.layout.stored_bytes(field, message)[0]) for field in varying)
+            rows_in_batch = self._batch_starts[batch + 1] - self._batch_starts[batch]
+            if max(count * self.row_bytes, stored) > _MOST_AT_ONCE and count == rows_in_batch:
+                step = step_rows(max(self.bytes_per_row(columns), stored / count), len(columns))
+                return self._cursors.read(
+                    (batch, *columns), count, rows, lambda: self._steps(batch, columns, step)
+                )
         found = self._gather(*cut_range(self._batch_starts, start + rows[0], start + rows[-1] + 1), columns)
         return {name: pick(column, rows - rows[0]) for name, column in found.items()}
 
@@ -246,12 +252,12 @@ class ArrowSource(FileTableSource):
             pieces = [read_from(rows[at], batches[at]) for at in positions]
         return {name: ungroup([piece[name] for piece in pieces], positions) for name in columns}
 
-    def _steps(self, batch: int, columns: Sequence[str], step: int) -> Iterator[Columns]:
+    def _steps(self, batch: int, columns: Sequence[str], step: int) -> Iterator[Step]:
         fetcher = Fetcher(self._families[self._family_of[batch]].layout, streamed=True)
         count = int(self._batch_starts[batch + 1] - self._batch_starts[batch])
         for start in range(0, count, step):
             batches, starts, counts = np.array([[batch], [start], [min(step, count - start)]])
-            yield self._gather(batches, starts, counts, columns, fetcher)
+            yield Step(self._gather(batches, starts, counts, columns, fetcher), fetcher.decoder_bytes)
 
     def _gather(
         self,

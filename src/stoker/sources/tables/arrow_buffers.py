@@ -36,6 +36,8 @@ _MOST_AT_ONCE = 64 << 20
 #: Consecutive ranges of offsets overlap by one entry, and those of bitmaps by a byte.
 _OVERLAP = 16
 _MOST_DICTIONARY_BYTES = 32 << 20
+#: What pyarrow's decompressing stream holds: its own buffer of 1 MiB, and the codec's window.
+_DECODER_BYTES = 3 << 20
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,11 @@ class Fetcher:
         self._streamed = streamed
         self._opened: dict[int, Bytes | _Inflater] = {}
 
+    @property
+    def decoder_bytes(self) -> int:
+        """An estimate of what the buffers that it has opened hold between two reads."""
+        return sum(opened.nbytes for opened in self._opened.values())
+
     def fetch(self, requests: Sequence[Ranges]) -> list[Bytes]:
         """Each request's bytes. Those of all requests are read together, so that neighbours merge."""
         layout, arena = self._layout, self._arena
@@ -246,16 +253,20 @@ class _Inflater:
         self._skip = 0 if codec == NONE else 8
         self._codec = None if codec == NONE or size == -1 else CODECS[codec]
         self.size = size if self._codec else int(layout.sizes[buffer]) - self._skip
+        self._read_ahead = 1 << 20 if layout.files[0].remote else 1 << 16
         self._stream: Any = None
         self._position = 0
         self._last = np.zeros(0, np.uint8)
+
+    @property
+    def nbytes(self) -> int:
+        return self._read_ahead + min(2 * self.size, _DECODER_BYTES) if self._stream else 0
 
     def read(self, start: int, stop: int) -> Bytes:
         if not self._codec:
             return _read_range(self._layout, self._buffer, self._skip + start, stop - start)
         if self._stream is None or start < self._position - len(self._last):
-            remote = self._layout.files[0].remote
-            raw = io.BufferedReader(_Frame(self._layout, self._buffer), 1 << 20 if remote else 1 << 16)
+            raw = io.BufferedReader(_Frame(self._layout, self._buffer), self._read_ahead)
             self._stream = pa.CompressedInputStream(pa.PythonFile(raw, "r"), self._codec)
             self._position, self._last = 0, self._last[:0]
         pieces, first = [self._last], self._position - len(self._last)

@@ -1,68 +1,74 @@
-"""Where the reading of a large block stopped, so that its next piece need not be decoded from the start."""
+"""Remembers where the reading of a large block stopped, so that its next piece goes on from there."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from stoker.core.buffers import read_buffers
 from stoker.core.keys import Ints
 from stoker.sources.tables.arrays import chained, pick
-from stoker.table.columns import Columns, row_count
+from stoker.table.columns import Columns, row_count, size_in_bytes
 
-#: A cursor decodes about this much at a time.
+#: A cursor decodes at most about this much at a time.
 STEP_BYTES = 8 << 20
-#: Each holds a step and its decoders' buffers. Past this many the least recently used starts again.
-_MOST_CURSORS = 32
+#: Steps shrink until this many fit in the memory that a run has for its cursors.
+_STEPS_IN_THE_SHARE = 64
+#: With less of each column in a step, Python would cost more than the decoding does.
+_LEAST_COLUMN_BYTES = 128 << 10
+
+
+class Step(NamedTuple):
+    """Consecutive rows of a block, and an estimate of what their decoder holds besides them."""
+
+    columns: Columns
+    decoder_bytes: int
+
+
+def step_rows(row_bytes: float, columns: int) -> int:
+    """How many rows of this size, in so many columns, a new cursor should decode at a time."""
+    size = max(read_buffers.pool.cursors.most_bytes // _STEPS_IN_THE_SHARE, columns * _LEAST_COLUMN_BYTES)
+    return int(min(size, STEP_BYTES) / max(row_bytes, 1)) + 1
 
 
 class Cursors:
-    """Safe to share between threads. A pickled copy starts empty."""
+    """One source's access to the open cursors of the run that the calling thread works for."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._idle: list[tuple[Hashable, _Cursor]] = []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Cursors, ()
-
-    def read(self, key: Hashable, total: int, rows: Ints, steps: Callable[[], Iterator[Columns]]) -> Columns:
-        """Ascending `rows` of the `total` that `steps()` yields. Equal keys must mean equal steps."""
-        with self._lock:
-            # Two loaders, or two epochs, may be at different places in one block.
-            behind = [entry for entry in self._idle if entry[0] == key and entry[1].start <= rows[0]]
-            entry = max(behind, key=lambda entry: entry[1].start, default=None)
-            if entry:
-                self._idle.remove(entry)
-        cursor = entry[1] if entry else _Cursor(steps())
+    def read(self, key: Hashable, total: int, rows: Ints, steps: Callable[[], Iterator[Step]]) -> Columns:
+        """Reads ascending `rows` of the `total` that `steps()` yields. Equal keys must mean equal rows."""
+        idle = read_buffers.pool.cursors
+        cursor = idle.take(self, key, int(rows[0])) or _Cursor(steps())
         columns = cursor.read(rows)
         if rows[-1] + 1 < total:
-            with self._lock:
-                self._idle = [*self._idle[1 - _MOST_CURSORS :], (key, cursor)]
+            idle.keep(self, key, cursor.start, cursor, cursor.nbytes)
         return columns
 
     def clear(self) -> None:
-        with self._lock:
-            self._idle = []
+        """Closes the cursors that reads outside any run have left. A run closes its own when it ends."""
+        read_buffers.pool.cursors.clear(self)
 
 
 class _Cursor:
-    def __init__(self, steps: Iterator[Columns]) -> None:
+    def __init__(self, steps: Iterator[Step]) -> None:
         self._steps = steps
-        self._step: Columns = {}
+        self._step = Step({}, 0)
         self.start = self._stop = 0
+
+    @property
+    def nbytes(self) -> int:
+        return size_in_bytes(self._step.columns) + self._step.decoder_bytes
 
     def read(self, rows: Ints) -> Columns:
         pieces = []
         while len(rows):
             while rows[0] >= self._stop:
-                self._step = next(self._steps, {})
-                if not self._step:
+                self._step = next(self._steps, Step({}, 0))
+                if not self._step.columns:
                     raise ValueError(f"it ends after {self._stop:,} rows, before those that it declares")
-                self.start, self._stop = self._stop, self._stop + row_count(self._step)
+                self.start, self._stop = self._stop, self._stop + row_count(self._step.columns)
             here, rows = np.split(rows, [np.searchsorted(rows, self._stop)])
             here = here - self.start
-            pieces.append({name: pick(column, here) for name, column in self._step.items()})
+            pieces.append({name: pick(column, here) for name, column in self._step.columns.items()})
         return {name: chained([piece[name] for piece in pieces]) for name in pieces[0]}

@@ -38,14 +38,12 @@ class TableSource(Source):
 
     def _set_sizes(self, sizes: Mapping[str, float]) -> None:
         self._sizes = sizes
+        #: The columns whose values differ in size.
+        self._varying = frozenset(field.name for field in self.schema if fixed_size(field.type) is None)
         self.row_bytes = self.bytes_per_row(self.schema.names)
 
     def bytes_per_row(self, columns: Sequence[str]) -> float:
         return max(sum(self._sizes[name] for name in columns), 1.0)
-
-    def _varying_columns(self) -> list[str]:
-        """The columns whose values differ in size."""
-        return [field.name for field in self.schema if fixed_size(field.type) is None]
 
     def _relative_row_bytes(self, stored: Mapping[str, NDArray[Any]]) -> NDArray[np.float64] | None:
         """Computes `block_row_bytes` from the bytes that each block stores of each varying column."""

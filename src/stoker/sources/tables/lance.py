@@ -218,7 +218,7 @@ class LanceSource(TableSource):
 
     def block_row_bytes(self) -> NDArray[np.float64] | None:
         """Lance tells only the size of a fragment's files, so the varying columns are taken to follow it."""
-        varying = self._varying_columns()
+        varying = list(self._varying)
         if not varying or not len(self._ids) or not self._file_row_bytes.all():
             return None
         growth = self._file_row_bytes / self._file_row_bytes[sampled_places(len(self._ids))].mean()

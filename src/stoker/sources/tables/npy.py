@@ -17,7 +17,7 @@ from stoker.protocols.source import Stored
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.splits import file_set_doubts
 from stoker.sources.tables.arrays import chained, groups_of, pick, runs_of, ungroup
-from stoker.sources.tables.cursors import STEP_BYTES
+from stoker.sources.tables.cursors import STEP_BYTES, Step, step_rows
 from stoker.sources.tables.files import (
     DIRECT_ROW_BYTES,
     FileTableSource,
@@ -40,7 +40,6 @@ from stoker.sources.tables.npy_headers import (
 )
 from stoker.sources.tables.schemas import column_missing
 from stoker.storage import File, Paths, StorageOptions, call_name, list_files, parallel_map, with_suffix
-from stoker.table.columns import Columns
 
 SUFFIXES = (".npy", ".npz")
 _BLOCK_BYTES = 4 << 20
@@ -166,18 +165,18 @@ def _read_range(file: File, array: StoredArray, start: int, stop: int) -> NDArra
     return _shaped(data, array, stop - start)
 
 
-def _steps(file: File, array: StoredArray) -> Iterator[Columns]:
+def _steps(file: File, array: StoredArray) -> Iterator[Step]:
     assert array.deflated
     size, header, checksum = array.deflated
     inflater, total = Inflater(file, array.start, size), array.shape[0]
     inflater.read(header)
-    step = total if array.by_columns else STEP_BYTES // max(array.row_bytes, 1) + 1
+    step = total if array.by_columns else step_rows(array.row_bytes, 1)
     for start in range(0, total, step):
         rows = min(step, total - start)
         data = inflater.read(rows * array.row_bytes)
         if len(data) < rows * array.row_bytes or (start + rows == total and inflater.checksum != checksum):
             raise ValueError("its checksum is wrong")
-        yield {"rows": _shaped(data, array, rows)}
+        yield Step({"rows": _shaped(data, array, rows)}, inflater.nbytes)
 
 
 def _row_count(

@@ -54,6 +54,11 @@ class Inflater:
         self._decoder = zlib.decompressobj(-15)
         self.checksum = 0
 
+    @property
+    def nbytes(self) -> int:
+        """What it holds between reads: deflate's window and tables, and the input that it has not used."""
+        return (48 << 10) + len(self._decoder.unconsumed_tail)
+
     def read(self, count: int) -> bytes:
         pieces = []
         ahead = min(max(count, 4096), 4 << 20 if self._file.remote else 1 << 18)

@@ -15,7 +15,7 @@ from stoker.protocols.source import Stored
 from stoker.sources.splits import file_set_doubts
 from stoker.sources.suffixes import PARQUET, is_bare, with_extension
 from stoker.sources.tables.arrays import chained, chunks_of, evenly_spaced, pick
-from stoker.sources.tables.cursors import STEP_BYTES
+from stoker.sources.tables.cursors import Step, step_rows
 from stoker.sources.tables.files import DamageError, FileTableSource, decoding, files_with_data
 from stoker.sources.tables.hive import partitions_of
 from stoker.sources.tables.huggingface import features_of
@@ -101,12 +101,12 @@ class ParquetSource(FileTableSource):
         stored = {name: total / max(rows, 1) for name, total in totals.items()}
 
         def sampler(block: int, names: Sequence[str]) -> Iterator[Columns]:
-            return self._steps(block, names, SAMPLE_STEP, 1 << 16)
+            return (step.columns for step in self._steps(block, names, SAMPLE_STEP, 1 << 16))
 
         self._set_sizes(column_sizes(self._features, stored, encoded, len(self.blocks), sampler, self._files))
 
     def block_row_bytes(self) -> NDArray[np.float64] | None:
-        stored = {name: np.zeros(len(self.blocks)) for name in self._varying_columns()}
+        stored = {name: np.zeros(len(self.blocks)) for name in self._varying}
         for block, count in enumerate(self.blocks.tolist() if stored else ()):
             group = self._group(block)
             # Damage is reported when its rows are read.
@@ -129,7 +129,7 @@ class ParquetSource(FileTableSource):
         found: Columns = {}
         fresh = False
         if names:
-            row_bytes = self.bytes_per_row(names)
+            row_bytes = self._row_bytes_in(group, count, names)
             if count * row_bytes <= _MOST_AT_ONCE or (len(rows) == count and count * row_bytes < 1 << 30):
                 fresh = True
                 with decoding(group.place, FORMAT):
@@ -140,7 +140,7 @@ class ParquetSource(FileTableSource):
                 buffer = min(
                     max((32 << 20) // len(names), 1 << 16), 8 << 20 if group.file.remote else 1 << 17
                 )
-                step = int(STEP_BYTES / row_bytes) + 1
+                step = step_rows(row_bytes, len(names))
                 with decoding(group.place, FORMAT):
                     found = self._cursors.read(
                         (block, *names), count, rows, lambda: self._steps(block, names, step, buffer)
@@ -150,17 +150,23 @@ class ParquetSource(FileTableSource):
                 found[name] = conform(self._partitions.column(file, name, len(rows)), self._types[name])
         return self._features.deliver({name: found[name] for name in columns}, lambda row: group.file, fresh)
 
-    def _steps(self, block: int, names: Sequence[str], rows: int, buffer: int) -> Iterator[Columns]:
+    def _row_bytes_in(self, group: RowGroup, count: int, names: Sequence[str]) -> float:
+        """The size of a row of one row group, which may be far above the mean of the source."""
+        with decoding(group.place, FORMAT):
+            own = sum(group.decoded_bytes(name)[0] for name in names if name in self._varying) / count
+        return max(self.bytes_per_row(names), own)
+
+    def _steps(self, block: int, names: Sequence[str], rows: int, buffer: int) -> Iterator[Step]:
         group = self._group(block)
         file, stored = int(self._file_of[block]), [name for name in names if name in group.columns.leaves]
         with decoding(group.place, FORMAT):
-            for step in group.stream(stored, rows, buffer) if stored else ():
+            for step, decoder_bytes in group.stream(stored, rows, buffer) if stored else ():
                 # Only a sample asks for keys: of columns that are stored in other files.
                 count = len(step[stored[0]])
                 keys = {
                     name: self._partitions.column(file, name, count) for name in names if name not in step
                 }
-                yield self._conformed(step | keys)
+                yield Step(self._conformed(step | keys), decoder_bytes)
 
     def _conformed(self, columns: Columns) -> Columns:
         return {name: _conformed(column, self._types[name]) for name, column in columns.items()}

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from stoker.sources.tables import native
+from stoker.sources.tables.cursors import Step
 from stoker.sources.tables.parquet_footers import Chunk, Footer, open_reader
 from stoker.storage import File
 from stoker.table.columns import Columns
@@ -78,14 +79,23 @@ class RowGroup:
             table = reader.read_row_group(0, self._leaves(names), use_threads=False)
         except pa.ArrowNotImplementedError:
             # A nested column cannot be split into chunks, as over 2 GiB of text must be. Steps are smaller.
-            steps = list(self.stream(names, max(self._rows // 64, 1), 1 << 20))
+            steps = [step.columns for step in self.stream(names, max(self._rows // 64, 1), 1 << 20)]
             table = pa.table({name: pa.chunked_array([step[name] for step in steps]) for name in names})
         if table.num_rows != self._rows:
             raise ValueError(f"it holds {table.num_rows:,} rows and declares {self._rows:,}")
         return dict(zip(table.schema.names, table.columns, strict=True))
 
-    def stream(self, names: Sequence[str], rows: int, buffer: int) -> Iterator[Columns]:
-        """Steps of `rows` rows. Each column holds a page and `buffer` bytes of the file at a time."""
-        reader = open_reader(pa.PythonFile(self.file.open(), "r"), self._metadata, buffer)
-        for batch in reader.iter_batches(rows, [0], self._leaves(names), use_threads=False):
-            yield dict(zip(batch.schema.names, batch.columns, strict=True))
+    def stream(self, names: Sequence[str], rows: int, buffer: int) -> Iterator[Step]:
+        """Yields steps of `rows` rows. Each column holds a page and `buffer` bytes of the file at a time."""
+        source, leaves = self.file.open(), self._leaves(names)
+        reader = open_reader(pa.PythonFile(source, "r"), self._metadata, buffer)
+        chunks = [self._chunks[leaf] for leaf in leaves]
+        inflation = sum(one.uncompressed_size for one in chunks) / max(sum(one.length for one in chunks), 1)
+        most = before = 0
+        for batch in reader.iter_batches(rows, [0], leaves, use_threads=False):
+            # pyarrow does not tell what a reader holds, and pages range from a few KB to a whole chunk. The
+            # pages that one step reads are the best guess. It keeps them as stored, decompressed and, in
+            # the case of a dictionary, decoded.
+            most, before = max(most, source.bytes_read - before), source.bytes_read
+            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+            yield Step(columns, int(most * (1 + 2 * inflation)))
