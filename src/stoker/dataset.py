@@ -107,6 +107,15 @@ class Dataset:
 
         return show(self._node, path, rows, columns, shuffle, seed, size)
 
+    def explain(self) -> str:
+        """Returns a few lines on where each step runs, and why any image step is not on the kernel.
+
+        A step that runs as written is marked "Python". No row is read.
+        """
+        from stoker.showing.explain import explain
+
+        return explain(self._node)
+
     def _then(self, step: Transform) -> Dataset:
         return Dataset(Step(self._node, step))
 

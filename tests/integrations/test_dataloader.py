@@ -79,13 +79,28 @@ def test_it_can_be_pickled_while_its_workers_persist():
     assert twin.native is False
 
 
-def test_datasets_that_it_cannot_serve_are_refused_with_the_way_forward():
-    class Stream(data.IterableDataset):
-        def __iter__(self):
-            yield 1
+class Stream(data.IterableDataset):
+    def __len__(self):
+        return 7
 
-    with pytest.raises(ValueError, match=r"Stream is an IterableDataset.*stoker\.read\(\)"):
-        stoker.DataLoader(Stream())
+    def __iter__(self):
+        worker = data.get_worker_info()
+        rows = range(worker.id, 7, worker.num_workers) if worker else range(7)
+        return ((row, torch.rand(())) for row in rows)
+
+
+@pytest.mark.parametrize(
+    "options", [{"batch_size": None}, {"batch_size": 2, "num_workers": 2, "drop_last": True}]
+)
+def test_an_iterable_dataset_gives_exactly_torchs_batches(options):
+    assert two_epochs(stoker.DataLoader, Stream(), **options) == two_epochs(
+        data.DataLoader, Stream(), **options
+    )
+    with pytest.raises(ValueError, match="IterableDataset: expected unspecified shuffle"):
+        stoker.DataLoader(Stream(), shuffle=True)
+
+
+def test_a_stoker_dataset_is_refused_with_the_way_forward():
     with pytest.raises(stoker.ConfigError, match=r"Use stoker\.Loader"):
         stoker.DataLoader(stoker.from_table({"a": [1]}))
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils import data
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder, folder
@@ -56,6 +56,8 @@ def assert_alike(ours, theirs, tolerance=LEVEL):
     if isinstance(ours, torch.Tensor):
         loose = tolerance if ours.ndim > 2 else 0
         torch.testing.assert_close(ours, theirs, atol=loose, rtol=0)
+    elif isinstance(ours, Image.Image):
+        assert (ours.mode, ours.size, ours.tobytes()) == (theirs.mode, theirs.size, theirs.tobytes())
     elif isinstance(ours, list | tuple):
         for mine, other in zip(ours, theirs, strict=True):
             assert_alike(mine, other, tolerance)
@@ -226,36 +228,89 @@ class Inverted(ImageFolder):
         return 1 - image, label
 
 
-def hooked():
-    resize = v1.Resize((8, 8))
-    resize.register_forward_hook(lambda module, given, image: image.rotate(90))
-    return v1.Compose([resize, v1.ToTensor()])
+class Filtered(ImageFolder):
+    def find_classes(self, directory):
+        names = super().find_classes(directory)[0][::2]
+        return names, {name: -at for at, name in enumerate(names)}
 
 
-def replaced():
-    resize = v1.Resize((8, 8))
-    resize.forward = lambda image: image.resize((5, 5))
-    return v1.Compose([resize, v1.ToTensor()])
+def timm_folder(root, transform):
+    return pytest.importorskip("timm.data").ImageDataset(str(root), transform=transform)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda root: Filtered(root, SMALL),
+        lambda root: timm_folder(root, SMALL),
+        lambda root: data.Subset(Filtered(root, SMALL) + timm_folder(root, SMALL), [19, 0, -1, 6, 7, -14]),
+    ],
+)
+def test_subclasses_timms_folder_and_concatenations_are_read_on_threads(root, opened, make):
+    ours, theirs, native = both(make(root), opened, batch_size=4)
+    assert native
+    assert_alike(ours, theirs)
+    assert "Stoker's threads" in stoker.DataLoader(make(root), num_workers=2).explain()
 
 
 @pytest.mark.parametrize(
     "make",
     [
         lambda root: Inverted(root, SMALL),
-        lambda root: ImageFolder(root, SMALL, loader=lambda path: Image.open(path).convert("L")),
-        lambda root: ImageFolder(root, v1.Compose([v1.ColorJitter(0.5), SMALL])),
         lambda root: ImageFolder(root, v1.Compose([SMALL, torch.neg])),
-        lambda root: ImageFolder(root, hooked()),
-        lambda root: ImageFolder(root, replaced()),
-        lambda root: ImageFolder(root, v1.Resize((8, 8))),
-        lambda root: ImageFolder(root, v2.Compose([v2.Resize((8, 8)), v2.ToDtype(torch.float32, True)])),
+        lambda root: ImageFolder(
+            root, v1.Compose([v1.CenterCrop(8), lambda photo: (photo.mode, photo.size)])
+        ),
+        lambda root: ImageFolder(root, v1.CenterCrop(8)),
+        lambda root: ImageFolder(root, v2.Compose([v2.CenterCrop(8), v2.ToDtype(torch.float32, True)])),
+        lambda root: timm_folder(root, v1.Compose([SMALL, torch.neg])),
+        lambda root: (
+            ImageFolder(root, SMALL) + ImageFolder(root, v1.Compose([v1.CenterCrop(8), v1.ToTensor()]))
+        ),
+    ],
+)
+def test_with_code_of_the_users_after_it_the_kernel_still_decodes(root, opened, make):
+    ours, theirs, native = both(make(root), opened, batch_size=5, collate_fn=list)
+    assert native
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "worker_init_fn": abs}])
+def test_timm_still_takes_the_next_file_for_a_damaged_one(root, tmp_path, options):
+    (tmp_path / "cut").write_bytes(encoded(scene(90, 90))[:-900])
+    photos = timm_folder(root, SMALL)
+    photos.reader.samples[3] = (str(tmp_path / "cut"), 3)
+    ours, theirs = (list(kind(photos, 5, **options)) for kind in (stoker.DataLoader, data.DataLoader))
+    assert ours[0][1].tolist() == [0, 1, 2, 4, 4]
+    assert_alike(ours, theirs)
+
+
+def hooked():
+    resize = v1.Resize((8, 8))
+    resize.register_forward_hook(lambda module, given, image: image.rotate(90))
+    return resize
+
+
+def replaced():
+    resize = v1.Resize((8, 8))
+    resize.forward = lambda image: image.resize((5, 5))
+    return resize
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda root: ImageFolder(root, SMALL, loader=lambda path: Image.open(path).convert("L")),
+        lambda root: ImageFolder(root, v1.Compose([hooked(), v1.ToTensor()])),
+        lambda root: ImageFolder(root, v1.Compose([replaced(), v1.ToTensor()])),
+        lambda root: ImageFolder(root, v1.Compose([ImageOps.mirror, v1.ToTensor()])),
         lambda root: ImageFolder(root),
     ],
 )
-def test_whatever_changes_behaviour_runs_as_written(root, opened, make):
+def test_a_loader_or_first_step_that_is_the_users_own_runs_as_written(root, opened, make):
     ours, theirs, native = both(make(root), opened, batch_size=5, collate_fn=list)
     assert not native
-    assert_alike(ours, theirs, 0)
+    assert_alike(ours, theirs, 1e-6)
 
 
 def test_a_patched_torchvision_and_native_false_run_as_written(root, opened, monkeypatch):
@@ -266,7 +321,7 @@ def test_a_patched_torchvision_and_native_false_run_as_written(root, opened, mon
         folder, "pil_loader", functools.wraps(original)(lambda path: original(path).rotate(9))
     )
     ours, theirs, _ = both(ImageFolder(root, SMALL), opened, batch_size=5)
-    assert_alike(ours, theirs, 0)
+    assert_alike(ours, theirs)
 
 
 def outcomes(loader):

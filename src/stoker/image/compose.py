@@ -12,6 +12,7 @@ from PIL import Image
 
 from stoker.core.errors import ConfigError, DataError, printable
 from stoker.image.counterparts import StepList
+from stoker.image.explain import explain_steps
 from stoker.image.map_image import MapImage
 from stoker.image.pixels import to_tensor
 from stoker.protocols.transform import Context
@@ -52,6 +53,10 @@ class Compose(StepList):
             return apply(self._for_pixels if isinstance(image, Image.Image) else self._for_files, image)
         except DataError as error:
             raise DataError(place + _LOADERS_REMEDY.sub("", str(error))) from error.__cause__
+
+    def explain(self) -> str:
+        """Returns a line for each step: whether it runs on the kernel and, if not, why."""
+        return "\n".join(["Compose:", *explain_steps(self._for_files)])
 
     def __repr__(self) -> str:
         return f"Compose({list(self._steps)!r})"

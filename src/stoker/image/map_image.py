@@ -58,7 +58,7 @@ class MapImage(Transform):
             raise ConfigError(f"map_image: max_pixels must be a positive number, not {max_pixels!r}.")
         if not isinstance(output, str | None):
             raise ConfigError(f"map_image: output must be a column's name, not {output!r}.")
-        given = list(flattened(steps))
+        given = self.given = list(flattened(steps))
         self.name = f"map_image({', '.join(map(name_of, given))})"
         self.column = column
         self.output = output or column

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,21 +12,26 @@ from torch.utils import data
 
 from stoker.core.errors import ConfigError, printable
 from stoker.dataset import Dataset
+from stoker.image import kernel
+from stoker.image.explain import lines_for
 from stoker.integrations.dataloader_threads import ThreadedIterator
-from stoker.integrations.image_folder import NativeFolder, speed_up_worker
+from stoker.integrations.image_folder import NativeFolder
+from stoker.integrations.replacements import Copies, Search, speed_up_worker
 
 T_co = TypeVar("T_co", covariant=True)
 
+_COMPOSE = "For images, stoker.image.Compose runs on the kernel in any dataset."
+
 
 class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
-    """torch's `DataLoader` for map-style datasets, with its arguments, order, batches and exceptions.
+    """torch's `DataLoader`, with its arguments, order, batches and exceptions, and faster image transforms.
 
-    An unmodified torchvision `ImageFolder`, or a `Subset` of one, whose transforms all have counterparts
-    in `stoker.image` is decoded by Stoker's native kernel. Every other dataset runs as written, in torch's
-    own iterator.
+    It runs the torchvision and timm transforms that it finds in the dataset on Stoker's native kernel, where
+    that gives the same results in distribution. The dataset itself is never changed, and all other code runs
+    as written. `explain()` tells what runs where.
 
     Args:
-        native: False keeps an `ImageFolder` off the native kernel.
+        native: False runs the whole dataset as written.
     """
 
     # The arguments are spelled out because Lightning rebuilds a loader from its signature.
@@ -51,7 +57,11 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
         in_order: bool = True,
         native: bool = True,
     ) -> None:
-        _refuse_unfit(dataset)
+        if isinstance(dataset, Dataset):
+            raise ConfigError(
+                "stoker.DataLoader is for torch's datasets. It would read a stoker.Dataset a row at a time, "
+                "with the same random draws in every epoch. Use stoker.Loader(dataset, batch_size)."
+            )
         self.native = native
         super().__init__(
             dataset,
@@ -74,37 +84,105 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
             **({} if in_order else {"in_order": in_order}),
         )
 
-    def _get_iterator(self) -> Any:
-        refused_by_torch = not self.prefetch_factor if self.num_workers else self.timeout
-        folder = NativeFolder.of(self.dataset) if self.native and not refused_by_torch else None
-        if folder is None:
-            return super()._get_iterator()
+    def explain(self) -> str:
+        """Returns a few lines on how a loop that began now would run.
+
+        They list each step of the dataset's transforms, whether it runs on the kernel and, if not, why.
+        """
+        route = self._route()
+        lines = [route.summary]
+        if route.search:
+            for found in route.search.found:
+                decoder = "decodes only the crop" if found.decodes else "given one decoded RGB image"
+                lines += [f"{printable(found.place)} ({decoder}):", *lines_for(found.placements)]
+        return "\n".join(lines)
+
+    def _route(self) -> _Route:
+        """Decides how the dataset runs. Both the loop and `explain` go by this."""
+        name = printable(type(self.dataset).__name__)
+        as_written = f"{name} runs as written, in Python"
+        if not self.native:
+            return _Route(f"{as_written}, because native=False.")
+        if isinstance(self.dataset, data.IterableDataset):
+            return _Route(f"{as_written}, as every IterableDataset does. {_COMPOSE}")
+        if kernel.native is None:
+            return _Route(f"{as_written}, because the image kernel was {kernel.describe()}")
+        if not self.prefetch_factor if self.num_workers else self.timeout:
+            return _Route(f"{as_written}, and torch will refuse its prefetch_factor or timeout.")
+
+        copies = Copies()
+        search = Search((lambda owner, _: owner) if self.num_workers else copies.assign)
+        fetched = search.run(self.dataset)
+        if not search.found:
+            return _Route(
+                f"{as_written}: none of its attributes is a torchvision or timm transform. {_COMPOSE}"
+            )
+        # A worker_init_fn may do anything to its process, and a collate_fn such as mixup would hold up the
+        # training thread. So they get the processes that they were written for.
         stock = self.worker_init_fn is None and self.collate_fn in (
             data.default_collate,
             data.default_convert,
         )
-        if stock or not self.num_workers:
-            return ThreadedIterator(self, folder)
-        # A worker_init_fn may do anything to its process, and a collate_fn such as mixup would hold up the
-        # training thread. So they get the processes that they were written for.
+        if (stock or not self.num_workers) and (folder := NativeFolder.of(self.dataset)):
+            for found in search.found:
+                found.gets_files = True
+            return _Route(f"{name} is read on Stoker's threads, one for each core.", search, folder=folder)
+        if owner := search.reseeding_class:
+            return _Route(
+                f"{as_written}: the code of {printable(owner)} seeds or rewinds a random generator, so it "
+                "may count on its transform's exact draws. To move masks with images, use map_image(masks=)."
+            )
+        if copies.refused:
+            return _Route(
+                f"{as_written}: without workers Stoker fetches from a copy, and {printable(copies.refused)} "
+                "has __del__, __slots__, a cached method or a built-in base class. Set num_workers."
+            )
+        where = (
+            "in torch's workers"
+            if self.num_workers
+            else "in the loop's thread. Set num_workers to use more cores"
+        )
+        return _Route(f"{name} is read {where}.", search, fetched=fetched, copies=copies)
+
+    def _get_iterator(self) -> Any:
+        route = self._route()
+        if route.folder:
+            return ThreadedIterator(self, route.folder)
+        if not route.search or not route.search.gains:
+            return super()._get_iterator()
+        if not self.num_workers:
+            iterator = super()._get_iterator()
+            iterator._dataset_fetcher.dataset = route.fetched
+            iterator._dataset_fetcher = _CopyFetcher(iterator._dataset_fetcher, route.copies)
+            return iterator
         twin = copy.copy(self)
-        twin.native, twin.worker_init_fn = False, partial(speed_up_worker, self.worker_init_fn)
-        return twin._get_iterator()
+        twin.worker_init_fn = partial(speed_up_worker, self.worker_init_fn)
+        return super(DataLoader, twin)._get_iterator()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Persistent workers stay behind."""
+        """Leaves persistent workers behind."""
         return {**vars(self), "_iterator": None}
 
 
-def _refuse_unfit(dataset: object) -> None:
-    if isinstance(dataset, data.IterableDataset):
-        raise ConfigError(
-            f"stoker.DataLoader needs a dataset with __getitem__, and {printable(type(dataset).__name__)} is "
-            "an IterableDataset. Open its files with stoker.read() and pass that to stoker.Loader, which "
-            "shuffles, shards and resumes them, or keep torch.utils.data.DataLoader for this dataset."
-        )
-    if isinstance(dataset, Dataset):
-        raise ConfigError(
-            "stoker.DataLoader is for torch's datasets. It would read a stoker.Dataset a row at a time, with "
-            "the same random draws in every epoch. Use stoker.Loader(dataset, batch_size)."
-        )
+@dataclass(frozen=True)
+class _Route:
+    summary: str
+    #: The transforms that were found, unless the dataset runs as written.
+    search: Search | None = None
+    #: Set if Stoker's threads make the rows.
+    folder: NativeFolder | None = None
+    #: Without workers, the dataset to fetch from and the copies that it consists of.
+    fetched: Any = None
+    copies: Copies = field(default_factory=Copies)
+
+
+@dataclass(frozen=True)
+class _CopyFetcher:
+    """Takes the place of torch's fetcher, which it has pointed at a copy of the dataset."""
+
+    fetcher: Any
+    copies: Copies
+
+    def fetch(self, index: Any) -> Any:
+        with self.copies.in_step():
+            return self.fetcher.fetch(index)

@@ -1,71 +1,73 @@
-"""Recognises a torchvision `ImageFolder` whose images the kernel can make, without importing torchvision."""
+"""Recognises folders of images whose `__getitem__` is known: torchvision's and timm's.
+
+Stoker can make their rows on its own threads, without calling the dataset. Neither library is imported.
+"""
 
 from __future__ import annotations
 
+import bisect
+import inspect
 import os
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from PIL import Image
-from torch.utils.data import Subset, get_worker_info
+from torch.utils.data import ConcatDataset, Subset
 
-from stoker.core.buffers import BufferPool
 from stoker.core.keys import Ints, digest
-from stoker.image import kernel
-from stoker.image.counterparts import torchvision_name
-from stoker.image.decode import Decoder
-from stoker.image.fused import Fused
 from stoker.image.map_image import MapImage
-from stoker.image.pixels import Array, from_pil
+from stoker.integrations.fast_transform import longest_run, steps_in
 from stoker.protocols.source import Source, Stored
-from stoker.protocols.transform import Context
 from stoker.storage import local
 from stoker.storage.names import pack_names
 from stoker.table.columns import Column
 from stoker.table.to_torch import to_tensor
 
-_MODULE = "torchvision.datasets.folder"
+_TORCHVISION, _TIMM = "torchvision.datasets.folder", "timm.data.dataset"
+_TIMM_READER = "timm.data.readers.reader_image_folder"
+
+#: Takes an index of a dataset, and returns the row that it names among the samples of all its folders.
+Locate = Callable[[Any], int]
 
 
 @dataclass(frozen=True)
 class NativeFolder:
-    """An `ImageFolder` as it was when a loop began, which is also what torch's workers would see."""
+    """Folders with one transform, as they were when a loop began, which is what torch's workers would see."""
 
-    folder: Any
-    #: The indices of each `Subset` around it, from the outside in.
-    subsets: tuple[Sequence[Any], ...]
+    locate: Locate
     files: SampleFiles
     step: MapImage
-    #: The class of tensor that its transform returns.
+    #: The class of tensor that the transform returns.
     kind: type
     target_transform: Callable[[Any], Any] | None
 
     @staticmethod
     def of(dataset: Any) -> NativeFolder | None:
-        """None unless the kernel gives what the dataset's own code would."""
-        subsets = []
-        while type(dataset) is Subset and _is_stock(dataset, Subset.__module__):
-            subsets.append(dataset.indices)
-            dataset = dataset.dataset
-        if not _is_plain_folder(dataset) or not _is_unhooked(dataset.transform):
+        """Returns None unless the kernel alone gives what the dataset's own code would."""
+        folders: list[Any] = []
+        samples: list[Any] = []
+        if (locate := _locator(dataset, folders, samples)) is None:
             return None
-        if (counterpart := _counterpart(dataset.transform)) is None:
+        transform, target_transform = folders[0].transform, folders[0].target_transform
+        if any(
+            each.transform is not transform or each.target_transform is not target_transform
+            for each in folders
+        ):
             return None
-        files = SampleFiles(list(dataset.samples))
-        return NativeFolder(dataset, tuple(subsets), files, *counterpart, dataset.target_transform)
+        run = longest_run(steps := steps_in(transform), "PIL")
+        if run is None or run.count < len(steps) or not issubclass(run.kind, torch.Tensor):
+            return None
+        return NativeFolder(locate, SampleFiles(samples), run.step, run.kind, target_transform)
 
     def rows_of(self, indices: Iterable[Any]) -> Ints | None:
-        """The places in `samples` that some indices name. None where the dataset's own code must judge."""
+        """Returns the rows that some indices name, or None where the dataset's own code must judge them."""
         try:
-            for places in (*self.subsets, range(len(self.files.samples))):
-                indices = [places[index] for index in indices]
-            return np.fromiter(indices, np.int64) if indices else None
+            rows = [self.locate(index) for index in indices]
+            return np.fromiter(rows, np.int64) if rows else None
         except (TypeError, ValueError, LookupError):
             return None
 
@@ -74,7 +76,7 @@ class NativeFolder:
         return targets if self.target_transform is None else [self.target_transform(t) for t in targets]
 
     def items(self, rows: Ints, images: Column) -> list[tuple[Any, Any]]:
-        """What the dataset returns for each of `rows`."""
+        """Returns what the dataset would for each of `rows`."""
         tensors = (to_tensor(image).as_subclass(self.kind) for image in images)
         return list(zip(tensors, self.targets(rows), strict=True))
 
@@ -108,98 +110,91 @@ class SampleFiles(Source):
         return self.fingerprint
 
 
-def speed_up_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
-    """Runs in one of torch's workers, and gives its copy of the folder a native `__getitems__`."""
-    if worker_init_fn is not None:
-        worker_init_fn(worker)
-    dataset = get_worker_info().dataset
-    if (native := NativeFolder.of(dataset)) is None:
-        return
-    folder, native = native.folder, replace(native, subsets=())
-    buffers = BufferPool(1 << 30)
+def folder_library(dataset: Any) -> str | None:
+    """Returns "torchvision" or "timm" if the dataset is that library's folder, and opens files as RGB.
 
-    def allocate(column: str, rows: int, shape: tuple[int, ...], dtype: Any) -> Array:
-        return buffers.empty((rows, *shape), dtype)
+    Subclasses count, whatever their own `__getitem__` does before or after it calls the inherited one.
+    """
+    bases: dict[tuple[str, str], Any] = {
+        (base.__module__, base.__name__): base for base in type(dataset).__mro__
+    }
+    if base := bases.get((_TORCHVISION, "DatasetFolder")):
+        module = sys.modules[_TORCHVISION]
+        loaders = (module.default_loader, module.pil_loader)
+        is_usual = (
+            _is_from(base.__getitem__, _TORCHVISION)
+            and all(is_plain_attribute(dataset, name) for name in ("loader", "transform"))
+            and any(dataset.loader is loader for loader in loaders)
+            and all(_is_from(loader, _TORCHVISION) for loader in loaders)
+            and sys.modules["torchvision"].get_image_backend() == "PIL"
+        )
+        return "torchvision" if is_usual else None
+    if base := bases.get((_TIMM, "ImageDataset")):
+        is_usual = (
+            _is_from(base.__getitem__, _TIMM)
+            and all(is_plain_attribute(dataset, name) for name in ("reader", "load_bytes", "transform"))
+            and not dataset.load_bytes
+            and getattr(dataset, "input_img_mode", None) == "RGB"
+            and _is_stock(dataset.reader, _TIMM_READER, "ReaderImageFolder")
+        )
+        return "timm" if is_usual else None
+    return None
 
-    def get_items(indices: list[Any]) -> list[Any]:
-        if (rows := native.rows_of(indices)) is not None:
-            stored = native.files.read(0, rows, ["image"])
-            key = int(torch.empty((), dtype=torch.int64).random_())
-            context = Context(np.arange(len(rows)), key, allocator=allocate)
-            images = native.step(stored.columns, context)["image"]
-            if not stored.faults and not context.lost:
-                return native.items(rows, images)
-        return [folder[index] for index in indices]
 
-    folder.__getitems__ = get_items
+def is_plain_attribute(owner: object, name: str) -> bool:
+    """Whether reading it gives what the object's `__dict__` holds, with no property in between."""
+    kind = type(owner)
+    described = inspect.isdatadescriptor(inspect.getattr_static(kind, name, None))
+    return name in vars(owner) and not described and not inspect.isfunction(kind.__getattribute__)
 
 
-def _is_plain_folder(dataset: Any) -> bool:
-    module = sys.modules.get(_MODULE)
-    if module is None or type(dataset) is not module.ImageFolder or not _is_stock(dataset, _MODULE):
-        return False
-    loaders = (module.default_loader, module.pil_loader)
-    return (
-        any(dataset.loader is loader for loader in loaders)
-        and all(_is_from(loader, _MODULE) for loader in loaders)
-        and sys.modules["torchvision"].get_image_backend() == "PIL"
-        and type(dataset.samples) in (list, tuple, np.ndarray)
-        and len(dataset.samples) > 0
+def _locator(dataset: Any, folders: list[Any], samples: list[Any]) -> Locate | None:
+    """Adds the folders inside `Subset`s and `ConcatDataset`s to `folders`, and their files to `samples`."""
+    if _is_stock(dataset, Subset.__module__, "Subset"):
+        inner, indices = _locator(dataset.dataset, folders, samples), dataset.indices
+        return None if inner is None else lambda index: inner(indices[index])
+    if _is_stock(dataset, ConcatDataset.__module__, "ConcatDataset"):
+        parts = [part for each in dataset.datasets if (part := _locator(each, folders, samples))]
+        starts = [0, *dataset.cumulative_sizes]
+
+        def locate(index: Any) -> int:
+            index = range(starts[-1])[index]
+            part = bisect.bisect_right(starts, index) - 1
+            return parts[part](index - starts[part])
+
+        return locate if len(parts) == len(dataset.datasets) else None
+    if not len(own := _samples_of(dataset)):
+        return None
+    folders.append(dataset)
+    samples.extend(own)
+    return range(len(samples) - len(own), len(samples)).__getitem__
+
+
+def _samples_of(dataset: Any) -> Any:
+    """Returns a folder's (path, target) pairs, or none unless they are all that its rows depend on."""
+    library = folder_library(dataset)
+    if library == "torchvision" and _is_stock(dataset, _TORCHVISION, "DatasetFolder"):
+        holder = dataset
+    elif library == "timm" and _is_stock(dataset, _TIMM, "ImageDataset"):
+        holder = dataset.reader
+    else:
+        return ()
+    is_plain = is_plain_attribute(holder, "samples") and is_plain_attribute(dataset, "target_transform")
+    if not is_plain or type(holder.samples) not in (list, tuple, np.ndarray):
+        return ()
+    # timm gives -1 for a target of None, and does not pass it to the `target_transform`.
+    return () if library == "timm" and any(each[1] is None for each in holder.samples) else holder.samples
+
+
+def _is_stock(dataset: Any, module: str, name: str) -> bool:
+    """Whether its rows are fetched by the methods of that class, as its library wrote them."""
+    one, many = getattr(type(dataset), "__getitem__", None), getattr(dataset, "__getitems__", None)
+    return all(
+        _is_from(method, module) and getattr(method, "__qualname__", "").startswith(f"{name}.")
+        for method in ([one] if many is None else [one, many])
     )
-
-
-def _is_stock(dataset: Any, module: str) -> bool:
-    """Whether the ways to fetch its rows are still those that its class was written with."""
-    methods = (getattr(dataset, name, None) for name in ("__getitem__", "__getitems__"))
-    return all(method is None or _is_from(method, module) for method in methods)
 
 
 def _is_from(function: Any, module: str) -> bool:
     # `functools.wraps` copies a function's module name, but not its globals.
     return getattr(function, "__globals__", {}).get("__name__") == module
-
-
-def _parts(transform: Any) -> Iterator[Any]:
-    yield transform
-    if torchvision_name(transform) == "Compose":
-        for inner in transform.transforms:
-            yield from _parts(inner)
-
-
-def _is_unhooked(transform: Any) -> bool:
-    """Whether all of it is torchvision's own, with no hook and no method replaced."""
-    return all(
-        torchvision_name(part) is not None
-        and not getattr(part, "_forward_hooks", None)
-        and not getattr(part, "_forward_pre_hooks", None)
-        and not any(callable(getattr(type(part), name, None)) for name in vars(part))
-        for part in _parts(transform)
-    )
-
-
-def _counterpart(transform: Any) -> tuple[MapImage, type] | None:
-    """The native step, and the class of the transform's result."""
-    try:
-        # Past Pillow's limit a row fails here, and so gets Pillow's own warning or error.
-        step = MapImage([transform], exif=False, max_pixels=Image.MAX_IMAGE_PIXELS or sys.maxsize)
-        if not step.native or kernel.native is None:
-            return None
-        fused = [stage for stage in step.stages if isinstance(stage, Fused)]
-        step.stages = tuple(replace(each, decoder=_ClippingDecoder(**vars(each.decoder))) for each in fused)
-        # Stoker takes orders that torchvision refuses or treats otherwise, such as Normalize on a PIL image.
-        side = max([8, *(n for stage in fused for each in stage.steps for n in getattr(each, "size", ()))])
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            result = transform(Image.new("RGB", (side, side)))
-    except Exception:
-        return None
-    alike = isinstance(result, torch.Tensor) and result.dtype == to_tensor(np.empty(0, fused[-1].dtype)).dtype
-    return (step, type(result)) if alike else None
-
-
-class _ClippingDecoder(Decoder):
-    """Converts as `ImageFolder` does, which clips 16-bit grey where Stoker scales it."""
-
-    def pixels(self, value: Any) -> Array:
-        stored = self._stored(value)
-        return from_pil(stored.convert("RGB")) if isinstance(stored, Image.Image) else super().pixels(stored)

@@ -11,6 +11,7 @@ from stoker.executors.cores import share_of_cores
 from stoker.graph.chain import Leaf, Step, refuse_random
 from stoker.graph.node import Node
 from stoker.image import kernel
+from stoker.image.explain import placements_in
 from stoker.image.fused import Fused
 from stoker.image.map_image import MapImage
 from stoker.image.steps import RandomResizedCrop
@@ -182,8 +183,9 @@ def _on_function(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
     faster = f"Making it twice as fast would give {halved:.2g}x the speed."
     if culprit.is_inner:
         return Advice(
-            f"{opening} It runs in Python, an image at a time. Put it after the crop or resize, or apply it "
-            f"to whole batches on the training device. {faster}"
+            f"{opening} It runs in Python, an image at a time. {_why_as_written(culprit, node)}Put it after "
+            f"the crop or resize, or apply it to whole batches on the training device. {faster} "
+            "dataset.explain() tells where each step runs."
         )
     if node is setup.pipeline.root or not _is_repeatable(node):
         return Advice(f"{opening} Its result cannot be cached where it stands. {faster}")
@@ -195,6 +197,13 @@ def _on_function(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
     else:
         more, cache = "", f"{cache[0].upper()}{cache[1:]}"
     return Advice(f"{opening} {more}{cache}", _gain_from_cache(node, costs))
+
+
+def _why_as_written(culprit: Cost, node: Step) -> str:
+    """Returns the reason that `explain()` gives for a step inside a `map_image`, and a space after it."""
+    placements = placements_in(node.step) if isinstance(node.step, MapImage) else []
+    named = (each for each in placements if each.reason and culprit.name.startswith(f"{each.name} in "))
+    return next((f"{each.reason} " for each in named), "")
 
 
 def _on_blocks(culprit: Cost, costs: Costs) -> Advice:
