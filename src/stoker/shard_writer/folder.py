@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import shutil
 import tarfile
@@ -11,12 +10,11 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
 from stoker.core.errors import ConfigError, printable, quoted
 from stoker.sources.shards.manifest import MANIFEST, Manifest, ShardEntry, index_name, index_to_bytes
 from stoker.sources.shards.tar_index import SECTOR, index_tar
-from stoker.storage import StorageOptions, open_file
+from stoker.storage import AtomicFile, StorageOptions, open_file
 
 _STAGING = ".stoker-packing"
 _LOCK = "lock"
@@ -36,17 +34,11 @@ def _check_free(folder: Path, overwrite: bool) -> None:
         )
 
 
-def _write_durably(path: Path, data: bytes) -> None:
-    with open(path, "wb") as out:
-        out.write(data)
-        out.flush()
-        os.fsync(out.fileno())
-
-
 class ShardWriter:
     def __init__(self, folder: Path, shard_size: int) -> None:
         self._folder, self._shard_size = folder, shard_size
-        self._out: IO[bytes] | None = None
+        self._open: AtomicFile | None = None
+        self._finished: list[AtomicFile] = []
         self._rows = 0
         self.shards: dict[str, ShardEntry] = {}
 
@@ -57,52 +49,55 @@ class ShardWriter:
             info = tarfile.TarInfo(f"{self._rows:09d}.{suffix}")
             info.size = len(data)
             pieces += [info.tobuf(tarfile.PAX_FORMAT), data, bytes(-len(data) % SECTOR)]
-        if self._out and self._out.tell() + sum(map(len, pieces)) + 2 * SECTOR > self._shard_size:
+        if self._open and self._open.out.tell() + sum(map(len, pieces)) + 2 * SECTOR > self._shard_size:
             self.finish_shard()
-        self._out = self._out or open(self._draft(self._name()), "wb", buffering=1 << 20)  # noqa: SIM115
-        self._out.writelines(pieces)
+        self._open = self._open or self._stage(self._name())
+        self._open.out.writelines(pieces)
         self._rows += 1
 
     def finish_shard(self) -> None:
-        if self._out is None:
+        shard, name = self._open, self._name()
+        if shard is None:
             return
-        with self._out as out:
-            out.write(bytes(2 * SECTOR))
-            out.flush()
-            os.fsync(out.fileno())
-        self._out = None
-        name = self._name()
+        shard.out.write(bytes(2 * SECTOR))
+        shard.finish()
+        self._open = None
         # Scanning what was written gives the very index that a reader would build without this one.
-        file = open_file(self._draft(name), StorageOptions())
+        file = open_file(shard.draft, StorageOptions())
         index = index_tar(file)
         stored = index_to_bytes(index)
-        _write_durably(self._draft(index_name(name)), stored)
+        self._finished += [self._staged(index_name(name), stored), shard]
         self.shards[name] = ShardEntry(int(index["blocks"].sum()), file.size, zlib.crc32(stored))
 
     def publish(self, manifest: Manifest) -> None:
         """Replaces an earlier pack. Until the last step the manifest says that this one is not complete."""
-        self._place_manifest(replace(manifest, complete=False))
+        self._staged(MANIFEST, replace(manifest, complete=False).to_bytes()).publish()
         for path in self._folder.iterdir():
             if _OWN.fullmatch(path.name) and path.name != MANIFEST:
                 path.unlink()
-        for name in (name for shard in self.shards for name in (index_name(shard), shard)):
-            os.replace(self._draft(name), self._folder / name)
-        self._place_manifest(manifest)
+        for file in self._finished:
+            file.publish()
+        self._staged(MANIFEST, manifest.to_bytes()).publish()
 
     def abandon(self) -> None:
-        if self._out:
-            with contextlib.suppress(OSError):
-                self._out.close()
-
-    def _place_manifest(self, manifest: Manifest) -> None:
-        _write_durably(self._draft(MANIFEST), manifest.to_bytes())
-        os.replace(self._draft(MANIFEST), self._folder / MANIFEST)
+        if self._open:
+            self._open.discard()
 
     def _name(self) -> str:
         return f"shard-{len(self.shards):06d}.tar"
 
-    def _draft(self, name: str) -> Path:
-        return self._folder / _STAGING / (name + _DRAFT)
+    def _stage(self, name: str) -> AtomicFile:
+        draft = self._folder / _STAGING / (name + _DRAFT)
+        return AtomicFile(self._folder / name, sync=True, draft=draft, buffering=1 << 20)
+
+    def _staged(self, name: str, data: bytes) -> AtomicFile:
+        file = self._stage(name)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(file.discard)
+            file.out.write(data)
+            file.finish()
+            on_failure.pop_all()
+        return file
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from stoker.core.errors import printable, warn
 from stoker.core.keys import digest
-from stoker.storage import File, cache_home
+from stoker.storage import AtomicFile, File, cache_home
 
 FRAME = 256 << 10
 #: A file that unpacks to no more than this is about one block, so a copy would save nothing.
@@ -61,7 +61,6 @@ class PartialCopy:
 
     def __init__(self, path: Path, head: bytes) -> None:
         self._path, self._head = path, head
-        self._draft = path.with_suffix(".draft")
         self._cleanup = contextlib.ExitStack()
         self._failed = False
 
@@ -71,9 +70,9 @@ class PartialCopy:
         with self._guarded():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._cleanup.enter_context(FileLock(self._path.with_suffix(".lock"), thread_local=False))
-            self._cleanup.callback(self._draft.unlink, missing_ok=True)
-            self._out = self._cleanup.enter_context(open(self._draft, "wb"))
-            self._out.write(self._head)
+            file = AtomicFile(self._path, sync=False, draft=self._path.with_suffix(".draft"))
+            self._file = self._cleanup.enter_context(file)
+            self._file.out.write(self._head)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -87,14 +86,13 @@ class PartialCopy:
             if not self._failed:
                 with self._guarded():
                     packed = zstd.compress(frame)
-                    self._out.write(packed)
-                    table.append((self._out.tell(), len(frame), zlib.crc32(packed)))
+                    self._file.out.write(packed)
+                    table.append((self._file.out.tell(), len(frame), zlib.crc32(packed)))
             yield frame
         if not self._failed and len(table) > SMALL_FRAMES:
             with self._guarded():
-                self._out.write(np.append(table, len(table)).astype("<i8").tobytes())
-                self._out.close()
-                os.replace(self._draft, self._path)
+                self._file.out.write(np.append(table, len(table)).astype("<i8").tobytes())
+                self._file.publish()
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -17,8 +17,9 @@ import numpy as np
 
 from stoker.core.errors import printable, warn
 from stoker.core.keys import digest
+from stoker.storage.atomic import write_atomically
 from stoker.storage.file import File
-from stoker.storage.home import cache_home, write_atomically
+from stoker.storage.home import cache_home
 
 #: Each value is a NumPy array of numbers, bytes, or anything that JSON holds (tuples come back as lists).
 Index = dict[str, Any]

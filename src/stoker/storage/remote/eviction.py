@@ -26,6 +26,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from stoker.core.errors import printable, warn
+from stoker.storage.atomic import AtomicFile
 
 #: A path, a size, and what makes the contents.
 Entry = tuple[str, int, Callable[[], list[Any]]]
@@ -124,16 +125,11 @@ class Evictor:
             os.close(descriptor)
 
     def _write(self, path: str, size: int, pieces: list[Any], used: int) -> None:
-        draft = self._folder / "draft"
-        try:
-            with open(draft, "wb") as out:
-                out.writelines(pieces)
-            os.utime(draft, ns=(used, used))
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            os.replace(draft, path)
-        except OSError:
-            draft.unlink(missing_ok=True)
-            raise
+        with AtomicFile(Path(path), sync=False, draft=self._folder / "draft") as file:
+            file.out.writelines(pieces)
+            file.finish()
+            os.utime(file.draft, ns=(used, used))
+            file.publish()
         self._used += _on_disk(size)
 
     def _remove(self, path: str, unless_used_after: int | None = None) -> None:
