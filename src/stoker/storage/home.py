@@ -1,9 +1,14 @@
-"""Finds the folder in which caches are kept."""
+"""What the caches on disk share: their folder, and whether the bytes being read are for an index."""
 
 from __future__ import annotations
 
 import os
+from contextvars import ContextVar
 from pathlib import Path
+
+#: True while an index is being built. The cache of remote bytes evicts what such a scan fetched before
+#: anything else, since this rank may never read those bytes again.
+scanning = ContextVar("scanning", default=False)
 
 
 def cache_home(part: str) -> Path:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +18,10 @@ from stoker.core.errors import printable, warn
 from stoker.core.keys import digest
 from stoker.storage.atomic import write_atomically
 from stoker.storage.file import File
-from stoker.storage.home import cache_home
+from stoker.storage.home import cache_home, scanning
 
 #: Each value is a NumPy array of numbers, bytes, or anything that JSON holds (tuples come back as lists).
 Index = dict[str, Any]
-
-#: True while an index is built. The disk cache gives such bytes up first: this rank may never read them
-#: again.
-scanning = ContextVar("scanning", default=False)
 
 _MAGIC = b"stoker index 1\n"
 

@@ -23,7 +23,7 @@ import numpy as np
 
 from stoker.core.keys import digest
 from stoker.storage.binary import Bytes
-from stoker.storage.indexes import scanning
+from stoker.storage.home import scanning
 from stoker.storage.options import StorageOptions
 from stoker.storage.remote.eviction import Evictor
 from stoker.storage.remote.spans import Span
