@@ -49,7 +49,7 @@ py::tuple read_files(const std::string& prefix, const Bytes& names, const Ints& 
 }
 
 int read_ranges(const std::string& path, int64_t size, int64_t modified_ns, const Ints& starts, const Ints& lengths,
-                Bytes out) {
+                Bytes out, uint64_t inode, int64_t changed_ns) {
   if (starts.size() != lengths.size()) throw std::length_error("each range needs a start and a length");
   uint8_t* first = out.mutable_data();
   int outcome = 0;
@@ -62,7 +62,8 @@ int read_ranges(const std::string& path, int64_t size, int64_t modified_ns, cons
       }
       room -= length;
     }
-    outcome = stoker::read_ranges(path, size, modified_ns, starts.data(), lengths.data(), starts.size(), first);
+    const stoker::Stamp stamp{size, modified_ns, inode, changed_ns};
+    outcome = stoker::read_ranges(path, stamp, starts.data(), lengths.data(), starts.size(), first);
   });
   return outcome;
 }
@@ -72,5 +73,6 @@ int read_ranges(const std::string& path, int64_t size, int64_t modified_ns, cons
 PYBIND11_MODULE(_files, module) {
   module.def("read_files", &read_files);
   module.def("read_ranges", &read_ranges, py::arg("path"), py::arg("size"), py::arg("modified_ns"),
-             py::arg("starts"), py::arg("lengths"), py::arg("out").noconvert());
+             py::arg("starts"), py::arg("lengths"), py::arg("out").noconvert(), py::arg("inode") = 0,
+             py::arg("changed_ns") = 0);
 }

@@ -76,13 +76,17 @@ void in_two_passes(size_t count, int* outcomes, const Read& read) {
   }
 }
 
-int64_t modified_ns_of(const struct stat& status) {
+int64_t nanoseconds(const timespec& time) { return int64_t{time.tv_sec} * 1000000000 + time.tv_nsec; }
+
+// The rule is explained in stoker.storage.plain_reads.
+bool matches(const struct stat& status, Stamp stamp) {
 #ifdef __APPLE__
-  const timespec& time = status.st_mtimespec;
+  const timespec &modified = status.st_mtimespec, &changed = status.st_ctimespec;
 #else
-  const timespec& time = status.st_mtim;
+  const timespec &modified = status.st_mtim, &changed = status.st_ctim;
 #endif
-  return int64_t{time.tv_sec} * 1000000000 + time.tv_nsec;
+  const bool replaced = stamp.inode && status.st_ino != stamp.inode && nanoseconds(changed) != stamp.changed_ns;
+  return status.st_size == stamp.size && nanoseconds(modified) == stamp.modified_ns && !replaced;
 }
 
 // Neighbouring ranges that one system call reads.
@@ -121,8 +125,8 @@ void read_files(const std::vector<std::string>& paths, const int64_t* offsets, u
   });
 }
 
-int read_ranges(const std::string& path, int64_t size, int64_t modified_ns, const int64_t* starts,
-                const int64_t* lengths, size_t count, uint8_t* out) {
+int read_ranges(const std::string& path, Stamp stamp, const int64_t* starts, const int64_t* lengths, size_t count,
+                uint8_t* out) {
   uint8_t discarded[kLargestGap];
   std::vector<iovec> pieces;
   std::vector<Run> runs;
@@ -154,7 +158,7 @@ int read_ranges(const std::string& path, int64_t size, int64_t modified_ns, cons
   // Checked last, so that a change during the reads is seen too.
   struct stat status;
   if (fstat(file, &status) != 0) return errno;
-  if (status.st_size != size || modified_ns_of(status) != modified_ns) return kChanged;
+  if (!matches(status, stamp)) return kChanged;
   for (const int outcome : outcomes) {
     if (outcome != 0) return outcome;
   }

@@ -17,8 +17,15 @@ void measure_files(const std::vector<std::string>& paths, int64_t largest, int64
 // Reads the files that `measure_files` found.
 void read_files(const std::vector<std::string>& paths, const int64_t* offsets, uint8_t* out, int* outcomes);
 
-// Lays ranges of one file end to end in `out`, provided that it still has this size and modification time.
-int read_ranges(const std::string& path, int64_t size, int64_t modified_ns, const int64_t* starts,
-                const int64_t* lengths, size_t count, uint8_t* out);
+// What a file was like when it was opened. An inode of 0 is unknown.
+struct Stamp {
+  int64_t size, modified_ns;
+  uint64_t inode;
+  int64_t changed_ns;
+};
+
+// Lays ranges of one file end to end in `out`, provided that it is still the file that `stamp` describes.
+int read_ranges(const std::string& path, Stamp stamp, const int64_t* starts, const int64_t* lengths, size_t count,
+                uint8_t* out);
 
 }  // namespace stoker

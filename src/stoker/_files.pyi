@@ -20,4 +20,6 @@ def read_ranges(
     starts: NDArray[np.int64],
     lengths: NDArray[np.int64],
     out: NDArray[np.uint8],
+    inode: int = 0,
+    changed_ns: int = 0,
 ) -> int: ...

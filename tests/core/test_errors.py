@@ -14,6 +14,7 @@ from stoker.core.errors import is_shortage
         (OSError(errno.ENOMEM, "Cannot allocate memory"), True),
         (pa.ArrowMemoryError("malloc of size 64 failed"), True),
         (RuntimeError("can't start new thread"), True),
+        (OSError("LanceError(IO): Too many open files (os error 24)"), True),
         (FileNotFoundError(errno.ENOENT, "No such file"), False),
         (RuntimeError("the image is truncated"), False),
     ],

@@ -1,5 +1,6 @@
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from stoker import DataError
-from stoker.storage import StorageOptions, list_files, open_file
+from stoker.storage import StorageOptions, list_files, local, open_file
 from tests.storage.trees import make_tree, noise
 
 pytestmark = pytest.mark.usefixtures("kernel")
@@ -54,6 +55,24 @@ def test_a_changed_file_is_noticed_and_a_chmod_is_not(tmp_path, size):
     noise(tmp_path / "f", size, seed=1)
     with pytest.raises(DataError, match=f"{tmp_path}/f: the file changed"):
         file.read(0, 10)
+
+
+def test_a_file_replaced_by_one_of_equal_size_and_time_is_noticed(tmp_path, monkeypatch):
+    data = noise(tmp_path / "f", 100)
+    os.utime(tmp_path / "f", (1, 1))
+    file = pickle.loads(pickle.dumps(open_file(tmp_path / "f", StorageOptions())))
+    # A driver that renumbers its files leaves their times alone.
+    assert replace(file, inode=file.inode._replace(number=file.inode.number + 1)).read() == data
+    while os.stat(tmp_path / "f").st_ctime_ns == int(file.version.partition(":")[2]):
+        other = noise(tmp_path / "new", 100, seed=1)
+        os.utime(tmp_path / "new", (1, 1))
+        os.link(tmp_path / "f", tmp_path / os.urandom(4).hex())
+        os.replace(tmp_path / "new", tmp_path / "f")
+    with pytest.raises(DataError, match=f"{tmp_path}/f: the file changed"):
+        file.read()
+    # A worker on another machine may have a copy of its own at the same path.
+    monkeypatch.setattr(local, "_MACHINE", "another")
+    assert file.read() == other
 
 
 def test_file_objects_serve_pyarrow_and_hold_nothing_open(tmp_path):

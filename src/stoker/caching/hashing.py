@@ -28,12 +28,20 @@ from stoker.core.errors import ConfigError, describe, printable
 from stoker.core.keys import digest
 from stoker.protocols.transform import Transform
 from stoker.storage import StorageOptions
+from stoker.storage.local import Inode
 from stoker.table.finish import Ragged
 from stoker.table.values import as_array
 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes, range, type(...)}
 #: These hold nothing that decides a row, and credentials must not even be hashed.
-_INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, weakref.WeakSet, StorageOptions)
+_INERT = (
+    type(threading.Lock()),
+    type(threading.RLock()),
+    threading.local,
+    weakref.WeakSet,
+    StorageOptions,
+    Inode,
+)
 _RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
 #: The attributes in which Stoker's steps hold something of the user's.
 _USERS = ("function", "dataset")

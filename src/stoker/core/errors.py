@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import errno
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -25,6 +26,8 @@ class WorkerError(StokerError):
 
 
 _SHORTAGES = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN})
+#: How Python reports the limit on threads, and how libraries written in Rust report the numbers above.
+_SHORTAGE_TEXT = re.compile(rf"can't start new thread|\(os error ({'|'.join(map(str, _SHORTAGES))})\)")
 
 
 def is_shortage(error: BaseException) -> bool:
@@ -39,7 +42,7 @@ def is_shortage(error: BaseException) -> bool:
         if (
             isinstance(link, MemoryError)
             or (isinstance(link, OSError) and link.errno in _SHORTAGES)
-            or (isinstance(link, RuntimeError) and "can't start new thread" in str(link))
+            or (isinstance(link, OSError | RuntimeError | ValueError) and _SHORTAGE_TEXT.search(str(link)))
         ):
             return True
         link = link.__cause__

@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.errors import DataError, describe, printable
+from stoker.core.errors import DataError, describe, is_shortage, printable
 from stoker.core.keys import Ints
 from stoker.sources.unpacked import FRAME, SMALL_FRAMES, PartialCopy, copy_of, read_copy, writable_folder
 from stoker.storage import File
@@ -128,7 +128,7 @@ class Contents:
                     f"({getattr(error, 'reason', error)}). Pass its real encoding as encoding=."
                 ) from error
             except _DAMAGE as error:
-                if not self.codec or isinstance(error, FileNotFoundError):
+                if not self.codec or isinstance(error, FileNotFoundError) or is_shortage(error):
                     raise
                 raise DataError(
                     f"{self.file.location}: its {self.codec} stream is cut short or damaged "

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from stoker.core.errors import is_shortage
 from stoker.core.keys import Ints, digest
 from stoker.protocols.source import Source, Stored
 from stoker.sources.chosen import chosen_columns
@@ -89,8 +90,10 @@ def _sampled_sizes(listing: Listing) -> list[int]:
             return listing.file(index).size
         except (FileNotFoundError, PermissionError) as error:
             failures.append(error)
-        except OSError:
-            pass
+        except OSError as error:
+            # These sizes are part of the fingerprint, which must not depend on a passing shortage.
+            if is_shortage(error):
+                raise
         return 0
 
     count = min(len(listing), _SAMPLE)

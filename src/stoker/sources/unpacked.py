@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.errors import printable, warn
+from stoker.core.errors import is_shortage, printable, warn
 from stoker.core.keys import digest
 from stoker.storage import AtomicFile, File, cache_home
+from stoker.storage.shortages import patiently
 
 FRAME = 256 << 10
 #: A file that unpacks to no more than this is about one block, so a copy would save nothing.
@@ -100,6 +101,8 @@ class PartialCopy:
             yield
         except OSError as error:
             self._failed = True
+            if is_shortage(error):
+                return
             _unwritable.add(self._path.parent)
             warn(
                 f"Files cannot be unpacked into {printable(self._path.parent)} ({error.strerror}), "
@@ -110,7 +113,7 @@ class PartialCopy:
 def read_copy(path: Path, head: bytes, wanted: list[int]) -> list[Any] | None:
     """None for a copy that is missing, outdated or damaged."""
     try:
-        with open(path, "rb", buffering=0) as copy:
+        with patiently(lambda: open(path, "rb", buffering=0)) as copy:
             size = os.fstat(copy.fileno()).st_size
             count = int.from_bytes(os.pread(copy.fileno(), 8, size - 8), "little")
             if copy.read(len(head)) != head or not wanted[-1] < count < size:
@@ -127,5 +130,7 @@ def read_copy(path: Path, head: bytes, wanted: list[int]) -> list[Any] | None:
                     return None
                 frames.append(pa.decompress(packed, length, "zstd"))
             return frames
-    except (OSError, ValueError, OverflowError):
+    except (OSError, ValueError, OverflowError) as error:
+        if is_shortage(error):
+            raise
         return None

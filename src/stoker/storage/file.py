@@ -16,6 +16,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from stoker.core.errors import DataError, printable
+from stoker.core.keys import Ints
 from stoker.storage import local
 from stoker.storage.addresses import address_of, beside, display, is_remote, key_of, plain_path
 from stoker.storage.binary import Bytes, allocate
@@ -37,6 +38,8 @@ class File:
     #: Changes with the contents. Empty where a server tells neither an ETag nor a date.
     version: str
     options: StorageOptions = field(default=StorageOptions(), repr=False)
+    #: Set for a local file, so that one which was renamed into its place is noticed.
+    inode: local.Inode | None = field(default=None, repr=False, compare=False)
 
     @property
     def location(self) -> str:
@@ -82,14 +85,18 @@ class File:
             )
         out = allocate(int(lengths.sum()))
         if len(out):
-            with at_location(self.address):
-                if self.remote:
-                    from stoker.storage.remote.reads import read_ranges
-
-                    read_ranges(self.address, (self.size, self.version), self.options, starts, lengths, out)
-                else:
-                    local.read_ranges(self.address, self.size, self.version, starts, lengths, out)
+            self.read_into(starts, lengths, out)
         return out
+
+    def read_into(self, starts: Ints, lengths: Ints, out: Bytes) -> None:
+        """Like `read_ranges`, into the caller's buffer. The ranges must lie within the file."""
+        with at_location(self.address):
+            if self.remote:
+                from stoker.storage.remote.reads import read_ranges
+
+                read_ranges(self.address, (self.size, self.version), self.options, starts, lengths, out)
+            else:
+                local.read_ranges(self.address, self.size, self.version, self.inode, starts, lengths, out)
 
     def open(self, preload: Sequence[tuple[int, int]] = ()) -> FileReader:
         """A seekable, unbuffered file object, as pyarrow takes.
@@ -174,15 +181,15 @@ class FileReader(io.RawIOBase):
 
 def open_file(path: str | os.PathLike[str], options: StorageOptions, name: str | None = None) -> File:
     """The file at exactly this path or URL, as it is now. FileNotFoundError if there is none."""
-    address = address_of(path)
+    address, inode = address_of(path), None
     with at_location(address):
         if is_remote(address):
             from stoker.storage.remote.host import host_of
 
             size, version = host_of(address, options).stat(address)
         else:
-            size, version = local.size_and_version(address)
-    return File(name or posixpath.basename(plain_path(address)), address, size, version, options)
+            size, version, inode = local.describe_file(address)
+    return File(name or posixpath.basename(plain_path(address)), address, size, version, options, inode)
 
 
 def read_whole_files(

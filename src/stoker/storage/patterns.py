@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import math
 import re
 from collections.abc import Sequence
 
@@ -32,24 +33,42 @@ def is_glob(text: str) -> bool:
     return _MAGIC.search(text) is not None
 
 
-def expand_braces(text: str) -> list[str]:
-    """`{08..10}` and `{a,b}`, as a shell expands them."""
-    results, at = [""], 0
-    for match in _BRACES.finditer(text):
-        choices: Sequence[object]
-        if match[3] is None:
-            first, last = int(match[1]), int(match[2])
-            choices = range(first, last + 1) if first <= last else range(first, last - 1, -1)
-            padded = any(len(end) > 1 and end[0] == "0" for end in (match[1], match[2]))
-            width = max(len(match[1]), len(match[2])) if padded else 0
-        else:
-            choices, width = match[3].split(","), 0
-        if len(results) * len(choices) > MOST_EXPANSIONS:
+class Braces:
+    """The names that `{08..10}` and `{a,b}` stand for, as a shell expands them. They are made on demand."""
+
+    def __init__(self, text: str, suffix: str = "") -> None:
+        """`suffix` ends every name, and braces in it stay as they are."""
+        #: For each pair of braces: the text before it, its choices, and the width to which they are padded.
+        self._parts: list[tuple[str, Sequence[object], int]] = []
+        at = 0
+        for match in _BRACES.finditer(text):
+            choices: Sequence[object]
+            if match[3] is None:
+                first, last = int(match[1]), int(match[2])
+                choices = range(first, last + 1) if first <= last else range(first, last - 1, -1)
+                padded = any(len(end) > 1 and end[0] == "0" for end in (match[1], match[2]))
+                width = max(len(match[1]), len(match[2])) if padded else 0
+            else:
+                choices, width = match[3].split(","), 0
+            self._parts.append((text[at : match.start()], choices, width))
+            at = match.end()
+        self._end = text[at:] + suffix
+        self.count = math.prod(len(choices) for _, choices, _ in self._parts)
+        if self.count > MOST_EXPANSIONS:
             raise ConfigError(f"The braces in a path may stand for at most {MOST_EXPANSIONS:,} names.")
-        before = text[at : match.start()]
-        results = [f"{result}{before}{choice!s:0>{width}}" for result in results for choice in choices]
-        at = match.end()
-    return [result + text[at:] for result in results]
+
+    def name(self, index: int) -> str:
+        name = self._end
+        for before, choices, width in reversed(self._parts):
+            index, at = divmod(index, len(choices))
+            name = f"{before}{choices[at]!s:0>{width}}{name}"
+        return name
+
+    def names(self) -> list[str]:
+        starts = [""]
+        for before, choices, width in self._parts:
+            starts = [f"{start}{before}{choice!s:0>{width}}" for start in starts for choice in choices]
+        return [start + self._end for start in starts]
 
 
 class Glob:

@@ -41,14 +41,28 @@ def read_files(
     offsets = bounds_of(sizes)
     data = allocate(int(offsets[-1]))
     for at, status in found.items():
-        size = status.st_size
-        outcomes[at] = _fill(paths[at], size, status.st_mtime_ns, [(0, size)], data[offsets[at] :])
+        size, out = status.st_size, data[offsets[at] :]
+        outcomes[at] = _fill(paths[at], size, status.st_mtime_ns, [(0, size)], out)
     return data, offsets, {at: outcome for at, outcome in outcomes.items() if outcome}
 
 
-def read_ranges(path: bytes, size: int, modified_ns: int, starts: Ints, lengths: Ints, out: Bytes) -> int:
-    """Lays ranges of one file end to end in `out`, if it still has this size and modification time."""
-    return _fill(path, size, modified_ns, zip(starts.tolist(), lengths.tolist(), strict=True), out)
+def read_ranges(
+    path: bytes,
+    size: int,
+    modified_ns: int,
+    starts: Ints,
+    lengths: Ints,
+    out: Bytes,
+    inode: int = 0,
+    changed_ns: int = 0,
+) -> int:
+    """Lays ranges of one file end to end in `out`, unless the file has been modified or replaced.
+
+    It counts as replaced if both its `inode` and the time of that inode's last change are new. One alone is
+    not enough: a chmod or a new hard link moves the time, and FUSE drivers renumber the files that they list.
+    """
+    ranges = zip(starts.tolist(), lengths.tolist(), strict=True)
+    return _fill(path, size, modified_ns, ranges, out, inode, changed_ns)
 
 
 def outcome_of(status: os.stat_result) -> int:
@@ -58,7 +72,15 @@ def outcome_of(status: os.stat_result) -> int:
     )
 
 
-def _fill(path: bytes, size: int, modified_ns: int, ranges: Iterable[tuple[int, int]], out: Bytes) -> int:
+def _fill(
+    path: bytes,
+    size: int,
+    modified_ns: int,
+    ranges: Iterable[tuple[int, int]],
+    out: Bytes,
+    inode: int = 0,
+    changed_ns: int = 0,
+) -> int:
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -75,4 +97,5 @@ def _fill(path: bytes, size: int, modified_ns: int, ranges: Iterable[tuple[int, 
             os.close(descriptor)
     except OSError as error:
         return error.errno or errno.EIO
-    return 0 if (status.st_size, status.st_mtime_ns) == (size, modified_ns) else CHANGED
+    replaced = inode not in (0, status.st_ino) and status.st_ctime_ns != changed_ns
+    return 0 if (status.st_size, status.st_mtime_ns) == (size, modified_ns) and not replaced else CHANGED

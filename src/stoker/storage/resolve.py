@@ -20,7 +20,7 @@ from stoker.storage.listing import Listing
 from stoker.storage.names import each_name, pack_names
 from stoker.storage.options import StorageOptions
 from stoker.storage.parallel import parallel_map
-from stoker.storage.patterns import Glob, expand_braces, is_glob, is_paperwork
+from stoker.storage.patterns import Braces, Glob, is_glob, is_paperwork
 from stoker.storage.walk import walk
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -29,6 +29,8 @@ Keep = Callable[[str], bool]
 
 #: In a longer list, a key with an extension is taken for a file without asking the store.
 _MOST_PROBES = 64
+#: Braces that stand for this many names are checked on a sample first.
+_SAMPLED_FROM = 50_000
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def list_files(path: Paths, options: StorageOptions, keep: Keep | None = None) -
     `keep` chooses among the files that a folder or an open-ended glob brings, and may leave none. Files that
     the user named, or chose by their extension as in `*.txt`, are always taken.
     """
-    named = [one for address in _addresses(path) for one in _expand(address)]
+    named = [one for address in _addresses(path) for one in _expand(address, options)]
     remote = any(map(is_remote, named))
     if remote and not options.dataset:
         options = replace(options, dataset=posixpath.commonprefix([display(min(named)), display(max(named))]))
@@ -85,13 +87,40 @@ def _addresses(path: Paths, most: int | None = None) -> list[str]:
     return [address_of(one) for one in path[:most]]
 
 
-def _expand(address: str) -> list[str]:
+def _expand(address: str, options: StorageOptions) -> list[str]:
     if "{" not in address or os.path.lexists(address):
         return [address]
-    if not is_http(address):
-        return expand_braces(address)
-    before, mark, query = address.partition("?")
-    return [one + mark + query for one in expand_braces(before)]
+    before, mark, query = address.partition("?") if is_http(address) else (address, "", "")
+    braces = Braces(before, mark + query)
+    if braces.count >= _SAMPLED_FROM:
+        _check_sample(
+            [braces.name(at * (braces.count - 1) // _MOST_PROBES) for at in range(_MOST_PROBES + 1)], options
+        )
+    return braces.names()
+
+
+def _check_sample(sample: list[str], options: StorageOptions) -> None:
+    """Refuses a range with a mistaken end before its millions of names are made.
+
+    Every local name must exist. A remote one may be a row that can be skipped, so a remote range is refused
+    only if all of the sample after its first name is missing.
+    """
+
+    def failure_of(address: str) -> OSError | None:
+        try:
+            if is_http(address):
+                open_file(address, options)
+            else:
+                _find_in_store(address, options, None, probe=True)
+        except (FileNotFoundError, PermissionError) as error:
+            return error
+        return None
+
+    if not is_remote(sample[0]):
+        for address in sample:
+            _find_on_disk(address, None)
+    elif (failure := failure_of(sample[-1])) and all(parallel_map(failure_of, sample[1:-1])):
+        raise failure
 
 
 def _joined(found: list[str | _Folder], options: StorageOptions, remote: bool) -> Listing:

@@ -82,9 +82,14 @@ def index_to_bytes(index: Index) -> bytes:
 
 
 def index_from_bytes(data: bytes, entry: ShardEntry) -> Index | None:
-    """None unless it is the very file that the manifest lists."""
+    """Returns None unless it is the very file that the manifest lists, and has as many rows as it claims."""
     if zlib.crc32(data) != entry.index_checksum:
         return None
-    with np.load(io.BytesIO(data), allow_pickle=False) as stored:
-        index = dict(stored)
+    try:
+        with np.load(io.BytesIO(data), allow_pickle=False) as stored:
+            index = dict(stored)
+    except (ValueError, MemoryError):
+        return None
+    if sum(index["blocks"].tolist()) != len(index["key_offsets"]) - 1:
+        return None
     return {**json.loads(index.pop("json").tobytes()), **index}

@@ -15,6 +15,12 @@ from numpy.typing import DTypeLike, NDArray
 from stoker.core.keys import Ints
 from stoker.table.columns import Column, take_rows
 
+#: The type of the offsets of text, bytes and lists, by the id of the Arrow type.
+_OFFSET_DTYPES = {
+    **{kind.id: np.int32 for kind in (pa.string(), pa.binary(), pa.list_(pa.null()))},
+    **{kind.id: np.int64 for kind in (pa.large_string(), pa.large_binary(), pa.large_list(pa.null()))},
+}
+
 
 def view_of(array: pa.Array, dtype: DTypeLike, extra: int = 0) -> NDArray[Any]:
     """The values of a flat array, or with `extra=1` the offsets of a list or of text."""
@@ -83,6 +89,26 @@ def pick(column: Column, rows: Ints) -> Column:
     if rows[-1] - rows[0] == len(rows) - 1 and len(rows) > 0.9 * len(column):
         return column[int(rows[0]) : int(rows[-1]) + 1]
     return column[rows] if isinstance(column, np.ndarray) else take_rows(whole(column), rows)
+
+
+def taken_bytes(array: pa.Array, rows: Ints) -> int:
+    """An estimate of the memory that these rows of the array take once copied out and decoded."""
+    kind = array.type
+    if not len(array):
+        return 0
+    if isinstance(kind, pa.BaseExtensionType):
+        return taken_bytes(array.storage, rows)
+    if pa.types.is_struct(kind):
+        return sum(taken_bytes(array.field(index), rows) for index in range(kind.num_fields))
+    if pa.types.is_dictionary(kind):
+        indices = take_rows(array.indices, rows).drop_null().cast(pa.int64())
+        return taken_bytes(array.dictionary, view_of(indices, np.int64))
+    if kind.id not in _OFFSET_DTYPES:
+        return len(rows) * (fixed_size(kind) or array.nbytes // len(array))
+    offsets = view_of(array, _OFFSET_DTYPES[kind.id], 1)
+    items = int((offsets[rows + 1] - offsets[rows]).sum(dtype=np.int64))
+    item_bytes = array.values.nbytes / max(len(array.values), 1) if kind.num_fields else 1
+    return 8 * len(rows) + int(items * item_bytes)
 
 
 def evenly_spaced(total: int, most: int) -> Ints:

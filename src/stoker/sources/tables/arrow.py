@@ -23,6 +23,7 @@ from stoker.sources.tables.arrow_gather import RowRuns, gather_columns
 from stoker.sources.tables.arrow_messages import (
     INDEX_VERSION,
     NONE,
+    ROWS,
     Field,
     Header,
     build_index,
@@ -34,6 +35,7 @@ from stoker.sources.tables.files import (
     DIRECT_ROW_BYTES,
     DamageError,
     FileTableSource,
+    check_row_count,
     cut_range,
     decoding,
     even_blocks,
@@ -115,6 +117,7 @@ class ArrowSource(FileTableSource):
                 self.doubts += (Doubt(file.location, f"the file {index['ending']}.", remedy),)
             with decoding(file.location, _FORMAT):
                 headers.append(parse_schema(index, headers[-1] if headers else None))
+            check_row_count(file, sum(index["messages"][:, ROWS].tolist()))
         counts = [MessageIndex.row_count(index) for index in indexes]
         kept = [number for number, count in enumerate(counts) if count] or [0]
         files, indexes = [files[number] for number in kept], [indexes[number] for number in kept]

@@ -15,9 +15,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
+from stoker.core.buffers import read_buffers
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of, expand
-from stoker.sources.tables.arrays import groups_of, is_flat, ungroup, view_of
+from stoker.sources.tables.arrays import groups_of, is_flat, taken_bytes, ungroup, view_of
 from stoker.sources.tables.arrow_buffers import Fetcher, MessageIndex, Ranges
 from stoker.sources.tables.arrow_messages import NONE, Field
 from stoker.sources.tables.schemas import conform, is_list_view, map_entries, plain_type
@@ -240,7 +241,9 @@ def _run_ends(layout: MessageIndex, field: Field, runs: RowRuns) -> Reading[pa.A
         rows[at] = np.searchsorted(view_of(ends, f"i{ends.type.byte_width}"), rows[at], "right")
     fresh = np.concatenate([[True], (rows[1:] != rows[:-1]) | (messages[1:] != messages[:-1])])
     distinct = _merged(messages[fresh], rows[fresh], np.ones_like(rows[fresh]))
-    return take_rows((yield from _gather(layout, values_field, distinct)), np.cumsum(fresh) - 1)
+    values, picks = (yield from _gather(layout, values_field, distinct)), np.cumsum(fresh) - 1
+    read_buffers.reserve(taken_bytes(values, picks))
+    return take_rows(values, picks)
 
 
 def _dictionary(
@@ -264,8 +267,10 @@ def _dictionary(
             every = RowRuns(chain, np.zeros_like(chain), layout.rows[chain])
             values = yield from _gather(layout, field.children[0], every)
             layout.keep_decoded(int(chain[0]), values)
-        pieces.append(
-            values.take(_build(pa.int64(), len(at), None if valid is None else valid[at], indices[at]))
-        )
+        picks = _build(pa.int64(), len(at), None if valid is None else valid[at], indices[at])
+        # A damaged index is left for `take` to report.
+        used = np.clip(indices[at if valid is None else at[valid[at]]], 0, max(len(values) - 1, 0))
+        read_buffers.reserve(taken_bytes(values, used))
+        pieces.append(values.take(picks))
         positions.append(at)
     return ungroup(pieces, positions)

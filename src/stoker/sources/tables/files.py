@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.core.buffers import read_buffers
-from stoker.core.errors import DataError, StokerError, describe, printable
+from stoker.core.errors import DataError, StokerError, describe, is_shortage, printable
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.plan.layout import split_evenly
@@ -20,11 +20,12 @@ from stoker.protocols.source import Source
 from stoker.sources.suffixes import is_bare
 from stoker.sources.tables.arrays import evenly_spaced, fixed_size, groups_of
 from stoker.sources.tables.cursors import Cursors
-from stoker.storage import File, Listing, local, parallel_map, release
-from stoker.storage.failures import at_location
+from stoker.storage import File, Listing, parallel_map, release
 
 #: From this size on, a row is worth a read of its own.
 DIRECT_ROW_BYTES = 8 << 10
+#: Runs of equal or null values take almost no room, so a file may have more rows than bits, up to here.
+_MOST_ROWS_A_BYTE, _MOST_ENCODED_ROWS = 1 << 20, 1 << 36
 
 
 class DamageError(DataError):
@@ -80,6 +81,16 @@ class FileTableSource(TableSource):
         release(self._files[0].options)
 
 
+def check_row_count(file: File, rows: int) -> None:
+    """Refuses a number of rows that the file cannot plausibly hold, before anything is planned for them."""
+    most = max(min(file.size * _MOST_ROWS_A_BYTE, _MOST_ENCODED_ROWS), 8 * file.size)
+    if rows > most:
+        raise DataError(
+            f"{file.location} claims {rows:,} rows, and a file of {file.size:,} bytes may hold at most "
+            f"{most:,}. It is probably damaged. Copy or write it again."
+        )
+
+
 def locate(starts: Ints, rows: Ints) -> Ints:
     """The part that each row lies in, given where the parts start. Empty parts are never named."""
     return np.searchsorted(starts, rows, "right") - 1
@@ -126,7 +137,7 @@ def decoding(place: str, what: str) -> Iterator[None]:
         raise
     except Exception as error:
         # pyarrow reports damage as an OSError too, but without a number.
-        if isinstance(error, OSError) and error.errno:
+        if (isinstance(error, OSError) and error.errno) or is_shortage(error):
             raise DataError(f"{place}: {describe(error)}") from error
         cause = printable(str(error).strip().rstrip(".") or type(error).__name__)
         if isinstance(error, pa.ArrowNotImplementedError | NotImplementedError):
@@ -148,10 +159,7 @@ def read_scattered(files: Sequence[File], which: Ints, starts: Ints, lengths: In
         firsts = np.flatnonzero(np.diff(which, prepend=-1)).tolist()
         for first, stop in pairwise([*firsts, len(which)]):
             file, part = files[which[first]], out[offsets[first] : offsets[stop]]
-            with at_location(file.address):
-                local.read_ranges(
-                    file.address, file.size, file.version, starts[first:stop], lengths[first:stop], part
-                )
+            file.read_into(starts[first:stop], lengths[first:stop], part)
         return out
 
     def fill(group: tuple[int, Ints]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.errors import ConfigError, DataError, StokerError, printable, warn
+from stoker.core.errors import ConfigError, DataError, StokerError, is_shortage, printable, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Stored
@@ -27,6 +27,7 @@ from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes, sampled_place
 from stoker.storage import Paths, StorageOptions, call_name, display, is_remote
 from stoker.storage.addresses import address_of
 from stoker.storage.failures import missing
+from stoker.storage.shortages import patiently
 from stoker.table.columns import BFLOAT16, Columns
 
 ROW_ID, _ROW_ADDRESS = "_rowid", "_rowaddr"
@@ -34,6 +35,7 @@ ROW_ID, _ROW_ADDRESS = "_rowid", "_rowaddr"
 _BLOCK_BYTES = 4 << 20
 #: In order, a read is as long as a span, and covers no more than this many blocks however few rows it takes.
 _JOINED_BLOCKS = 32
+_MOST_FRAGMENT_ROWS = 1 << 32
 _MOST_OPEN_FRAGMENTS = 1024
 
 
@@ -78,6 +80,11 @@ class LanceSource(TableSource):
                 dataset.schema.metadata or {}
             )
             self._stable_ids = dataset.has_stable_row_ids
+        if max(counts, default=0) > _MOST_FRAGMENT_ROWS:
+            raise DataError(
+                f"{self._location}: a fragment claims {max(counts):,} rows, and Lance can address at most "
+                f"{_MOST_FRAGMENT_ROWS:,}. Its manifest is damaged. Copy or write the dataset again."
+            )
         self._bfloat16 = {field.name for field in dataset.schema if _is_bfloat16(field.type)}
         if columns is not None:
             stored = stored.append(pa.field(ROW_ID, pa.int64()))
@@ -166,6 +173,8 @@ class LanceSource(TableSource):
         except (StokerError, KeyboardInterrupt, SystemExit, GeneratorExit):
             raise
         except BaseException as error:  # A panic in Lance is no Exception.
+            if is_shortage(error):
+                raise DataError(f"{place}: {self._cause(error)}") from error
             kind = DataError if is_remote(self._address) else DamageError
             raise kind(
                 f"{place}: Lance cannot read it ({self._cause(error)}). Its files are damaged, out of reach, "
@@ -233,6 +242,9 @@ class LanceSource(TableSource):
         )
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
+        return patiently(lambda: self._read(block, rows, columns))
+
+    def _read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         number = int(locate(self._fragment_starts, self._block_starts[block : block + 1])[0])
         start = int(self._block_starts[block] - self._fragment_starts[number] + rows[0])
         rows = rows - rows[0]

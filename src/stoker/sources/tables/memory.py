@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from stoker.core.buffers import read_buffers
 from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, digest
@@ -23,8 +24,10 @@ from stoker.sources.tables.arrays import (
     chunks_of,
     contents,
     evenly_spaced,
+    fixed_size,
     groups_of,
     runs_of,
+    taken_bytes,
     ungroup,
     view_of,
     whole,
@@ -46,6 +49,8 @@ from stoker.table.tensors import from_tensor, is_tensor
 
 #: Small chunked columns are joined once, up to this much in all: one `take` beats one for each chunk.
 _MOST_JOINED = 32 << 20
+#: A column of text, bytes or lists of this size reserves the memory for the rows that are taken from it.
+_MEASURED_FROM = 4 << 20
 #: About what the fingerprint reads of each table, and the cache key at a time.
 _SAMPLE_BYTES = 4 << 20
 
@@ -62,6 +67,11 @@ class _Chunks:
         chunks = self.column.chunks
         return chunks, bounds_of(np.fromiter(map(len, chunks), np.int64))
 
+    @cached_property
+    def _is_worth_measuring(self) -> bool:
+        """Whether a few rows could be far larger than the budget expects from the mean."""
+        return fixed_size(self.kind) is None and self.column.get_total_buffer_size() >= _MEASURED_FROM
+
     def __len__(self) -> int:
         return len(self.column)
 
@@ -74,6 +84,8 @@ class _Chunks:
         return ungroup(pieces, [at for _, at in groups])
 
     def _take(self, chunk: pa.Array, rows: Ints) -> pa.Array:
+        if self._is_worth_measuring:
+            read_buffers.reserve(taken_bytes(chunk, rows))
         try:
             return conform(take_rows(chunk, rows), self.kind)
         except pa.ArrowInvalid:

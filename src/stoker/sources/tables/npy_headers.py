@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from stoker.core.errors import DataError, quoted
-from stoker.sources.tables.files import decoding
+from stoker.sources.tables.files import check_row_count, decoding
 from stoker.sources.wrong_files import explaining_wrong_file
 from stoker.storage import File
 
@@ -148,3 +148,4 @@ def check_rows(file: File, name: str, array: StoredArray) -> None:
         raise DataError(
             f"{file.location}: {quoted([name])} is one value, not rows. Leave it out with columns=."
         )
+    check_row_count(file, array.shape[0])

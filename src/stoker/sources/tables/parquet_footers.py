@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from stoker.core.keys import Ints, digest
 from stoker.sources.tables import native, parquet_thrift
-from stoker.sources.tables.files import decoding
+from stoker.sources.tables.files import check_row_count, decoding
 from stoker.sources.wrong_files import explaining_wrong_file
 from stoker.storage import File, Index, cached_index, parallel_map
 
@@ -135,7 +135,9 @@ def read_footers(files: Sequence[File]) -> list[Footer]:
                 if file.remote
                 else build_index(file)
             )
-            return _footer(index, shared)
+            footer = _footer(index, shared)
+        check_row_count(file, int(footer.rows.sum()))
+        return footer
 
     return parallel_map(read, files, 32 if files[0].remote else 2)
 

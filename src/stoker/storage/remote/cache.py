@@ -21,12 +21,14 @@ from typing import Any
 
 import numpy as np
 
+from stoker.core.buffers import read_buffers
 from stoker.core.keys import digest
 from stoker.storage.binary import Bytes
 from stoker.storage.home import scanning
 from stoker.storage.options import StorageOptions
 from stoker.storage.remote.eviction import Evictor
 from stoker.storage.remote.spans import Span
+from stoker.storage.shortages import patiently
 
 _HEADER = struct.Struct("<IH")
 #: An extent is read whole, to check it.
@@ -111,7 +113,7 @@ class DiskCache:
     def read_whole(self, key: str, stamp: tuple[int, str] | None) -> Whole | None:
         """Without a listing's stamp, an entry is current if it has been used since the dataset was opened."""
         path = self._path(key)
-        entry = _load(path)
+        entry = _load(path, read_buffers.reserve)
         if entry is None:
             return None
         version, data, used = entry
@@ -163,11 +165,13 @@ def _entry(path: str, label: str, data: Bytes) -> tuple[str, int, Callable[[], l
     return path, _HEADER.size + len(text) + len(data), pieces
 
 
-def _load(path: str) -> tuple[str, Bytes, int] | None:
+def _load(path: str, reserve: Callable[[int], None] = lambda nbytes: None) -> tuple[str, Bytes, int] | None:
     """The label, the bytes and the time of last use; None for an entry that is missing or damaged."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            raw, used = file.readall(), os.fstat(file.fileno()).st_mtime_ns
+        with patiently(lambda: open(path, "rb", buffering=0)) as file:
+            status = os.fstat(file.fileno())
+            reserve(status.st_size)
+            raw, used = file.readall(), status.st_mtime_ns
         checksum, length = _HEADER.unpack_from(raw)
         if zlib.crc32(memoryview(raw)[_HEADER.size :]) == checksum:
             start = _HEADER.size + length

@@ -20,6 +20,7 @@ _FEWEST, _MOST = 16, 256
 #: Busy cores look like latency too, and there more requests only cost switches and each connection's buffers.
 _MOST_FOR_A_CORE = 40
 _REST_SECONDS = 1.0
+_ABANDONED = Exception("the caller has stopped waiting")
 
 
 class _Call:
@@ -84,7 +85,11 @@ class InFlight:
         except BaseException as interruption:
             call.error = interruption
         if call.error:
-            raise call.error
+            try:
+                raise call.error
+            finally:
+                # The error's traceback holds this call, so keeping the error here would make a cycle.
+                call.error = _ABANDONED
         return call.results
 
     def release(self) -> None:

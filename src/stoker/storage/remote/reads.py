@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.errors import DataError, printable, warn
+from stoker.core.buffers import read_buffers
+from stoker.core.errors import DataError, is_shortage, printable, warn
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of
 from stoker.storage.addresses import display, key_of, split_url
@@ -24,6 +25,7 @@ from stoker.storage.remote.host import host_of
 from stoker.storage.remote.in_flight import in_flight
 from stoker.storage.remote.object_client import BadUrl
 from stoker.storage.remote.spans import Gathering, Span, requests_for, without
+from stoker.storage.shortages import patiently
 
 #: A file's size and version.
 Stamp = tuple[int, str]
@@ -81,9 +83,24 @@ def read_ranges(
 def read_files(
     addresses: Sequence[str], stamps: Sequence[Stamp | None], options: StorageOptions
 ) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
-    """A request for each file, all at once. A stamp is what a listing said of the file, if there was one."""
-    cache = cache_for(options)
+    """Fetches whole files, all at once. A stamp is what a listing said of the file, if there was one."""
     bodies: list[list[Bytes]] = [[] for _ in addresses]
+    try:
+        return _read_files(addresses, stamps, options, bodies)
+    finally:
+        # The traceback of an error would keep them alive.
+        bodies.clear()
+
+
+def _read_files(
+    addresses: Sequence[str],
+    stamps: Sequence[Stamp | None],
+    options: StorageOptions,
+    bodies: list[list[Bytes]],
+) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
+    cache = cache_for(options)
+    # Bodies arrive on other threads, and count against the task of this one.
+    reserve = read_buffers.reserve
     faults: dict[int, Exception] = {}
     fetched: dict[int, str] = {}
     unconfirmed: dict[int, Stamp] = {}
@@ -100,9 +117,11 @@ def read_files(
     requests = {}
     for at in pending:
         try:
-            host = host_of(addresses[at], options)
-            requests[at] = host, host.prepare(addresses[at], None, partial(_whole, stamps[at]))
+            host = patiently(partial(host_of, addresses[at], options))
+            requests[at] = host, host.prepare(addresses[at], None, partial(_whole, stamps[at], reserve))
         except (OSError, DataError, BadUrl) as error:
+            if is_shortage(error):
+                raise
             faults[at], bodies[at] = DataError(str(error)), []
 
     def fetch(at: int) -> None:
@@ -113,6 +132,8 @@ def read_files(
             else:
                 fetched[at], bodies[at] = request()
         except (OSError, DataError) as error:
+            if is_shortage(error):
+                raise
             # Its traceback would keep every body of this call alive.
             faults[at], bodies[at] = error.with_traceback(None), []
 
@@ -130,13 +151,16 @@ def read_files(
     return binary_array(data, offsets), faults
 
 
-def _whole(stamp: Stamp | None, reply: Response) -> tuple[str, list[Bytes]]:
+def _whole(stamp: Stamp | None, reserve: Callable[[int], None], reply: Response) -> tuple[str, list[Bytes]]:
     if stamp:
         _check(reply, stamp)
     if (reply.size or 0) > LARGEST_ROW:
         raise too_large()
+    reserve(reply.size or 0)
     pieces, size = [], 0
     for chunk in reply.chunks:
+        if reply.size is None:
+            reserve(len(chunk))
         pieces.append(np.frombuffer(chunk, np.uint8))
         size += len(pieces[-1])
         if size > LARGEST_ROW:
