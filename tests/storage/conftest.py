@@ -15,4 +15,4 @@ def kernel(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("stoker.storage.remote.host._FIRST_PAUSE", 0.002)
+    monkeypatch.setattr("stoker.storage.remote.retries._FIRST_PAUSE", 0.002)

@@ -28,6 +28,9 @@ class Request:
     name: str
     query: str
     headers: dict
+    #: The path and the query, exactly as they were sent.
+    target: str
+    body: bytes
 
 
 class FaultyServer(socketserver.ThreadingTCPServer):
@@ -43,6 +46,10 @@ class FaultyServer(socketserver.ThreadingTCPServer):
         self.ranges = self.etags = self.dates = self.lengths = self.heads = True
         #: Given a Request, says whether it may pass.
         self.allows = lambda request: True
+        #: Given a Request, returns a status, headers and a body, or "reset", or None to serve the file.
+        self.answers = lambda request: None
+        #: Added to every reply with a file.
+        self.headers = {}
         self.requests = []
         self.sent = 0
         self.most_at_once = self.at_once = 0
@@ -90,8 +97,9 @@ class _Connection(socketserver.StreamRequestHandler):
         while header := self.rfile.readline().decode().strip():
             name, _, value = header.partition(":")
             headers[name.lower()] = value.strip()
+        body = self.rfile.read(int(headers.get("content-length", 0)))
         path, _, query = target.partition("?")
-        return Request(method, unquote(path[1:]), query, headers)
+        return Request(method, unquote(path[1:]), query, headers, target, body)
 
     def _answer(self, request):
         """Whether the connection stays open."""
@@ -106,19 +114,23 @@ class _Connection(socketserver.StreamRequestHandler):
         with server.lock:
             server.at_once -= 1
 
-        if fault == "reset":
+        answer = None if fault else server.answers(request)
+        if "reset" in (fault, answer):
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             os.close(self.connection.detach())
             return False
         if fault == "stall":
             server.closing.wait()
             return False
-        status, headers, body = (int(fault), {}, b"") if str(fault).isdigit() else self._reply(request)
+        answer = (int(fault), {}, b"") if str(fault).isdigit() else answer
+        status, headers, body = answer or self._reply(request)
         if server.lengths:
             headers.setdefault("Content-Length", len(body))
         else:
             headers.pop("Content-Length", None)
             headers["Transfer-Encoding"] = "chunked"
+        if request.method == "HEAD":
+            body = b""
         if fault in ("short", "stall-body"):
             body = body[: len(body) // 2]
         with server.lock:
@@ -143,6 +155,7 @@ class _Connection(socketserver.StreamRequestHandler):
             headers["ETag"] = f'"{found.st_mtime_ns:x}-{size:x}"'
         if server.dates:
             headers["Last-Modified"] = formatdate(found.st_mtime, usegmt=True)
+        headers.update(server.headers)
         if request.headers.get("if-none-match", "") == headers.get("ETag"):
             return 304, headers, b""
         if request.method == "HEAD":

@@ -1,6 +1,7 @@
-"""An S3 server on loopback: SeaweedFS if `weed` is on the PATH, which checks signatures, and else moto's."""
+"""S3 servers on loopback: SeaweedFS, which checks signatures and needs `weed` on the PATH, and moto."""
 
 import contextlib
+import http.client
 import json
 import shutil
 import socket
@@ -34,6 +35,14 @@ class Bucket:
             lambda key: store.put(key, files[key], use_multipart=False), files, 1 if len(files) < 100 else 8
         )
 
+    def relay(self, request):
+        """The store's answer to a request that a FaultyServer has received."""
+        with contextlib.closing(http.client.HTTPConnection(self.endpoint.partition("//")[2])) as connection:
+            connection.request(request.method, request.target, headers=request.headers)
+            reply = connection.getresponse()
+            headers = {name.title(): value for name, value in reply.getheaders()}
+            return reply.status, {n: v for n, v in headers.items() if n != "Transfer-Encoding"}, reply.read()
+
 
 def _free_ports(count):
     with contextlib.ExitStack() as stack:
@@ -41,7 +50,7 @@ def _free_ports(count):
         return [one.getsockname()[1] for one in sockets]
 
 
-def _seaweed(folder, ports):
+def _seaweed(folder, ports, address):
     identity = {
         "name": "test",
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
@@ -53,7 +62,8 @@ def _seaweed(folder, ports):
     ]
     return [
         *("weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 's3.json'}"),
-        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"),
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-s3.ip.bind={address}"),
+        *("-master.telemetry=false", "-s3.port.iceberg=0"),
         *("-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"),
         *(f"-{name}={port}" for name, port in zip(listeners, ports, strict=True)),
     ]
@@ -61,18 +71,23 @@ def _seaweed(folder, ports):
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
-    """The bucket `s3://data`. Tests keep to prefixes of their own."""
+    """The bucket `s3://data`, on SeaweedFS if it is installed. Tests keep to prefixes of their own."""
+    with serve_bucket(tmp_path_factory.mktemp("s3"), seaweed=bool(shutil.which("weed"))) as bucket:
+        yield bucket
+
+
+@contextlib.contextmanager
+def serve_bucket(folder, *, seaweed, address="127.0.0.1"):
     boto3 = pytest.importorskip("boto3")
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
 
-    folder, ports = tmp_path_factory.mktemp("s3"), _free_ports(8)
-    seaweed = shutil.which("weed") is not None
-    moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(ports[0])]
-    endpoint = f"http://127.0.0.1:{ports[0]}"
+    ports = _free_ports(8)
+    moto = [sys.executable, "-m", "moto.server", "-H", address, "-p", str(ports[0])]
+    endpoint = f"http://{address}:{ports[0]}"
     with open(folder / "log", "wb") as log:
         process = subprocess.Popen(
-            _seaweed(folder, ports) if seaweed else moto, stdout=log, stderr=log, cwd=folder
+            _seaweed(folder, ports, address) if seaweed else moto, stdout=log, stderr=log, cwd=folder
         )
     try:
         config = Config(retries={"total_max_attempts": 1}, signature_version="s3v4")

@@ -13,12 +13,18 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 #: People leave the slashes in a secret unescaped. What follows the colon is a password unless it is a port.
 _LOGIN = re.compile(r"[^/:@?\[]*:(?!\d+[/?])[^@]*@")
 _HTTP = ("http", "https")
-#: The parameters of signed URLs on S3, Google Cloud, CloudFront and Azure.
-_SIGNING = re.compile(
-    r"(x-(amz|goog)-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
-    r"|sig|s[eiprstv]|s(ip|pr|rt)|sk(oid|tid|[tesv]))=",
-    re.IGNORECASE,
-)
+AZURE_SCHEMES = ("az", "azure", "abfs", "abfss", "adl")
+#: For each kind of signed URL: the parameters that prove it to be one, and all that change when it is signed
+#: again. On their own, names such as `sr` and `sig` may well choose the file.
+_SIGNATURES = [
+    ({"x-amz-signature"}, r"x-amz-[\w-]+"),
+    ({"x-goog-signature"}, r"x-goog-[\w-]+"),
+    ({"signature", "awsaccesskeyid"}, r"signature|awsaccesskeyid|expires|x-amz-[\w-]+"),
+    ({"signature", "googleaccessid"}, r"signature|googleaccessid|expires"),
+    ({"signature", "key-pair-id"}, r"signature|key-pair-id|expires|policy"),
+    ({"signature", "keyname"}, r"signature|expires"),
+    ({"sig", "sv"}, r"sig|s[eiprstv]|s(ip|pr|rt)|sk(oid|tid|[tesv])"),
+]
 
 
 def scheme_of(address: str) -> str:
@@ -70,16 +76,21 @@ def display(path: str | os.PathLike[str]) -> str:
         return address
     origin, key, _ = split_url(address)
     scheme, _, host = origin.partition("://")
-    # Before the "@" of an Azure URL stands the container.
-    if not scheme.startswith("abfs"):
+    # What stands before the "@" of an Azure URL is the container, unless it has a password.
+    if scheme not in AZURE_SCHEMES or ":" in host.rpartition("@")[0]:
         host = host.rpartition("@")[2]
     return f"{scheme}://{host}/{key}"
 
 
 def key_of(address: str) -> str:
     """Identifies a location in caches. It stays the same when a URL is signed again."""
-    query = split_url(address)[2] if "?" in address else ""
-    meant = [part for part in query.split("&") if part and not _SIGNING.match(part)]
+    if "?" not in address:
+        return display(address)
+    query = split_url(address)[2]
+    parts = [(part.partition("=")[0].lower(), part) for part in query.split("&") if part]
+    names = {name for name, _ in parts}
+    signing = [pattern for proof, pattern in _SIGNATURES if proof <= names]
+    meant = [part for name, part in parts if not any(re.fullmatch(pattern, name) for pattern in signing)]
     return f"{display(address)}?{digest(meant)}" if meant else display(address)
 
 

@@ -34,7 +34,7 @@ class Listing:
     remote: bool = False
     #: "size version" for each file that an object store listed, and "" for others.
     stamps: pa.LargeBinaryArray | None = field(default=None, repr=False)
-    #: Where one local folder was listed: the folders directly in it, empty ones too.
+    #: Where one folder was listed: the folders directly in it, empty ones too.
     folders: tuple[str, ...] = ()
 
     def __len__(self) -> int:

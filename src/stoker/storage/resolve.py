@@ -178,13 +178,16 @@ def _find_in_store(address: str, options: StorageOptions, keep: Keep | None, pro
                 'such as "shard-{000..127}.tar".'
             )
         return address
+    is_empty_file = False
     if name and "*" not in key:
         if not probe and "." in name and not is_glob(key):
             return address
         # Where only a prefix may be read, S3 answers 403 for the key that a folder does not have.
         with contextlib.suppress(FileNotFoundError, *([] if "." in name else [PermissionError])):
-            open_file(address, options)
-            return address
+            if open_file(address, options).size:
+                return address
+            # Some tools mark a folder by an empty key of the same name.
+            is_empty_file = True
 
     from stoker.storage.remote.keys import list_keys
 
@@ -193,12 +196,20 @@ def _find_in_store(address: str, options: StorageOptions, keep: Keep | None, pro
     # As on a disk, a name with brackets is first taken as it is spelled.
     for at in reversed([cut for cut in cuts if "*" not in "".join(parts[:cut])]):
         root = "/".join([origin, *parts[:at], ""])
-        if len(lines := list_keys(root, Glob(parts[at:]), options)):
+        try:
+            lines, folders = list_keys(root, Glob(parts[at:]), options)
+        except (PermissionError, ConfigError):
+            if is_empty_file:
+                return address
+            raise
+        if len(lines):
             lines = _chosen(address, each_name(lines), parts[at:], keep)
             names, stamps = (
                 pack_names(line.split("\0")[half] for line in each_name(lines)) for half in (0, 1)
             )
-            return _Folder(root, names, stamps)
+            return _Folder(root, names, stamps, () if parts[at:] else folders)
+        if is_empty_file:
+            return address
     raise missing(display(address))
 
 

@@ -6,6 +6,8 @@ import sys
 import threading
 import time
 import traceback
+from email.utils import formatdate
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -14,12 +16,13 @@ from hypothesis import strategies as st
 
 from stoker import ConfigError, DataError
 from stoker.storage import StorageOptions, list_files, open_file, release
+from stoker.storage.addresses import key_of
 from stoker.storage.remote.in_flight import InFlight
 from stoker.storage.remote.spans import requests_for, without
 from tests.storage.faulty_http import FaultyServer
 from tests.storage.trees import make_tree, noise
 
-# obstore fetches plain URLs, and the standard library those with a query.
+# obstore fetches plain URLs, and urllib3 those with a query.
 either_client = pytest.mark.parametrize("query", ["", "?X-Amz-Signature=s3cret"])
 
 
@@ -227,13 +230,124 @@ def test_a_list_may_mix_disks_and_servers(server):
     assert (array.to_pylist(), list(faults)) == ([b"b", b"", b"a"], [1])
 
 
-def test_a_cache_key_survives_a_new_signature_but_not_another_query(server):
-    make_tree(server.root, "get")
-    keys = [
-        open_file(server.url("get") + query, StorageOptions()).key
-        for query in ("?id=1&sig=a", "?id=1&sig=b", "?id=2")
-    ]
-    assert keys[0] == keys[1] != keys[2]
+@pytest.mark.parametrize(
+    "signature",
+    [
+        "X-Amz-Algorithm=A&X-Amz-Credential={0}&X-Amz-Date={0}&X-Amz-Signature={0}",
+        "X-Goog-Algorithm=A&X-Goog-Date={0}&X-Goog-Signature={0}",
+        "AWSAccessKeyId={0}&Expires={0}&Signature={0}&x-amz-security-token={0}",
+        "GoogleAccessId={0}&Expires={0}&Signature={0}",
+        "Policy={0}&Signature={0}&Key-Pair-Id={0}",
+        "sv=2024&sr=b&sp=r&se={0}&sig={0}",
+    ],
+)
+def test_a_cache_key_survives_a_new_signature_but_not_another_query(signature):
+    keys = [key_of(f"https://127.0.0.1/get?id={id}&{signature.format(n)}") for id, n in ("1a", "1b", "2a")]
+    assert keys[0] == keys[1] == key_of("https://127.0.0.1/get?id=1") != keys[2]
+
+
+@pytest.mark.parametrize("name", ["sr", "si", "sig", "sp", "expires", "policy", "X-Amz-Signature=s&sr"])
+def test_urls_that_differ_in_a_parameter_outside_a_signature_are_cached_apart(server, name):
+    server.answers = lambda request: (200, {"ETag": '"same"'}, request.query[-1].encode())
+    listing = list_files([f"{server.url('get')}?{name}={n}" for n in "ab"], StorageOptions(cache_size="1MB"))
+    assert [listing.read(np.array([row]))[0].to_pylist() for row in (0, 1, 0)] == [[b"a"], [b"b"], [b"a"]]
+
+
+def read_both_ways(url, **options):
+    """The file as a row and in ranges, which must agree."""
+    listing = list_files(url, StorageOptions(options))
+    (whole,), faults = listing.read(np.array([0]))
+    assert not faults
+    file = list_files(url, StorageOptions(options)).file(0)
+    assert file.read(0, 1) + file.read(1) == whole.as_py()
+    return whole.as_py()
+
+
+@either_client
+@pytest.mark.parametrize(
+    "headers",
+    [{"Content-Disposition": 'attachment; filename="é.x"'}, {"Last-Modified": "2024-01-02 03:04"}],
+    ids=["disposition", "date"],
+)
+def test_odd_headers_do_not_matter(server, query, headers):
+    make_tree(server.root, "file")
+    server.headers = headers
+    assert read_both_ways(server.url("file") + query) == b"file"
+
+
+@either_client
+def test_a_head_that_claims_an_empty_file_is_not_believed(server, query):
+    make_tree(server.root, "file")
+    server.answers = lambda request: (200, {}, b"") if request.method == "HEAD" else None
+    assert read_both_ways(server.url("file") + query) == b"file"
+
+
+@either_client
+@pytest.mark.parametrize("name", ["a%2Bb", "a+b", "k%3Dv", "a%2Cb%40c", "a%20b"])
+def test_a_path_and_the_user_agent_arrive_as_they_were_written(server, query, name):
+    make_tree(server.root, [unquote(name)])
+    read_both_ways(server.url() + name + query, user_agent="mine/1")
+    sent = {(request.target, request.headers["user-agent"]) for request in server.requests}
+    assert sent == {(f"/{name}{query}", "mine/1")}
+
+
+@either_client
+def test_authorization_follows_a_redirect_within_its_server(server, query):
+    make_tree(server.root, "file")
+    server.answers = lambda request: (302, {"Location": "file?v=2"}, b"") if request.name == "old" else None
+    server.allows = lambda request: request.headers.get("authorization") == "Bearer t"
+    assert read_both_ways(server.url("old") + query, headers={"Authorization": "Bearer t"}) == b"file"
+
+
+@pytest.mark.parametrize("location", ["file:///data/f", "/loop"])
+def test_a_redirect_to_a_disk_or_in_a_circle_is_refused(server, location):
+    server.answers = lambda request: (302, {"Location": location}, b"")
+    with pytest.raises(DataError, match="the server redirects"):
+        open_file(server.url("loop"), StorageOptions())
+
+
+def test_the_target_of_a_redirect_is_reused_until_it_expires(server):
+    data = noise(server.root / "f", 4_000_000)
+    with FaultyServer(server.root) as cdn:
+        ticket = "1"
+        server.answers = lambda request: (302, {"Location": f"{cdn.url('f')}?ticket={ticket}"}, b"")
+        cdn.allows = lambda request: request.query == f"ticket={ticket}"
+        file = open_file(server.url("f"), StorageOptions())
+        for ticket in "12":
+            server.requests.clear()
+            assert [file.read(at, 9) for at in range(0, 3_000_000, 99_000)] == [
+                data[at : at + 9] for at in range(0, 3_000_000, 99_000)
+            ]
+            assert len(server.requests) == (ticket == "2")
+
+
+@either_client
+@pytest.mark.parametrize("told", [{"Retry-After": "1"}, {"RateLimit": '"resolvers";r=0;t=1'}])
+def test_a_server_that_asks_for_a_pause_gets_it(server, query, told):
+    make_tree(server.root, "file")
+    listing = list_files(server.url("file") + query, StorageOptions({"max_retries": 2}))
+    until = time.monotonic() + 0.9
+    server.answers = lambda request: (429, dict(told), b"") if time.monotonic() < until else None
+    with pytest.warns(RuntimeWarning, match="pauses for 1 s"):
+        assert listing.read(np.array([0]))[0].to_pylist() == [b"file"]
+
+
+def test_a_pause_of_hours_is_refused_at_once(server):
+    later = formatdate(time.time() + 7200, usegmt=True)
+    server.answers = lambda request: (429, {"Retry-After": later}, b"")
+    with pytest.raises(DataError, match="a pause of 120 minutes"):
+        open_file(server.url("f"), StorageOptions())
+
+
+@either_client
+def test_a_proxy_gets_the_whole_url_and_its_own_login(server, query):
+    with FaultyServer(server.root) as proxy:
+        proxy.answers = lambda request: (200, {}, b"x")
+        url, login = server.url("f") + query, proxy.url().replace("//", "//me:pw@")
+        array, _ = list_files(url, StorageOptions({"proxy_url": login})).read(np.array([0]))
+        (request,) = proxy.requests
+    assert (array.to_pylist(), request.target, server.requests) == ([b"x"], url, [])
+    assert request.headers["proxy-authorization"] == f"Basic {base64.b64encode(b'me:pw').decode()}"
 
 
 @pytest.mark.parametrize("path", ["photos/", "photos/*.jpg"])

@@ -1,21 +1,36 @@
-import os
+import itertools
+import json
+import time
 import traceback
+from datetime import datetime, timedelta, timezone
 
 import numpy as np
 import pytest
 
+import stoker
 from stoker import ConfigError, DataError
 from stoker.storage import StorageOptions, list_files, open_file
-from tests.storage.s3_server import KEY, SECRET
+from tests.storage.s3_server import KEY, SECRET, serve_bucket
 from tests.storage.trees import make_tree
 
 
-@pytest.fixture(autouse=True)
-def no_real_account(monkeypatch, tmp_path):
-    for name in list(os.environ):
-        if name.startswith(("AWS_", "AZURE_", "GOOGLE_")) and name != "AWS_EC2_METADATA_DISABLED":
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(tmp_path))
+@pytest.fixture(scope="module", params=["seaweedfs", "moto"])
+def s3(request, s3, tmp_path_factory):
+    """Every test here runs against both servers."""
+    if s3.checks_signatures == (request.param == "seaweedfs"):
+        yield s3
+    elif request.param == "seaweedfs":
+        pytest.skip("SeaweedFS's `weed` is not on the PATH")
+    else:
+        with serve_bucket(tmp_path_factory.mktemp("moto"), seaweed=False) as bucket:
+            yield bucket
+
+
+@pytest.fixture
+def gateway(s3, server):
+    """The options for reaching the bucket through `server`, which can then spoil its replies."""
+    server.answers = s3.relay
+    return {**s3.options, "endpoint": server.url().rstrip("/")}
 
 
 def upload(s3, prefix, names):
@@ -51,10 +66,144 @@ def test_a_bucket_lists_and_reads_as_a_disk_does(s3, tmp_path):
             list_files(f"s3://{path}", StorageOptions(s3.options))
 
 
-def test_a_listing_of_over_a_thousand_keys_has_every_key(s3):
+def test_a_long_listing_has_every_key_and_goes_on_after_failures(s3, server, gateway):
     names = [f"big/{at:04}" for at in range(1005)] + ["small/1", "top"]
     upload(s3, "many", names)
     assert list_files("s3://data/many", StorageOptions(s3.options)).names() == names
+
+    # Every second page fails, so a listing that started again would never end.
+    pages = itertools.count()
+    server.answers = lambda request: (
+        (503, {}, b"") if request.query and next(pages) % 2 else s3.relay(request)
+    )
+    assert list_files("s3://data/many", StorageOptions(gateway)).names() == names
+    assert list_files("s3://data/many/big", StorageOptions(gateway)).names() == [n[4:] for n in names[:-2]]
+
+
+@pytest.mark.filterwarnings("ignore:.*give no rows")
+def test_classes_without_images_keep_their_numbers_as_on_a_disk(s3, tmp_path):
+    names = ["a/1.jpg", "b/notes.txt", "c/.keep", "e/2.jpg", ".hidden/3.jpg"]
+    upload(s3, "classes", names)
+    make_tree(tmp_path / "classes", names)
+    for empty in ("d", "d.1"):
+        s3.client.put_object(Bucket="data", Key=f"classes/{empty}/", Body=b"")
+        (tmp_path / "classes" / empty).mkdir()
+    there = stoker.read_images("s3://data/classes", storage_options=s3.options)
+    here = stoker.read_images(tmp_path / "classes")
+    assert list(there.classes) == list(here.classes) == ["a", "b", "c", "d", "d.1", "e"]
+    assert [there[0]["label"], there[1]["label"]] == [0, 5]
+
+
+def test_an_empty_key_is_a_folder_if_keys_lie_under_it(s3, server, gateway):
+    upload(s3, "marked", ["a.x"])
+    s3.client.put_object(Bucket="data", Key="nothing.x", Body=b"")
+    server.answers = lambda request: (200, {}, b"") if request.name == "data/marked" else s3.relay(request)
+    assert list_files("s3://data/marked", StorageOptions(gateway)).names() == ["a.x"]
+    assert list_files("s3://data/nothing.x", StorageOptions(gateway)).file(0).size == 0
+
+
+@pytest.mark.parametrize("oddity", ["no length", "disposition", "date", "empty head"])
+def test_a_gateways_odd_replies_give_the_file(s3, server, gateway, oddity):
+    upload(s3, "odd", ["é +%41.x"])
+    extra = {"disposition": {"Content-Disposition": "inline; é"}, "date": {"Last-Modified": "yesterday"}}
+
+    def answer(request):
+        status, headers, body = s3.relay(request)
+        if oddity == "empty head" and request.method == "HEAD":
+            headers["Content-Length"] = 0
+        return status, {**headers, **extra.get(oddity, {})}, body
+
+    server.answers, server.lengths = answer, oddity != "no length"
+    assert open_file("s3://data/odd/é +%41.x", StorageOptions(gateway)).read(3) == b"+%41.x"
+    listing = list_files("s3://data/odd", StorageOptions(gateway))
+    assert listing.read(np.array([0]))[0].to_pylist() == ["é +%41.x".encode()]
+
+
+@pytest.mark.parametrize(
+    ("status", "code"), [(301, "PermanentRedirect"), (400, "AuthorizationHeaderMalformed")]
+)
+def test_a_bucket_in_another_region_is_found(s3, server, gateway, status, code):
+    refusal = status, {"x-amz-bucket-region": "ap-south-1"}, f"<Error><Code>{code}</Code></Error>".encode()
+    server.answers = lambda request: (
+        s3.relay(request) if "/ap-south-1/" in request.headers.get("authorization", "") else refusal
+    )
+    assert open_file("s3://data/ready", StorageOptions(gateway)).read() == b"ready"
+    assert "ready" in list_files("s3://data/read*", StorageOptions(gateway)).names()
+
+
+def test_the_endpoint_is_chosen_as_by_boto3(s3, server, monkeypatch, tmp_path):
+    def ready(**options):
+        return open_file("s3://data/ready", StorageOptions({"key": KEY, "secret": SECRET, **options})).read()
+
+    wrong = server.url().rstrip("/")
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/config").write_text(
+        f"[default]\nservices = own\nendpoint_url = {wrong}\n"
+        f"[services own]\ns3 =\n  endpoint_url = {s3.endpoint}\n"
+    )
+    assert ready() == b"ready"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", wrong)
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", s3.endpoint)
+    assert ready() == b"ready"
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", wrong)
+    assert ready(endpoint_url=s3.endpoint) == b"ready"
+    assert ready(endpoint_url=s3.endpoint.removeprefix("http://"), use_ssl=False) == b"ready"
+    assert not server.requests
+
+
+def test_the_requester_pays_if_told_to(server, gateway):
+    open_file("s3://data/ready", StorageOptions({**gateway, "requester_pays": True}))
+    assert server.requests[0].headers["x-amz-request-payer"] == "requester"
+
+
+EXPIRED = 400, {}, b"<Error><Code>ExpiredToken</Code></Error>"
+
+
+@pytest.mark.parametrize("through", ["file", "program"])
+def test_expired_credentials_are_fetched_again(s3, server, gateway, tmp_path, through):
+    def sign_in(key):
+        (tmp_path / "keys").write_text(
+            json.dumps({"Version": 1, "AccessKeyId": key, "SecretAccessKey": SECRET})
+        )
+        lines = {
+            "file": f"aws_access_key_id={key}\naws_secret_access_key={SECRET}",
+            "program": f"credential_process=cat {tmp_path}/keys",
+        }
+        (tmp_path / ".aws").mkdir(exist_ok=True)
+        (tmp_path / ".aws/credentials").write_text(f"[default]\n{lines[through]}")
+
+    sign_in("old")
+    server.answers = lambda request: (200, {}, b"12345") if request.method == "HEAD" else EXPIRED
+    file = open_file("s3://data/ready", StorageOptions({"endpoint": gateway["endpoint"], "max_retries": 2}))
+    with pytest.raises(PermissionError, match="ExpiredToken"):
+        file.read()
+    sign_in(KEY)
+    server.answers = lambda request: s3.relay(request) if KEY in request.headers["authorization"] else EXPIRED
+    assert file.read() == b"ready"
+
+
+def test_a_refresh_of_the_machines_role_may_fail_for_a_while(server):
+    """`server` plays both the service that hands out the role's keys and the store."""
+    make_tree(server.root, "data/f")
+    failures = []
+    # obstore asks again for keys that end within five minutes.
+    ends = (datetime.now(timezone.utc) + timedelta(minutes=1)).strftime("%Y-%m-%dT%H:%M:%SZ")
+    keys = json.dumps({"AccessKeyId": "a", "SecretAccessKey": "b", "Token": "c", "Expiration": ends})
+
+    def answer(request):
+        if request.name.startswith("latest/"):
+            return (
+                failures.pop()
+                if failures
+                else (200, {}, (keys if "/role" in request.name else "role").encode())
+            )
+        return None
+
+    server.answers, url = answer, server.url().rstrip("/")
+    file = open_file("s3://data/f", StorageOptions({"endpoint": url, "metadata_endpoint": url}))
+    failures += ["reset", (503, {}, b""), (401, {}, b"")]
+    time.sleep(0.2)
+    assert (file.read(), failures) == (b"data/f", [])
 
 
 def test_a_file_that_changes_after_the_listing_is_noticed(s3):
@@ -109,14 +258,3 @@ def test_an_unknown_option_is_named_without_its_value(s3):
     with pytest.raises(ConfigError, match="secrit") as caught:
         open_file("s3://data/ready", StorageOptions({**s3.options, "secrit": SECRET}))
     assert SECRET not in str(caught.value)
-
-
-def test_google_and_azure_urls_reach_their_endpoints(server):
-    """Neither service is here; both fetch an object by a plain GET."""
-    make_tree(server.root, "bucket/a.x")
-    endpoint = server.url().rstrip("/")
-    for url, options in [
-        ("gs://bucket/a.x", {"base_url": endpoint, "anon": True}),
-        ("az://bucket/a.x", {"endpoint": endpoint, "account_name": "test", "anon": True}),
-    ]:
-        assert open_file(url, StorageOptions(options)).read(7) == b"a.x"

@@ -27,6 +27,9 @@ from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes, sampled_place
 from stoker.storage import Paths, StorageOptions, call_name, display, is_remote
 from stoker.storage.addresses import address_of
 from stoker.storage.failures import missing
+from stoker.storage.remote.aws import is_s3
+from stoker.storage.remote.settings import lance_options
+from stoker.storage.secrets import without_secrets
 from stoker.storage.shortages import patiently
 from stoker.table.columns import BFLOAT16, Columns
 
@@ -65,10 +68,7 @@ class LanceSource(TableSource):
     ) -> None:
         self.name, self._address, self._version = name, address, version
         self._location = printable(display(address))
-        self._options = {
-            key: str(value).lower() if isinstance(value, bool) else str(value)
-            for key, value in (options.storage_options or {}).items()
-        }
+        self._options = options.storage_options or {}
         self.release()
         dataset = self._open_version()
         self._version = dataset.version
@@ -128,9 +128,9 @@ class LanceSource(TableSource):
                 f'{self.name} needs Lance. Install it with: pip install "stoker[lance]"'
             ) from error
         return lance.dataset(
-            self._address,
+            display(self._address) if is_s3(self._address) else self._address,
             version=version,
-            storage_options=self._options or None,
+            storage_options=lance_options(self._address, self._options) or None,
             metadata_cache_size_bytes=32 << 20,
         )
 
@@ -150,7 +150,7 @@ class LanceSource(TableSource):
                     f"{self.name}: version {printable(repr(self._version))} cannot be opened ({cause}). "
                     f"The latest is {latest}."
                 ) from None
-            if is_remote(self._address) and "not found" in cause.lower():
+            if is_remote(self._address) and re.search("not found|status code: 404", cause.lower()):
                 raise FileNotFoundError(errno.ENOENT, "No Lance dataset", display(self._address)) from None
             raise DataError(
                 f"{self.name}: it cannot be opened as a Lance dataset ({cause}). Name the folder that holds "
@@ -159,10 +159,9 @@ class LanceSource(TableSource):
         return self._dataset
 
     def _cause(self, error: BaseException) -> str:
-        text = str(error).replace(self._address, display(self._address))
-        for key, value in self._options.items():
-            if value and any(word in key.lower() for word in ("key", "secret", "token", "password", "sas")):
-                text = text.replace(value, "***")
+        text = str(error)
+        if is_remote(self._address):
+            text = without_secrets(text, {**self._options, **lance_options(self._address, self._options)})
         # Lance ends its messages with places in its own source.
         return printable(re.sub(r",? (location: )?/\S+\.rs:\d+:\d+", "", text))
 
@@ -173,13 +172,16 @@ class LanceSource(TableSource):
         except (StokerError, KeyboardInterrupt, SystemExit, GeneratorExit):
             raise
         except BaseException as error:  # A panic in Lance is no Exception.
+            remote = is_remote(self._address)
+            # Lance's own error is not chained where it may quote credentials.
+            cause = None if remote else error
             if is_shortage(error):
-                raise DataError(f"{place}: {self._cause(error)}") from error
-            kind = DataError if is_remote(self._address) else DamageError
+                raise DataError(f"{place}: {self._cause(error)}") from cause
+            kind = DataError if remote else DamageError
             raise kind(
                 f"{place}: Lance cannot read it ({self._cause(error)}). Its files are damaged, out of reach, "
                 "or were removed by a clean-up of old versions."
-            ) from error
+            ) from cause
 
     def _fragment(self, number: int) -> tuple[Any, dict[str, FlatColumn]]:
         entry = self._fragments.get(number)

@@ -1,9 +1,8 @@
-"""A bucket or a server: the choice of client, and retries."""
+"""A bucket or a server, and the choice of client for each request to it."""
 
 from __future__ import annotations
 
 import os
-import random
 import re
 import threading
 import time
@@ -11,101 +10,176 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from stoker.core.errors import DataError
-from stoker.storage.addresses import is_http, plain_path, split_url
+from stoker.core.errors import DataError, printable
+from stoker.storage.addresses import display, is_http, plain_path, split_url
 from stoker.storage.options import StorageOptions
-from stoker.storage.remote.client import Client, Passing, Response, Throttled, Unreachable, Unsized
+from stoker.storage.remote import runtime
+from stoker.storage.remote.aws import is_s3, region_url
+from stoker.storage.remote.client import (
+    Client,
+    Expired,
+    Response,
+    Throttled,
+    Transient,
+    Unparsed,
+    WrongRegion,
+)
+from stoker.storage.remote.connections import close_connections
 from stoker.storage.remote.in_flight import in_flight
 from stoker.storage.remote.object_client import ObjectClient
+from stoker.storage.remote.retries import Retries
 from stoker.storage.remote.settings import settings_for
-from stoker.storage.remote.url_client import UrlClient
+from stoker.storage.remote.url_client import UrlClient, plain_url
 
 T = TypeVar("T")
 
-#: URLs that obstore would change: with a query, an empty or dotted part, or an escape that hides one.
-_UNUSUAL = re.compile(r"\?|[^:]//|/\.\.?(/|$)|/$|%(2[EeFf]|[01]|7[Ff])")
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 8.0
-# The user's own generator is neither drawn from nor, being seeded alike on every rank, any good for jitter.
-_jitter = random.SystemRandom()
+#: URLs that obstore would change: those with a query, an empty or dotted part, or an escaped delimiter.
+_UNUSUAL = re.compile(r"\?|[^:]//|/\.\.?(/|$)|/$|%(2[146-9A-Fa-f]|3[ABDabd]|40|5[BDbd]|[01]|7[Ff])")
+#: After a server has throttled a request, the client that reads `Retry-After` is used for so many seconds.
+_ATTENTIVE_SECONDS = 60
 
 
 class Host:
-    def __init__(self, origin: str, options: StorageOptions, one_of_many: bool) -> None:
-        settings = settings_for(origin, options.storage_options)
-        self._urls = UrlClient(origin, settings) if is_http(origin) else None
-        # Links from all over the web would each pay milliseconds for a store that serves one request.
-        self.objects = None if one_of_many and self._urls else ObjectClient(origin, settings)
-        self._retries = settings.max_retries
-        self._reached = self._unsized = False
-        self.ignores_ranges = False
+    """Requests go through obstore, which is faster, unless they need something that only `UrlClient` does."""
 
-    def stat(self, address: str) -> tuple[int, str]:
-        """The file's size and version."""
+    def __init__(self, origin: str, options: StorageOptions, *, one_of_many: bool) -> None:
+        self._origin, self._options, self._one_of_many = origin, options, one_of_many
+        self._http = is_http(origin)
+        self._region: str | None = None
+        self._reconnecting = threading.Lock()
+        self._avoid_objects_until = 0.0
+        self.ignores_ranges = False
+        self._connect()
+        self._retries = Retries(printable(display(origin).rstrip("/")), self._settings.max_retries)
+
+    def _connect(self) -> None:
+        self._settings = settings = settings_for(self._origin, self._options.storage_options, self._region)
+        if runtime.is_lost() and not (self._http or (is_s3(self._origin) and settings.signs_offline)):
+            raise runtime.refusal(self._origin)
+        # Links from all over the web would each pay milliseconds for a store that serves one request.
+        skipped = self._http and (self._one_of_many or runtime.is_lost())
+        objects = None if skipped else ObjectClient(self._origin, settings)
+        self._urls = None
+        if self._http:
+            self._urls = UrlClient(settings, plain_url)
+        elif objects and is_s3(self._origin):
+            self._urls = UrlClient(settings, objects.signed_url)
+        self._objects = objects
+        if runtime.is_lost() or settings.has_private_headers:
+            self._avoid_objects_until = float("inf")
+
+    def store(self) -> ObjectClient:
+        """The client for listings. It is replaced when the credentials are renewed."""
+        assert self._objects
+        return self._objects
+
+    def stat(self, address: str, *, for_ranges: bool = True) -> tuple[int, str]:
+        """The file's size and version. With `for_ranges`, it also finds out where a URL redirects to."""
 
         def attempt() -> Response:
-            client = self._client(address)
+            client = self._urls if self._http and for_ranges else self._client(address)
+            assert client
             try:
                 return client.head(address)
-            except (PermissionError, DataError, Unsized):
+            except Unparsed:
+                pass
+            except (PermissionError, DataError):
                 # Some servers answer nothing but GET.
-                if self._urls is None or client is self._urls:
+                if not self._http or client is self._urls:
                     raise
-            return self._urls.head(address)
+            return self._fallback().head(address)
 
         reply = self.retrying(attempt)
         assert reply.size is not None
         return reply.size, reply.version
 
     def fetch(self, address: str, span: tuple[int, int] | None, consume: Callable[[Response], T]) -> T:
-        """`consume` of the reply. Where the body breaks off, it is called again with a new one."""
+        """Returns `consume` of the reply. Where the body breaks off, it is called again with a new reply."""
         return self.prepare(address, span, consume)()
 
     def prepare(
         self, address: str, span: tuple[int, int] | None, consume: Callable[[Response], T]
     ) -> Callable[[], T]:
         """`fetch`, to be called later. URLs are parsed far quicker together than each on its own thread."""
-        get = self._client(address).getter(address, span)
+        first = [self._client(address, span).getter(address, span)]
 
         def attempt() -> T:
+            get = first.pop() if first else self._client(address, span).getter(address, span)
             began = time.perf_counter()
             try:
                 reply = get()
-            except Unsized:
-                if self._urls is None:
-                    raise DataError("the store sent a reply without a length.") from None
-                self._unsized = True
-                reply = self._urls.get(address, span)
+            except Unparsed:
+                reply = self._fallback().getter(address, span)()
             in_flight.note_reply(time.perf_counter() - began)
             return consume(reply)
 
         return partial(self.retrying, attempt)
 
     def retrying(self, attempt: Callable[[], T]) -> T:
+        """Calls `attempt` until it succeeds or its failure is final."""
         tries = 0
         while True:
+            tries += 1
+            self._retries.wait_if_told()
+            objects = self._objects
             try:
                 result = attempt()
-                self._reached = True
+            except Transient as caught:
+                failure = caught
+            else:
+                self._retries.reached = True
                 return result
-            except Passing as failure:
-                tries += 1
-                # A host that has never answered is more likely misspelled than down.
-                hopeless = isinstance(failure, Unreachable) and not self._reached and tries > 3
-                if hopeless or tries > self._retries:
-                    raise DataError(
-                        f"{failure}, on the last of {tries} tries. Check the URL, the server and "
-                        "the network; "
-                        "max_retries and read_timeout in storage_options allow for more."
-                    ) from None
-                if isinstance(failure, Throttled):
-                    in_flight.note_throttling()
-            time.sleep(min(_FIRST_PAUSE * 2 ** min(tries - 1, 16), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
+            if error := self._retries.final_error(failure, tries):
+                raise error
+            self._adapt_to(failure, objects)
+            self._retries.pause(failure, tries)
 
-    def _client(self, address: str) -> Client:
-        unusual = _UNUSUAL.search(address) or ("%" in address and not plain_path(address).isprintable())
-        client = (self._urls if unusual or self._unsized else None) or self.objects or self._urls
-        assert client
-        return client
+    def _adapt_to(self, failure: Transient, objects: ObjectClient | None) -> None:
+        if isinstance(failure, Throttled) and self._http:
+            until = time.monotonic() + failure.wait + _ATTENTIVE_SECONDS
+            self._avoid_objects_until = max(self._avoid_objects_until, until)
+        elif isinstance(failure, Expired | WrongRegion):
+            with self._reconnecting:
+                # Of the requests that have failed together, the first reconnects for all.
+                if self._objects is objects:
+                    if isinstance(failure, WrongRegion):
+                        self._region = self._true_region(failure)
+                    self._connect()
+
+    def _true_region(self, failure: WrongRegion) -> str:
+        """S3 names a bucket's region in its reply to any HEAD request, even one that it refuses."""
+        region = ""
+        if self._urls and not self._http:
+            region = self._urls.header(region_url(self._origin, self._settings.store), "x-amz-bucket-region")
+        if not re.fullmatch(r"[a-z0-9-]{1,40}", region) or region == self._region:
+            raise DataError(
+                f"{failure}, so the bucket is in another region or behind another endpoint. Give "
+                '"region" or "endpoint_url" in storage_options.'
+            )
+        return region
+
+    def _client(self, address: str, span: tuple[int, int] | None = None) -> Client:
+        urls = self._urls
+        if urls and (
+            self._objects is None
+            or time.monotonic() < self._avoid_objects_until
+            or (self._http and (_is_unusual(address) or (span and urls.may_redirect(address))))
+        ):
+            return urls
+        return self.store()
+
+    def _fallback(self) -> UrlClient:
+        if self._urls is None:
+            raise DataError(
+                "the store's reply has no length, or a header that is not valid. Read the file by its "
+                "https:// URL, which allows both."
+            ) from None
+        self._avoid_objects_until = float("inf")
+        return self._urls
+
+
+def _is_unusual(address: str) -> bool:
+    return bool(_UNUSUAL.search(address)) or ("%" in address and not plain_path(address).isprintable())
 
 
 _MANY_HOSTS = 16
@@ -115,7 +189,7 @@ _lock = threading.Lock()
 
 
 def host_of(address: str, options: StorageOptions) -> Host:
-    """Each opened dataset has its own, so it sees the credentials of its time."""
+    """Each opened dataset has hosts of its own, which use the credentials that were current then."""
     key = (split_url(address)[0], options.opened)
     host = _hosts.get(key)
     if host is None:
@@ -125,13 +199,14 @@ def host_of(address: str, options: StorageOptions) -> Host:
                 # The first hosts of a dataset keep their stores; the latest are the cheap ones.
                 _hosts.pop(known[-1] if known[0][1] == options.opened else known[0], None)
             many = sum(opened == options.opened for _, opened in known) >= _MANY_HOSTS
-            host = _hosts.get(key) or _hosts.setdefault(key, Host(key[0], options, many))
+            host = _hosts.get(key) or _hosts.setdefault(key, Host(key[0], options, one_of_many=many))
     return host
 
 
 def release(options: StorageOptions) -> None:
-    """Closes one dataset's connections, and ends the threads if no other is reading."""
+    """Closes one dataset's connections, and ends the threads if no other dataset is being read."""
     in_flight.release()
+    close_connections()
     # Not under the lock: a loader's finalizer may call this in the middle of any code.
     for key in list(_hosts):
         if key[1] == options.opened:
@@ -141,6 +216,7 @@ def release(options: StorageOptions) -> None:
 def _forget_parent() -> None:
     global _lock
     _lock = threading.Lock()
+    runtime.abandon(list(_hosts.values()))
     _hosts.clear()
 
 

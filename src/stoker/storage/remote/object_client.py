@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from datetime import timedelta
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from stoker.core.errors import ConfigError, DataError, printable, quoted
-from stoker.storage.addresses import display, is_http, plain_path, scheme_of
+from stoker.storage.addresses import AZURE_SCHEMES, display, is_http, plain_path, scheme_of
+from stoker.storage.remote import runtime
 from stoker.storage.remote.client import (
     CHUNK,
+    Expired,
+    NoCredentials,
     RangesIgnored,
     Response,
-    Unsized,
+    Unparsed,
+    WrongRegion,
     failure_for,
     network_failure,
     version_of,
 )
 from stoker.storage.remote.settings import StoreSettings
+from stoker.storage.secrets import error_code, without_secrets
 
 T = TypeVar("T")
 #: A key, its size and its version.
@@ -27,24 +34,35 @@ Entry = tuple[str, int, str]
 PAGE = 1000
 #: Up to this size, which takes in a block of a shard, a body is fetched at once. Streaming it costs more.
 _WHOLE_BODY = 5 << 20
+_PAGE_RETRIES = 4
+_SIGNED_FOR = timedelta(minutes=15)
+_CREDENTIAL_SERVICES = re.compile("/latest/(api/token|meta-data/iam)|/computeMetadata/|/oauth2/token")
+_HEADER_FAULTS = re.compile(
+    r"MissingContentLength|InvalidLastModified|BadHeader|Invalid\w+ \{\s+source: ToStrError"
+)
 _STORES = {
     **dict.fromkeys(("s3", "s3a"), "S3Store"),
     **dict.fromkeys(("gs", "gcs"), "GCSStore"),
-    **dict.fromkeys(("az", "azure", "abfs", "abfss", "adl"), "AzureStore"),
+    **dict.fromkeys(AZURE_SCHEMES, "AzureStore"),
     **dict.fromkeys(("http", "https"), "HTTPStore"),
 }
 
 
 class BadUrl(ConfigError):
-    """A wrong argument where the user wrote it, and a bad row where a column holds it."""
+    """A URL that cannot be parsed. It is a bad row, and no wrong argument, if it comes from a column."""
 
 
 class ObjectClient:
     """One bucket or server. It tries each request once."""
 
     def __init__(self, origin: str, settings: StoreSettings) -> None:
-        shown = display(origin).rstrip("/")
-        if scheme_of(origin) not in _STORES:
+        self._origin, self._settings = origin, settings
+        self._store = self._new_store(retries=0)
+
+    def _new_store(self, retries: int) -> Any:
+        shown, settings = display(self._origin).rstrip("/"), self._settings
+        scheme = scheme_of(shown)
+        if scheme not in _STORES:
             raise BadUrl(f"{printable(shown)}: a URL starts with file, s3, gs, az, http or https.")
         try:
             import obstore.store
@@ -52,43 +70,69 @@ class ObjectClient:
             raise ConfigError(
                 f'{printable(shown)}: remote data needs the cloud extra: pip install "stoker[cloud]"'
             ) from None
-        if is_http(origin) and settings.store:
+        if is_http(shown) and settings.store:
             raise ConfigError(f"storage_options: {quoted(settings.store)} cannot be used with HTTP.")
-        kind = getattr(obstore.store, _STORES[scheme_of(origin)])
-        url = re.sub("^gcs:", "gs:", shown)
+        # An Azure URL's account is in the settings by now.
+        url = re.sub("^gcs:", "gs:", shown).partition("@")[0]
+        make = getattr(obstore.store, _STORES[scheme]).from_url
+        if "aws_endpoint_url_s3" in settings.store:
+            # `from_url` rejects this option.
+            make, url = obstore.store.S3Store, url.partition("://")[2]
         try:
-            self._store = kind.from_url(
-                url, client_options=settings.client, retry_config={"max_retries": 0}, **settings.store
+            return make(
+                url, client_options=settings.client, retry_config={"max_retries": retries}, **settings.store
             )
-            return
         except Exception as error:
-            cause = _without_values(str(error).partition("\n")[0], settings)
+            cause = without_secrets(str(error).partition("\n")[0], {**settings.store, **settings.client})
             # obstore parses the URL first, and has classes of its own for all that follows.
             failure = BadUrl if type(error) is ValueError and not settings.store else ConfigError
-        raise failure(f"{printable(shown)}: {cause}. Check the URL and storage_options.")
+        raise failure(
+            f"{printable(shown)}: {printable(cause.rstrip('.'))}. Check the URL and storage_options."
+        )
 
     def head(self, address: str) -> Response:
-        _, size, version = _entry(_guarded(self._store.head, _key(address)))
-        return Response(size, version, iter(()))
+        # The reply to a HEAD has no body that could explain a failure, and some gateways give a length of 0.
+        with contextlib.suppress(DataError):
+            _, size, version = _entry(self._request(self._store.head, _key(address)))
+            if size:
+                return Response(size, version, iter(()))
+        return self._get(_key(address), None)
+
+    def signed_url(self, address: str) -> str:
+        """A URL by which another client can fetch an object of S3."""
+        import obstore
+
+        url = _guarded(obstore.sign, self._store, "GET", _key(address), _SIGNED_FOR)
+        return url.partition("?")[0] if self._settings.anonymous else url
 
     def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Response]:
         return partial(self._get, _key(address), span)
 
     def _get(self, key: str, span: tuple[int, int] | None) -> Response:
-        result = _guarded(self._store.get, key, options={"range": span} if span else None)
+        result = self._request(self._store.get, key, options={"range": span} if span else None)
         _, size, version = _entry(result.meta)
         return Response(size, version, _chunks(result, span[1] - span[0] if span else size))
 
-    def pages(self, folder: str) -> Iterator[list[Entry]]:
-        """Everything under a folder, however deep."""
-        stream = _guarded(self._store.list, folder or None, chunk_size=PAGE)
+    def pages(self, folder: str, after: str | None) -> Iterator[list[Entry]]:
+        """Everything under a folder, however deep, from the key that follows `after`."""
+        stream = self._request(self._store.list, folder or None, offset=after, chunk_size=PAGE)
         while page := _guarded(next, stream, None):
             yield [_entry(meta) for meta in page]
 
     def children(self, folder: str) -> tuple[list[str], list[Entry]]:
         """The folders and the files directly in a folder."""
-        found = _guarded(self._store.list_with_delimiter, folder or None)
+        found = self._request(self._retrying_store.list_with_delimiter, folder or None)
         return list(found["common_prefixes"]), [_entry(meta) for meta in found["objects"]]
+
+    @cached_property
+    def _retrying_store(self) -> Any:
+        """obstore gets all pages of a folder's children in one call, so only it can retry one of them."""
+        return self._new_store(retries=min(self._settings.max_retries, _PAGE_RETRIES))
+
+    def _request(self, call: Callable[..., T], *arguments: Any, **named: Any) -> T:
+        if not runtime.claim():
+            raise runtime.refusal(self._origin)
+        return _guarded(call, *arguments, **named)
 
 
 def _key(address: str) -> str:
@@ -117,42 +161,29 @@ def _guarded(call: Callable[..., T], *arguments: Any, **named: Any) -> T:
 
 
 def _translated(error: Exception) -> Exception:
-    """obstore has few classes of error, so most are told by their text."""
+    """obstore has few classes of error, so most are told apart by their text."""
     text = str(error)
-    if status := re.search(r"non-2xx status code: (\d{3})", text):
-        code = re.search(r"<Code>([A-Za-z]{1,40})</Code>", text)
-        if code and code[1] == "RequestTimeout":
-            return failure_for(408)
-        return failure_for(int(status[1]), f" ({code[1]})" if code else "")
+    status = re.search(r"non-2xx status code: (\d{3})", text)
+    if "credential provider" in text:
+        kind = re.search(r"credential provider: (\w+)", text)
+        return NoCredentials(f"no credentials could be fetched{f' ({kind[1]})' if kind else ''}")
+    if _CREDENTIAL_SERVICES.search(text) and not re.search("ConnectionReset|IncompleteMessage|code: 5", text):
+        return NoCredentials("no credentials could be fetched for this machine")
+    if status:
+        if status[1] == "401" and "GCS" in text:
+            return Expired("the server answered 401")
+        return failure_for(int(status[1]), error_code(text))
     if isinstance(error, FileNotFoundError):
         return failure_for(404)
     if "RangeNotSupported" in text or "NotPartial" in text:
         return RangesIgnored()
-    if "MissingContentLength" in text:
-        return Unsized()
+    if _HEADER_FAULTS.search(text):
+        return Unparsed()
     if "BareRedirect" in text:
-        return DataError('the bucket is in another region. Name it: storage_options={"region": "eu-west-1"}.')
-    if "latest/api/token" in text or "computeMetadata" in text or "oauth2/token" in text:
-        return ConfigError(
-            "No credentials were found in storage_options or the environment, and none could be fetched. "
-            'For a public bucket, pass storage_options={"anon": True}.'
-        )
+        return WrongRegion("the server answered with a redirect that leads nowhere")
     if "HttpError" in text:
         return network_failure(text.partition("HttpError")[2])
     if "Could not parse path" in text or "InvalidPath" in text:
         return DataError('a key has an empty part, "." or ".." as a part, or a control character. Rename it.')
     causes = re.findall(r"source: (\w+)", text)
     return DataError(f"the server's reply cannot be used ({causes[-1] if causes else type(error).__name__}).")
-
-
-def _without_values(text: str, settings: StoreSettings) -> str:
-    headers = settings.client.get("default_headers")
-    values = [
-        *settings.store.values(),
-        *settings.client.values(),
-        *(headers.values() if isinstance(headers, dict) else ()),
-    ]
-    for value in values:
-        if isinstance(value, str) and len(value) > 3:
-            text = text.replace(value, "...")
-    return printable(text.rstrip("."))

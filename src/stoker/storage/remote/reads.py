@@ -20,7 +20,7 @@ from stoker.storage.binary import Bytes, binary_array, joined
 from stoker.storage.failures import LARGEST_ROW, Changed, too_large
 from stoker.storage.options import StorageOptions
 from stoker.storage.remote.cache import CachedFile, DiskCache, cache_for
-from stoker.storage.remote.client import Passing, RangesIgnored, Response
+from stoker.storage.remote.client import RangesIgnored, Response, Transient
 from stoker.storage.remote.host import host_of
 from stoker.storage.remote.in_flight import in_flight
 from stoker.storage.remote.object_client import BadUrl
@@ -54,7 +54,7 @@ def read_ranges(
                 cached.write(at, piece)
             at += len(piece)
         if at < end:
-            raise Passing("the reply was cut short")
+            raise Transient("the reply was cut short")
 
     if not host.ignores_ranges:
         cached = _cached(cache_for(options), address, stamp)
@@ -127,7 +127,7 @@ def _read_files(
     def fetch(at: int) -> None:
         host, request = requests[at]
         try:
-            if cache and at in unconfirmed and host.stat(addresses[at]) == unconfirmed[at]:
+            if cache and at in unconfirmed and host.stat(addresses[at], for_ranges=False) == unconfirmed[at]:
                 cache.confirm_whole(key_of(addresses[at]))
             else:
                 fetched[at], bodies[at] = request()
@@ -166,7 +166,7 @@ def _whole(stamp: Stamp | None, reserve: Callable[[int], None], reply: Response)
         if size > LARGEST_ROW:
             raise too_large()
     if reply.size not in (None, size):
-        raise Passing("the reply was cut short")
+        raise Transient("the reply was cut short")
     return reply.version, pieces
 
 

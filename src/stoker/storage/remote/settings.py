@@ -1,38 +1,34 @@
-"""`storage_options`, sorted into what obstore's stores take."""
+"""Turns `storage_options` into the settings that obstore's stores take."""
 
 from __future__ import annotations
 
 import base64
-import configparser
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from stoker.core.errors import ConfigError
-from stoker.storage.addresses import is_http, scheme_of
+from stoker.core.errors import ConfigError, printable
+from stoker.storage.addresses import AZURE_SCHEMES, is_http, scheme_of, split_url
+from stoker.storage.remote import aws, azure, google
 
+#: Headers that hold no secret, and so may follow a redirect to another server.
+PUBLIC_HEADERS = ("user-agent", "accept", "accept-language", "x-goog-user-project")
+#: obstore itself keeps these headers from another server, and no others.
+_GUARDED_HEADERS = ("authorization", "cookie")
 _CLIENT_KEYS = re.compile(
     r"allow_(http|invalid_certificates)|(\w+_)?timeout|default_headers|http[12]_\w+|pool_\w+|proxy_\w+"
     r"|root_certificate|randomize_addresses|user_agent"
 )
 #: Other spellings, most of them fsspec's, which people know from pandas and `datasets`.
 _ALIASES = {"anon": "skip_signature", "anonymous": "skip_signature", "headers": "default_headers"}
-_S3_ALIASES = {
-    "key": "access_key_id",
-    "secret": "secret_access_key",
-    "token": "session_token",
-    "endpoint_url": "endpoint",
-    "region_name": "region",
-}
-_S3_ROLES = (
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-)
+# A stalled reply is given up, but a large file may take as long as it likes. Idle connections close by
+# themselves, so that a dropped loader leaves none open.
+_CLIENT_DEFAULTS = {"allow_http": True, "read_timeout": "10s", "timeout": "1d", "pool_idle_timeout": "1s"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,44 +37,62 @@ class StoreSettings:
     client: dict[str, Any]
     max_retries: int
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return self.client.get("default_headers", {})
 
-def settings_for(origin: str, storage_options: Mapping[str, Any] | None) -> StoreSettings:
-    """`origin` is `scheme://user:password@host`."""
-    s3 = scheme_of(origin) in ("s3", "s3a")
-    given = dict(storage_options or {})
-    given.update(given.pop("client_kwargs", None) or {}, **(given.pop("client_options", None) or {}))
-    store: dict[str, Any] = {}
-    # A stalled reply is given up, but a large file may take as long as it likes. Idle connections close by
-    # themselves, so that a dropped loader leaves none open.
-    client: dict[str, Any] = {
-        "allow_http": True,
-        "read_timeout": "10s",
-        "timeout": "1d",
-        "pool_idle_timeout": "1s",
-    }
-    for key, value in given.items():
-        key = str(key).lower()
-        if s3:
-            key = _S3_ALIASES.get(key.removeprefix("aws_"), key.removeprefix("aws_"))
-        key = _ALIASES.get(key, key)
-        if key.endswith("timeout") and isinstance(value, int | float):
-            value = timedelta(seconds=value)
-        if value is not None:
-            (client if _CLIENT_KEYS.fullmatch(key) else store)[key] = value
+    @property
+    def has_private_headers(self) -> bool:
+        """Whether obstore could take a secret to another server. S3's own headers need its signature."""
+        harmless = (*PUBLIC_HEADERS, *_GUARDED_HEADERS)
+        return any(name not in harmless and not name.startswith("x-amz-") for name in self.headers)
+
+    @property
+    def anonymous(self) -> bool:
+        return aws.is_anonymous(self.store)
+
+    @property
+    def signs_offline(self) -> bool:
+        """Whether obstore can sign a URL of S3 without first making a request for credentials."""
+        return bool({"access_key_id", "credential_provider"} & set(self.store)) or aws.has_ambient_keys()
+
+
+def settings_for(
+    origin: str, storage_options: Mapping[str, Any] | None, region: str | None = None
+) -> StoreSettings:
+    """`origin` is `scheme://user:password@host`. `region` is the bucket's, where the store has named it."""
+    given = _respelled(origin, storage_options)
+    client = {**_CLIENT_DEFAULTS, **{key: v for key, v in given.items() if _CLIENT_KEYS.fullmatch(key)}}
+    store = {key: value for key, value in given.items() if key not in client}
     retries = str(store.pop("max_retries", 9))
     if not retries.isdecimal():
         raise ConfigError("max_retries in storage_options is a whole number, 0 or more.")
+    for key, value in client.items():
+        if key.endswith("timeout") and isinstance(value, int | float):
+            client[key] = timedelta(seconds=value)
+    _apply_verify(store.pop("verify", True), client)
 
-    login = unquote(origin.partition("://")[2].rpartition("@")[0])
-    user, _, password = login.partition(":")
-    if login and is_http(origin):
-        token = base64.b64encode(f"{user}:{password}".encode()).decode()
-        client["default_headers"] = {"Authorization": f"Basic {token}", **client.get("default_headers", {})}
-    if s3:
-        if login:
-            store.update(access_key_id=user, secret_access_key=password)
-        _add_aws_profile(store)
-    return StoreSettings(store, client, int(retries))
+    headers = {}
+    user, _, password = _login(origin).partition(":")
+    if is_http(origin) and (user or password):
+        headers["authorization"] = f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"
+    elif aws.is_s3(origin):
+        aws.complete(store, region)
+    elif scheme_of(origin) in ("gs", "gcs"):
+        headers = google.complete(store)
+    elif scheme_of(origin) in AZURE_SCHEMES:
+        azure.complete(store, origin)
+    headers.update(_headers(client.pop("default_headers", {})))
+    return StoreSettings(store, {**client, "default_headers": headers} if headers else client, int(retries))
+
+
+def lance_options(address: str, storage_options: Mapping[str, Any] | None) -> dict[str, str]:
+    """The options for Lance's own store, which takes only text and adds the environment to it."""
+    options = dict(storage_options or {})
+    if aws.is_s3(address):
+        options = _respelled(split_url(address)[0], options)
+        aws.override_environment(options)
+    return {key: str(v).lower() if isinstance(v, bool) else str(v) for key, v in options.items()}
 
 
 def seconds_of(duration: str | timedelta) -> float:
@@ -88,50 +102,38 @@ def seconds_of(duration: str | timedelta) -> float:
     return int(match[1]) * {"ms": 0.001, "s": 1, "m": 60}[match[2]] if match else 10.0
 
 
-def _add_aws_profile(store: dict[str, Any]) -> None:
-    """obstore reads the environment and a machine's role, but not the files that `aws configure` writes."""
-    named = store.pop("profile", None)
-    name = named or os.environ.get("AWS_PROFILE", "default")
-    profile: dict[str, str] = {}
-    for variable, default, section in (
-        ("AWS_CONFIG_FILE", "~/.aws/config", name if name == "default" else f"profile {name}"),
-        ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", name),
-    ):
-        path = os.path.expanduser(os.environ.get(variable, default))
-        parser = configparser.RawConfigParser(strict=False)
+def _respelled(origin: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The options in one flat dict, under obstore's names."""
+    given = dict(storage_options or {})
+    given.update(given.pop("client_kwargs", None) or {}, **(given.pop("client_options", None) or {}))
+    options = {}
+    for key, value in given.items():
+        key = aws.option_name(str(key).lower()) if aws.is_s3(origin) else str(key).lower()
+        if value is not None:
+            options[_ALIASES.get(key, key)] = value
+    if aws.is_s3(origin) and (login := _login(origin)):
+        options["access_key_id"], _, options["secret_access_key"] = login.partition(":")
+    return options
+
+
+def _login(origin: str) -> str:
+    return unquote(origin.partition("://")[2].rpartition("@")[0])
+
+
+def _headers(given: object) -> dict[str, str]:
+    if not isinstance(given, Mapping) or not all(isinstance(v, str | bytes) for v in given.values()):
+        raise ConfigError('"headers" in storage_options takes a dict of names and their text.')
+    return {str(name).lower(): os.fsdecode(value) for name, value in given.items()}
+
+
+def _apply_verify(verify: Any, client: dict[str, Any]) -> None:
+    """As in boto3 and requests, `verify` is False or the path of a file of certificates."""
+    if str(verify).lower() == "false":
+        client["allow_invalid_certificates"] = True
+    elif str(verify).lower() != "true":
         try:
-            parser.read(path)
-        except (configparser.Error, UnicodeError):
-            parser.clear()
-        profile.update(parser[section] if parser.has_section(section) else {})
-    if "region" in profile and not {"AWS_REGION", "AWS_DEFAULT_REGION"} & set(os.environ):
-        store.setdefault("region", profile["region"])
-    if "endpoint_url" in profile and not {"AWS_ENDPOINT", "AWS_ENDPOINT_URL"} & set(os.environ):
-        store.setdefault("endpoint", profile["endpoint_url"])
-
-    unsigned = str(store.get("skip_signature", os.environ.get("AWS_SKIP_SIGNATURE"))).lower() in ("true", "1")
-    in_environment = any(variable in os.environ for variable in ("AWS_ACCESS_KEY_ID", *_S3_ROLES))
-    if unsigned or {"access_key_id", "credential_provider"} & set(store) or (in_environment and not named):
-        return
-    if {"role_arn", "sso_session", "sso_start_url", "credential_process"} & set(profile):
-        store["credential_provider"] = _boto3_provider(name)
-    elif "aws_access_key_id" in profile:
-        for key in ("access_key_id", "secret_access_key", "session_token"):
-            if f"aws_{key}" in profile:
-                store[key] = profile[f"aws_{key}"]
-    elif named or os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
-        raise ConfigError(
-            "No AWS credentials were found in storage_options, the environment or the AWS profile. "
-            'For a public bucket, pass storage_options={"anon": True}.'
-        )
-
-
-def _boto3_provider(profile: str) -> Any:
-    try:
-        import boto3  # type: ignore[import-untyped,import-not-found,unused-ignore]
-        from obstore.auth.boto3 import Boto3CredentialProvider
-    except ImportError:
-        raise ConfigError(
-            "This AWS profile signs in by SSO, a role or a program: pip install boto3"
-        ) from None
-    return Boto3CredentialProvider(boto3.Session(profile_name=profile))
+            client["root_certificate"] = Path(verify).read_bytes()
+        except OSError as error:
+            raise ConfigError(
+                f'"verify" in storage_options names {printable(verify)}: {error.strerror}.'
+            ) from None

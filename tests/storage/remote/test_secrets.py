@@ -1,0 +1,118 @@
+"""Plants a secret in each kind of option, and searches for it wherever it must not be."""
+
+import base64
+import traceback
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import stoker
+from tests.storage.faulty_http import FaultyServer
+from tests.storage.trees import make_tree
+
+SECRET = "p1antedSecret000"
+FORMS = (SECRET, base64.b64encode(f"me:{SECRET}".encode()).decode())
+KEYS = {"key": "id", "secret": "other"}
+#: A URL, options and variables. {server} is the server's host and port.
+PLANTED = {
+    "login": (f"http://me:{SECRET}@{{server}}/data/t.parquet", {}, {}),
+    "query": (f"http://{{server}}/data/t.parquet?token={SECRET}", {}, {}),
+    "authorization": ("http://{server}/data/t.parquet", {"headers": {"Authorization": SECRET}}, {}),
+    "header": ("http://{server}/data/t.parquet", {"headers": {"X-Api-Key": SECRET}}, {}),
+    "s3 header": ("s3://data/t.parquet", {**KEYS, "headers": {"X-Api-Key": SECRET}}, {}),
+    "s3 login": (f"s3://{SECRET}:{SECRET}@data/t.parquet", {}, {}),
+    "s3 keys": ("s3://data/t.parquet", {"key": SECRET, "secret": SECRET}, {}),
+    "s3 token": ("s3://data/t.parquet", {**KEYS, "token": SECRET}, {}),
+    "s3 variables": (
+        "s3://data/t.parquet",
+        {},
+        {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_SESSION_TOKEN": SECRET},
+    ),
+    "google token": ("gs://data/t.parquet", {"token": SECRET}, {}),
+    "azure key": ("az://data/t.parquet", {"account_name": "test", "account_key": SECRET}, {}),
+    "azure signature": ("az://data/t.parquet", {"account_name": "test", "sas_key": f"sig={SECRET}"}, {}),
+}
+#: obstore follows a store's redirects by itself, and takes these along. docs/storage.md says so.
+FOLLOW_A_STORE = ("s3 token", "s3 variables", "azure signature")
+
+
+@pytest.fixture
+def planted(server, monkeypatch):
+    (server.root / "data").mkdir()
+    pq.write_table(pa.table({"row": range(8)}), server.root / "data/t.parquet")
+
+    def plant(kind):
+        url, options, variables = PLANTED[kind]
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        if not url.startswith("http"):
+            name = "endpoint" if url.startswith("az") else "endpoint_url"
+            options = {**options, name: server.url().rstrip("/")}
+        return url.format(server=server.url()[7:-1]), {**options, "max_retries": 0}
+
+    return plant
+
+
+def assert_no_secret_in(*things):
+    for form in FORMS:
+        assert form not in repr(things)
+
+
+def echo(request):
+    """Refuses a request and quotes it, as S3 does with a wrong signature."""
+    return 403, {}, f"<Error><Code>Denied</Code><Request>{request}</Request></Error>".encode()
+
+
+@pytest.mark.parametrize("kind", PLANTED)
+def test_no_secret_is_in_a_message_a_state_or_a_cache(server, planted, kind, cache_home):
+    url, options = planted(kind)
+    dataset = stoker.read_parquet(url, storage_options=options, cache_size="1MB")
+    with stoker.Loader(dataset.cache(), 8, output="numpy") as loader:
+        assert [batch["row"].tolist() for batch in loader] == [list(range(8))]
+        shown = [dataset, loader, loader.state_dict(), str(loader.report())]
+    stored = [(path, path.is_file() and path.read_bytes()) for path in Path(cache_home).rglob("*")]
+    assert stored
+
+    uncached = stoker.read_parquet(url, storage_options=options)
+    server.answers = echo
+    for action in (lambda: uncached[0], lambda: stoker.read(url, storage_options=options)):
+        with pytest.raises((PermissionError, stoker.DataError)) as caught:
+            action()
+        shown.append(traceback.format_exception(caught.value))
+    assert_no_secret_in(shown, stored)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in PLANTED if kind not in FOLLOW_A_STORE])
+def test_no_secret_follows_a_redirect_to_another_server(server, planted, kind):
+    url, options = planted(kind)
+    with FaultyServer(server.root) as other:
+        server.answers = lambda request: (307, {"Location": other.url("data/t.parquet")}, b"")
+        assert stoker.read_parquet(url, storage_options=options)[3] == {"row": 3}
+        assert len(stoker.read_files(url, storage_options=options)[0]["path"])
+    assert other.requests
+    assert_no_secret_in(other.requests)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in PLANTED if kind.startswith("s3") and kind != "s3 header"])
+def test_lances_errors_hold_no_secret(server, planted, kind):
+    pytest.importorskip("lance")
+    url, options = planted(kind)
+    server.answers = echo
+    with pytest.raises(stoker.DataError, match=r"403 \(Denied\)") as caught:
+        stoker.read_lance(url, storage_options={**options, "region": "us-east-1"})
+    assert_no_secret_in(traceback.format_exception(caught.value))
+
+
+def test_a_token_from_the_environment_is_not_sent_beside_explicit_keys(server, monkeypatch):
+    make_tree(server.root, "data/f")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", SECRET)
+    options = {**KEYS, "endpoint_url": server.url().rstrip("/"), "region": "us-east-1"}
+    assert stoker.read_files("s3://data/f", storage_options=options)[0]["path"] == "f"
+    assert_no_secret_in(server.requests)
+    pytest.importorskip("lance")
+    with pytest.raises(FileNotFoundError):
+        stoker.read_lance("s3://data/none", storage_options=options)
+    assert "lance" in server.requests[-1].headers["user-agent"]
+    assert_no_secret_in(server.requests)
