@@ -16,7 +16,8 @@ from stoker.core.errors import ConfigError
 from stoker.dataset import Dataset, node_of
 from stoker.distributed.agreement import compare_with_other_ranks, warn_if_alone
 from stoker.distributed.lightning_count import recount
-from stoker.distributed.ranks import find_rank, local_ranks, process_group
+from stoker.distributed.neighbours import neighbours
+from stoker.distributed.ranks import find_rank, process_group
 from stoker.distributed.sampler import Sampler
 from stoker.engine.engine import Engine
 from stoker.engine.progress import ProgressBar
@@ -135,7 +136,7 @@ class Loader:
             compare_with_other_ranks(claim)
         if step == plan.steps:
             return
-        if "_engine" in vars(self) and self._engine_is_for != (os.getpid(), local_ranks()):
+        if "_engine" in vars(self) and self._engine_is_for != (os.getpid(), neighbours()):
             # Ranks have been forked or have started since the loader was made.
             vars(self).pop("_engine").close()
         options, engine, clock = self._options, self._engine, time.perf_counter
@@ -273,6 +274,6 @@ class Loader:
     @cached_property
     def _engine(self) -> Engine:
         engine = assemble(self._placement.node, self._recipe, self._options, self._batching()[1].world_size)
-        self._engine_is_for = (os.getpid(), local_ranks())
+        self._engine_is_for = (os.getpid(), neighbours())
         weakref.finalize(self, engine.close)
         return engine

@@ -41,23 +41,35 @@ def test_variables_that_name_no_rank_are_refused(launched, rank):
         rows()
 
 
-@pytest.mark.parametrize(
-    ("variables", "machine", "share"),
-    [
-        ({}, 16, 16),
-        ({"WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "2"}, 16, 8),
-        ({"WORLD_SIZE": "32", "LOCAL_WORLD_SIZE": "32"}, 16, 1),
-        # Lightning's launcher, on a machine of its own and in a container on a larger one.
-        ({"WORLD_SIZE": "4", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}, 16, 4),
-        ({"WORLD_SIZE": "4", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}, 128, 4),
-        ({"WORLD_SIZE": "64", "LOCAL_RANK": "3", "MASTER_ADDR": "head"}, 16, 4),
-        # Slurm, without and with pinning.
-        ({"SLURM_NTASKS_PER_NODE": "4"}, 16, 4),
-        ({"SLURM_NTASKS_PER_NODE": "4"}, 64, 16),
-    ],
-)
-def test_16_cores_are_divided_among_the_machines_ranks(launched, monkeypatch, variables, machine, share):
-    monkeypatch.setattr(cores, "usable_cores", lambda: 16)
-    monkeypatch.setattr(os, "cpu_count", lambda: machine)
+TORCHRUN = {"WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}
+SRUN = {"SLURM_STEP_TASKS_PER_NODE": "2(x3),8", "SLURM_NODEID": "3", "SLURM_CPUS_ON_NODE": "96"}
+SPAWNED = {"WORLD_SIZE": "8", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+ONE_TASK = {"SLURM_NTASKS_PER_NODE": "1", "SLURM_STEP_TASKS_PER_NODE": "1", "SLURM_JOB_NUM_NODES": "1"}
+#: The variables, this process's cores, its parent's cores, the quota, and the right share.
+LAUNCHES = {
+    "alone": ({}, 96, 96, None, 96),
+    "torchrun": (TORCHRUN, 96, 96, None, 12),
+    "torchrun on too few cores": (TORCHRUN, 4, 4, None, 1),
+    "torchrun --numa-binding=node": (TORCHRUN, 48, 96, None, 12),
+    "torchrun --numa-binding=exclusive": (TORCHRUN, 12, 96, None, 12),
+    "torchrun in one Slurm task": (TORCHRUN | ONE_TASK, 96, 96, None, 12),
+    "srun --cpus-per-task": (SRUN, 12, 256, None, 12),
+    "srun --cpu-bind=none": (SRUN, 96, 256, None, 12),
+    "srun on a node with fewer tasks": (SRUN | {"SLURM_NODEID": "2"}, 96, 256, None, 48),
+    "sbatch without srun": ({"SLURM_NTASKS_PER_NODE": "32", "SLURM_CPUS_ON_NODE": "32"}, 32, 32, None, 32),
+    "spawn": (SPAWNED, 96, 96, None, 12),
+    "spawn under taskset": (SPAWNED, 16, 96, None, 2),
+    "spawn in one Slurm task": (SPAWNED | ONE_TASK | {"MASTER_ADDR": "node1"}, 96, 256, None, 12),
+    "spawn on many machines": ({"WORLD_SIZE": "64", "LOCAL_RANK": "3", "MASTER_ADDR": "head"}, 16, 16, None, 4),
+    "mpirun under a quota": ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 256, 256, 96, 12),
+    "mpirun, pinned, under a quota": ({"MPI_LOCALNRANKS": "8"}, 32, 256, 96, 12),
+}
+
+
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_a_rank_takes_its_share_of_the_cores(launched, monkeypatch, launch):
+    variables, own, parents, quota, share = LAUNCHES[launch]
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(parents if pid else own), raising=False)
+    monkeypatch.setattr(cores, "quotas", lambda root: [quota] if quota else [])
     launched(**variables)
     assert cores.share_of_cores() == share

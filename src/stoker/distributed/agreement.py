@@ -18,9 +18,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from stoker.core.cores import affinity
 from stoker.core.errors import ConfigError, warn
 from stoker.core.keys import digest
-from stoker.distributed.ranks import note_local_ranks, process_group
+from stoker.distributed.neighbours import note_affinities
+from stoker.distributed.ranks import process_group
 
 #: How long a rank waits for the others, once for each loop in the program. A later rank is still compared,
 #: but then it alone raises.
@@ -45,7 +47,8 @@ class _Meeting:
         attempt = store.add(f"{job}/attempts/{self._rank}", 1)
         self._store = distributed.PrefixStore(f"{job}/{attempt}", store)
         self._machine = f"machines/{socket.gethostname()}"
-        self._store.add(self._machine, 1)
+        place = self._store.add(self._machine, 1) - 1
+        self._store.set(f"{self._machine}/{place}", json.dumps(list(affinity())))
         #: How often this rank has come to each loop, and how many loops have begun with each claim.
         self._visits: Counter[str] = Counter()
         self._firsts: Counter[str] = Counter()
@@ -65,7 +68,7 @@ class _Meeting:
         arrived = store.add(f"{key}/arrived", 1)
         if not visit:
             if self._wait_for_all(key):
-                note_local_ranks(store.add(self._machine, 0))
+                note_affinities(self._affinities())
             if not difference and store.check([f"{key}/refused"]):
                 difference = store.get(f"{key}/refused").decode()
         elif arrived == self._world_size:
@@ -73,6 +76,10 @@ class _Meeting:
                 store.delete_key(f"{key}/{name}")
         if difference:
             raise ConfigError(difference)
+
+    def _affinities(self) -> list[frozenset[int]]:
+        keys = (f"{self._machine}/{place}" for place in range(self._store.add(self._machine, 0)))
+        return [frozenset(json.loads(self._store.get(key))) for key in keys]
 
     def _wait_for_all(self, key: str) -> bool:
         # The store's own `wait` logs errors when it runs out of time, which here is no error.

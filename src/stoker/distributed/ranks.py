@@ -8,9 +8,6 @@ from typing import Any
 
 from stoker.core.errors import ConfigError
 
-#: By world size: how many ranks were on this machine when all of them met.
-_counted: dict[int, int] = {}
-
 
 def process_group() -> Any:
     """`torch.distributed` if its group has started, else None."""
@@ -32,25 +29,3 @@ def find_rank() -> tuple[int, int]:
             "Correct them, or pass rank= and world_size= to the loader."
         )
     return int(rank), int(world_size)
-
-
-def local_ranks() -> int:
-    """How many ranks share this machine, for launchers that do not say, such as Lightning's and `spawn`."""
-    distributed = process_group()
-    world_size = distributed.get_world_size() if distributed else _number("WORLD_SIZE") or 1
-    if world_size in _counted:
-        return _counted[world_size]
-    address = os.environ.get("MASTER_ADDR", "")
-    if world_size == 1 or address in ("localhost", "::1") or address.startswith("127."):
-        return world_size
-    gpus = sys.modules["torch"].cuda.device_count() if distributed else 0
-    return min(world_size, max(gpus, _number("LOCAL_RANK") + 1))
-
-
-def note_local_ranks(count: int) -> None:
-    _counted[find_rank()[1]] = count
-
-
-def _number(variable: str) -> int:
-    value = os.environ.get(variable, "")
-    return int(value) if value.isdigit() else 0

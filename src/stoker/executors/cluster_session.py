@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from stoker.core.errors import ConfigError, WorkerError, describe
+from stoker.executors.cores import share_of_cores
 
 #: Re-entrant, because the garbage collector may close a loader in the middle of another's start.
 _lock = threading.RLock()
@@ -76,7 +77,7 @@ def _start(ray: Any) -> None:
     if address in (None, "local"):
         try:
             with _on_loopback():
-                ray.init(address="local", include_dashboard=False, logging_level="warning")
+                ray.init("local", num_cpus=share_of_cores(), include_dashboard=False, logging_level="warning")
         except Exception as error:
             raise WorkerError(
                 f"Ray could not start a cluster on this machine ({describe(error)}). "

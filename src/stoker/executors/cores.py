@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.core.cores import allowed_cores
-from stoker.distributed.ranks import local_ranks
-
-#: Where launchers say how many ranks run on this machine: torchrun, Open MPI, MPICH and Slurm.
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+from stoker.distributed.neighbours import neighbours
 
 
 def usable_cores() -> int:
@@ -21,13 +17,10 @@ def usable_cores() -> int:
 
 
 def share_of_cores() -> int:
-    """This rank's share."""
-    counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
-    ranks = next((int(count) for count in counts if count.isdigit() and int(count)), 0)
-    cores = usable_cores()
-    # MPI and Slurm may pin each rank to its own cores, which has already divided them.
-    pinned = ranks and "LOCAL_WORLD_SIZE" not in os.environ and cores * ranks <= (os.cpu_count() or 1)
-    return cores if pinned else max(1, cores // (ranks or local_ranks()))
+    """This rank's share. Its cores are divided among the ranks that may run on them, and a quota among all."""
+    ranks = neighbours()
+    limits = [math.ceil(quota) // ranks.on_machine for quota in quotas(Path("/"))]
+    return max(1, min([allowed_cores() // ranks.overlapping, *limits]))
 
 
 def quotas(root: Path) -> Iterator[float]:

@@ -1,6 +1,7 @@
 """Lightning on the number of ranks in the second argument, which its own launcher starts. Then Fabric."""
 
 import logging
+import os
 import sys
 import warnings
 
@@ -16,7 +17,8 @@ DEVICES = int(sys.argv[2])
 logging.disable(logging.WARNING)
 warnings.simplefilter("ignore")
 # As on a larger machine, so that sharing its cores shows.
-stoker.executors.cores.usable_cores = lambda: 6
+os.sched_getaffinity = lambda pid: range(6)
+stoker.executors.cores.quotas = lambda root: []
 rows = stoker.from_table({"row": np.arange(15 * DEVICES + 1)})
 
 
