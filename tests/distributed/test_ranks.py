@@ -60,7 +60,13 @@ LAUNCHES = {
     "spawn": (SPAWNED, 96, 96, None, 12),
     "spawn under taskset": (SPAWNED, 16, 96, None, 2),
     "spawn in one Slurm task": (SPAWNED | ONE_TASK | {"MASTER_ADDR": "node1"}, 96, 256, None, 12),
-    "spawn on many machines": ({"WORLD_SIZE": "64", "LOCAL_RANK": "3", "MASTER_ADDR": "head"}, 16, 16, None, 4),
+    "spawn on many machines": (
+        {"WORLD_SIZE": "64", "LOCAL_RANK": "3", "MASTER_ADDR": "head"},
+        16,
+        16,
+        None,
+        4,
+    ),
     "mpirun under a quota": ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 256, 256, 96, 12),
     "mpirun, pinned, under a quota": ({"MPI_LOCALNRANKS": "8"}, 32, 256, 96, 12),
 }

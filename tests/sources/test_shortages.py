@@ -13,9 +13,10 @@ import pytest
 
 import stoker
 from stoker.core.errors import is_shortage
-from stoker.storage import local, plain_reads, shortages
+from stoker.storage import StorageOptions, list_files, local, plain_reads, shortages
 from tests.sources.reading import source_of
 from tests.sources.shards.writers import tar_bytes
+from tests.storage.faulty_http import FaultyServer
 
 VALUES = [f"{row:04}" * 2000 for row in range(400)]
 TABLE = pa.table({"value": VALUES})
@@ -25,7 +26,8 @@ TABLE = pa.table({"value": VALUES})
 def no_descriptors():
     """Yields a function that ends the shortage early."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    # Descriptor 0 is taken. With a limit of 0, a server's `poll` would fail too.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1, limits[1]))
     try:
         yield lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     finally:
@@ -80,3 +82,16 @@ def test_a_missing_file_stays_a_bad_row_during_a_shortage(tmp_path, monkeypatch)
         stored = source.read(0, np.array([4, 3, 2]), source.schema.names[:1])
     assert {at: type(error) for at, error in stored.faults.items()} == {1: FileNotFoundError}
     assert next(iter(stored.columns.values())).to_pylist() == [VALUES[4].encode(), b"", VALUES[2].encode()]
+
+
+@pytest.mark.parametrize("query", ["", "?a=1"])
+def test_a_request_without_a_socket_is_a_shortage_and_no_bad_row(tmp_path, monkeypatch, query):
+    (tmp_path / "a").write_text("a")
+    with FaultyServer(tmp_path) as server:
+        listing = list_files(server.url("a") + query, StorageOptions())
+        assert listing.read(np.array([0]))[0].to_pylist() == [b"a"]
+        listing.release()
+        monkeypatch.setattr(shortages, "_PAUSES", [0.001])
+        with no_descriptors(), pytest.raises(OSError, match="Too many open") as raised:
+            listing.read(np.array([0]))
+    assert is_shortage(raised.value)

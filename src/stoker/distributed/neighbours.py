@@ -55,7 +55,7 @@ def _launched_ranks() -> int:
 
 
 def _slurm_tasks() -> int:
-    """srun lists its tasks node by node, as in "4(x2),3". sbatch alone starts one process, and sets no list."""
+    """srun lists its tasks node by node, as in "4(x2),3". sbatch starts one process, and sets no list."""
     listed = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     node = _number("SLURM_NODEID")
     for tasks, nodes in listed:

@@ -17,7 +17,7 @@ def usable_cores() -> int:
 
 
 def share_of_cores() -> int:
-    """This rank's share. Its cores are divided among the ranks that may run on them, and a quota among all."""
+    """This rank's share. Cores are divided among the ranks that may run on them, and a quota among all."""
     ranks = neighbours()
     limits = [math.ceil(quota) // ranks.on_machine for quota in quotas(Path("/"))]
     return max(1, min([allowed_cores() // ranks.overlapping, *limits]))

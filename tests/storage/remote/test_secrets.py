@@ -34,8 +34,6 @@ PLANTED = {
     "azure key": ("az://data/t.parquet", {"account_name": "test", "account_key": SECRET}, {}),
     "azure signature": ("az://data/t.parquet", {"account_name": "test", "sas_key": f"sig={SECRET}"}, {}),
 }
-#: obstore follows a store's redirects by itself, and takes these along. docs/storage.md says so.
-FOLLOW_A_STORE = ("s3 token", "s3 variables", "azure signature")
 
 
 @pytest.fixture
@@ -84,7 +82,7 @@ def test_no_secret_is_in_a_message_a_state_or_a_cache(server, planted, kind, cac
     assert_no_secret_in(shown, stored)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in PLANTED if kind not in FOLLOW_A_STORE])
+@pytest.mark.parametrize("kind", PLANTED)
 def test_no_secret_follows_a_redirect_to_another_server(server, planted, kind):
     url, options = planted(kind)
     with FaultyServer(server.root) as other:

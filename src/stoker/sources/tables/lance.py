@@ -174,7 +174,7 @@ class LanceSource(TableSource):
         except BaseException as error:  # A panic in Lance is no Exception.
             remote = is_remote(self._address)
             # Lance's own error is not chained where it may quote credentials.
-            cause = None if remote else error
+            cause = OSError(self._cause(error)) if remote else error
             if is_shortage(error):
                 raise DataError(f"{place}: {self._cause(error)}") from cause
             kind = DataError if remote else DamageError

@@ -54,6 +54,13 @@ def has_ambient_keys() -> bool:
     return "AWS_ACCESS_KEY_ID" in os.environ
 
 
+def has_token_for_gateway(store: dict[str, Any]) -> bool:
+    """Whether a session token goes to a server that is not AWS's, and so may redirect anywhere."""
+    has_token = "session_token" in store or ("access_key_id" not in store and _has_ambient_token())
+    is_aws = re.search(r"\.amazonaws\.com(\.cn)?/?$", store.get("endpoint", ".amazonaws.com"))
+    return has_token and not is_aws and not is_anonymous(store)
+
+
 def region_url(origin: str, store: dict[str, Any]) -> str:
     """The URL of the bucket itself."""
     bucket = display(origin).partition("://")[2].rstrip("/")

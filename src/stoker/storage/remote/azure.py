@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from typing import Any
+from urllib.parse import quote, urlencode
 
-from stoker.storage.addresses import display
+from stoker.storage.addresses import display, split_url
 
 _CONNECTION_STRING = {
     "accountname": "account_name",
@@ -39,3 +40,20 @@ def complete(store: dict[str, Any], origin: str) -> None:
         for key in _CREDENTIALS.keys() & store.keys():
             credential = {_CREDENTIALS[key]: store[key], "expires_at": None}
             store.setdefault("credential_provider", credential.copy)
+
+
+def has_signature_for_gateway(store: dict[str, Any]) -> bool:
+    """Whether a shared access signature goes to an endpoint of the user's, which may redirect anywhere."""
+    return bool(store.get("endpoint") and _signature(store))
+
+
+def signed_url(store: dict[str, Any], address: str) -> str:
+    origin, key, _ = split_url(address)
+    container = origin.partition("://")[2].partition("@")[0]
+    return f"{store['endpoint'].rstrip('/')}/{container}/{quote(key)}?{_signature(store).lstrip('?')}"
+
+
+def _signature(store: dict[str, Any]) -> str:
+    """obstore also takes a signature as a list of pairs."""
+    signature = store.get("sas_key") or store.get("sas_token") or ""
+    return signature if isinstance(signature, str) else urlencode(signature)

@@ -7,6 +7,7 @@ chained.
 from __future__ import annotations
 
 import errno
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -109,6 +110,8 @@ def denied(answer: str) -> PermissionError:
 def network_failure(text: str) -> Exception:
     """The exception for a failure below HTTP, which libraries describe only in words."""
     text = re.sub(r"\w+://\S+", "", text).lower()
+    if "too many open files" in text:
+        return OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     if "certificate" in text:
         return DataError(
             "the server's certificate is not trusted. Give its authority's in storage_options, as "

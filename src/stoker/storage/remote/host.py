@@ -13,7 +13,7 @@ from typing import TypeVar
 from stoker.core.errors import DataError, printable
 from stoker.storage.addresses import display, is_http, plain_path, split_url
 from stoker.storage.options import StorageOptions
-from stoker.storage.remote import runtime
+from stoker.storage.remote import azure, runtime
 from stoker.storage.remote.aws import is_s3, region_url
 from stoker.storage.remote.client import (
     Client,
@@ -30,6 +30,7 @@ from stoker.storage.remote.object_client import ObjectClient
 from stoker.storage.remote.retries import Retries
 from stoker.storage.remote.settings import settings_for
 from stoker.storage.remote.url_client import UrlClient, plain_url
+from stoker.storage.shortages import patiently
 
 T = TypeVar("T")
 
@@ -64,8 +65,10 @@ class Host:
             self._urls = UrlClient(settings, plain_url)
         elif objects and is_s3(self._origin):
             self._urls = UrlClient(settings, objects.signed_url)
+        elif azure.has_signature_for_gateway(settings.store):
+            self._urls = UrlClient(settings, partial(azure.signed_url, settings.store))
         self._objects = objects
-        if runtime.is_lost() or settings.has_private_headers:
+        if runtime.is_lost() or settings.could_leak:
             self._avoid_objects_until = float("inf")
 
     def store(self) -> ObjectClient:
@@ -123,7 +126,7 @@ class Host:
             self._retries.wait_if_told()
             objects = self._objects
             try:
-                result = attempt()
+                result = patiently(attempt)
             except Transient as caught:
                 failure = caught
             else:

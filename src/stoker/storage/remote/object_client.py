@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -86,6 +87,8 @@ class ObjectClient:
             cause = without_secrets(str(error).partition("\n")[0], {**settings.store, **settings.client})
             # obstore parses the URL first, and has classes of its own for all that follows.
             failure = BadUrl if type(error) is ValueError and not settings.store else ConfigError
+        # With no descriptor free, obstore cannot read the certificates, and says only "builder error".
+        os.close(os.open(os.devnull, os.O_RDONLY))
         raise failure(
             f"{printable(shown)}: {printable(cause.rstrip('.'))}. Check the URL and storage_options."
         )

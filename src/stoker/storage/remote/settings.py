@@ -42,10 +42,13 @@ class StoreSettings:
         return self.client.get("default_headers", {})
 
     @property
-    def has_private_headers(self) -> bool:
-        """Whether obstore could take a secret to another server. S3's own headers need its signature."""
+    def could_leak(self) -> bool:
+        """Whether obstore would take a secret along if it followed a redirect to another server."""
+        # S3's own headers stay with obstore, because only it can sign them.
         harmless = (*PUBLIC_HEADERS, *_GUARDED_HEADERS)
-        return any(name not in harmless and not name.startswith("x-amz-") for name in self.headers)
+        if any(name not in harmless and not name.startswith("x-amz-") for name in self.headers):
+            return True
+        return aws.has_token_for_gateway(self.store) or azure.has_signature_for_gateway(self.store)
 
     @property
     def anonymous(self) -> bool:
