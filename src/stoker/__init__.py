@@ -17,7 +17,7 @@ from stoker.readers.folders import read_files, read_images
 from stoker.readers.objects import from_dataset
 from stoker.readers.shards import read_recordio, read_tar, read_tfrecord
 from stoker.readers.tables import from_table, read_arrow, read_lance, read_numpy, read_parquet
-from stoker.readers.text import read_csv, read_jsonl
+from stoker.readers.text import read_csv, read_json, read_jsonl, read_text
 from stoker.shard_writer import pack
 from stoker.table.finish import Ragged
 
@@ -46,12 +46,14 @@ __all__ = [
     "read_files",
     "read_hdf5",
     "read_images",
+    "read_json",
     "read_jsonl",
     "read_lance",
     "read_numpy",
     "read_parquet",
     "read_recordio",
     "read_tar",
+    "read_text",
     "read_tfrecord",
     "read_zarr",
     "rng",

@@ -21,7 +21,7 @@ def saved(folder, name, text):
 @pytest.mark.parametrize(("header", "options"), [("", {}), ("x y", {"skip_rows": 1})])
 def test_numbers_between_spaces_are_not_taken_for_a_column_of_text(tmp_path, header, options):
     np.savetxt(tmp_path / "a.txt", NUMBERS, header=header)
-    with pytest.raises(ConfigError, match='delimiter=" "'):
+    with pytest.raises(ConfigError, match='delimiter="whitespace"'):
         stoker.read(tmp_path / "a.txt")
     rows = stoker.read(tmp_path / "a.txt", delimiter=" ", names=["x", "y"], **options)
     assert [row["x"] for row in rows] == [1.5, 3, 5]
@@ -46,8 +46,8 @@ def test_a_header_that_numpy_wrote_as_a_comment_loses_no_row(tmp_path):
 @pytest.mark.parametrize("between", ["", "fine\t1\n"])
 def test_stray_quotes_in_tab_separated_text_do_not_swallow_rows(tmp_path, between, end):
     text = f'text\tlabel\nfirst\t1\n"Go on\t0\n{between}she said" twice\t0' + (end and "\n" + end)
-    with pytest.raises(DataError, match=r"a\.tsv, line 3: .*swallow"):
-        stoker.read(saved(tmp_path, "a.tsv", text))
+    expected = [line.partition("\t")[0] for line in text.splitlines()[1:]]
+    assert [row["text"] for row in stoker.read(saved(tmp_path, "a.tsv", text))] == expected
 
 
 def test_quoted_tabs_and_line_ends_are_still_text(tmp_path):

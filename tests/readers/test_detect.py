@@ -11,8 +11,12 @@ import pytest
 
 import stoker
 from stoker import ConfigError
-from stoker.readers.detect import format_of
+from stoker.readers.detect import detect
 from tests.sources.shards.writers import recordio_bytes, tfrecord_bytes
+
+
+def format_of(path):
+    return detect(path)[0]
 
 
 def written(write):

@@ -15,7 +15,7 @@ import typer
 import stoker
 from stoker.cli.terminal import busy
 from stoker.core.errors import ConfigError, printable, quoted
-from stoker.readers.detect import FORMATS, format_of
+from stoker.readers.detect import FORMATS, detect
 from stoker.storage import display
 
 Format = Enum("Format", {one.name: one.name for one in FORMATS})  # type: ignore[misc]
@@ -28,6 +28,12 @@ _FLAGS = {
     "version": "--lance-version",
     "types": "--type",
     "delimiter": "--delimiter",
+    "quote": "--quote",
+    "escape": "--escape",
+    "date_format": "--date-format",
+    "null_values": "--null-value",
+    "keep_empty_rows": "--keep-empty-rows or --skip-empty-rows",
+    "field": "--field",
     "encoding": "--encoding",
     "decimal": "--decimal",
     "skip_rows": "--skip-rows",
@@ -52,24 +58,29 @@ class Data:
             return display(self.path)
         return f"{display(self.path[0])} and {len(self.path) - 1:,} more"
 
+    @functools.cached_property
+    def detected(self) -> tuple[str, Any]:
+        """The format, and the path to give its reader."""
+        return (self.format, self.path) if self.format else detect(self.path, **self.options)
+
     def open(self) -> tuple[str, stoker.Dataset]:
         """The format, and the dataset."""
         with busy("Opening"):
-            kind = self.format or format_of(self.path, **self.options)
+            kind, path = self.detected
             reader = getattr(stoker, f"read_{kind}")
             known = inspect.signature(reader).parameters
             if unknown := [_FLAGS[option] for option in self.options if option not in known]:
                 raise ConfigError(
                     f"{printable(self.title)} is read as {kind}, to which {unknown[0]} does not apply."
                 )
-            return kind, reader(self.path, **self.options)
+            return kind, reader(path, **self.options)
 
 
 def _option(help: str, metavar: str | None, *flags: str, panel: str = "Reading") -> Any:
     return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
-_TEXT, _REMOTE = "Reading CSV and JSON Lines", "Reading remote data"
+_TEXT, _REMOTE = "Reading CSV, JSON and text", "Reading remote data"
 _PATH_HELP = "Files, a folder, a glob, a range such as 'shard-{000..127}.tar', or URLs."
 _FORMAT_HELP = f"Instead of telling it from the files: {', '.join(one.name for one in FORMATS)}."
 _STORAGE_HELP = (
@@ -95,7 +106,22 @@ def _data(
         _option("A column's type, as in zip=string. Repeatable.", "NAME=TYPE", "--type", panel=_TEXT),
     ] = None,
     encoding: Annotated[str | None, _option("Such as shift_jis.", "NAME", panel=_TEXT)] = None,
-    delimiter: Annotated[str | None, _option("Between fields; 'tab' for a tab.", "CHAR", panel=_TEXT)] = None,
+    delimiter: Annotated[
+        str | None, _option("Between fields; also 'tab' or 'whitespace'.", "TEXT", panel=_TEXT)
+    ] = None,
+    quote: Annotated[
+        str | None, _option("Around fields; 'none' if quotes are text.", "CHAR", panel=_TEXT)
+    ] = None,
+    escape: Annotated[str | None, _option("Before a quote that is text.", "CHAR", panel=_TEXT)] = None,
+    date_format: Annotated[str | None, _option("Such as %d/%m/%Y.", "FORMAT", panel=_TEXT)] = None,
+    null_value: Annotated[
+        list[str] | None, _option("A missing value. Repeatable.", "TEXT", panel=_TEXT)
+    ] = None,
+    keep_empty_rows: Annotated[
+        bool | None,
+        _option("For lines of only delimiters.", None, "--keep-empty-rows/--skip-empty-rows", panel=_TEXT),
+    ] = None,
+    field: Annotated[str | None, _option("The key of a JSON document's rows.", "KEY", panel=_TEXT)] = None,
     decimal: Annotated[str | None, _option("The decimal mark.", "CHAR", panel=_TEXT)] = None,
     skip_rows: Annotated[int | None, _option("The lines above the header.", "N", panel=_TEXT)] = None,
     names: Annotated[str | None, _option("The columns, if there is no header.", "A,B", panel=_TEXT)] = None,
@@ -115,6 +141,12 @@ def _data(
         "types": _pairs(types, "--type", "zip=string"),
         "encoding": encoding,
         "delimiter": "\t" if delimiter in ("tab", r"\t") else delimiter,
+        "quote": quote,
+        "escape": escape,
+        "date_format": date_format,
+        "null_values": null_value or None,
+        "keep_empty_rows": keep_empty_rows,
+        "field": field,
         "decimal": decimal,
         "skip_rows": skip_rows,
         "names": listed(names),
@@ -122,7 +154,9 @@ def _data(
         "cache_dir": cache_dir,
         "cache_size": cache_size,
     }
-    given = {name: value for name, value in options.items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if quote is not None and quote.lower() == "none":
+        given["quote"] = None
     return Data(path[0] if len(path) == 1 else path, format.value if format else None, given)
 
 

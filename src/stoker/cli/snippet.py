@@ -52,7 +52,7 @@ def applied(dataset: Dataset, calls: list[Call]) -> Dataset:
 
 def snippet_for(data: Data, kind: str, calls: list[Call]) -> str:
     """Secrets are left to environment variables."""
-    paths = [data.path] if isinstance(data.path, str) else data.path
+    paths = [data.detected[1]] if isinstance(data.path, str) else data.path
     shown = [
         path if display(path) == path else _variable(f"DATA_URL{f'_{at}' if at else ''}")
         for at, path in enumerate(paths)

@@ -7,17 +7,18 @@ import importlib
 import inspect
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from stoker.core.errors import ConfigError, quoted
+from stoker.readers.text_kinds import text_format
 from stoker.sources import array_folders, suffixes
 from stoker.sources.contents import Contents, codec_of
 from stoker.sources.suffixes import COMPRESSED, IMAGE_SUFFIXES
 from stoker.storage import File, Listing, Paths, StorageOptions, call_name, list_files
+from stoker.storage.addresses import address_of
 
 if TYPE_CHECKING:
     from stoker.dataset import Dataset
@@ -50,13 +51,16 @@ FORMATS = (
     Format("numpy", "tables", "np[yz]", rb"\x93NUMPY|PK\x03\x04.{26}[^\0]{1,255}\.npy"),
     Format("csv", "text", suffixes.CSV),
     Format("jsonl", "text", suffixes.JSONL),
+    # Other formats go by these two extensions too, so it takes a look at the text to tell them.
+    Format("json", "text", "(?!)"),
+    Format("text", "text", "(?!)"),
     Format("images", "folders", "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES), _IMAGE_START),
     Format("files", "folders", "(?!)"),
 )
 _BY_NAME = {one.name: one for one in FORMATS}
 _KNOWN = "|".join(f"(?P<{one.name}>{one.extensions})" for one in FORMATS)
 _EXTENSION = re.compile(rf"\.(?:{_KNOWN}|(?P<notes>txt|json)){COMPRESSED}")
-_TEXT = re.compile(rf"((^|/)[^./]*|\.(txt|json|{suffixes.OTHER_TEXT})){COMPRESSED}")
+_TEXT = re.compile(rf"((^|/)[^./]*|\.(json|{suffixes.TEXT}|{suffixes.OTHER_TEXT})){COMPRESSED}")
 _INDEX = re.compile(r"\.(idx|index|lst|md5|sha\d+|ya?ml|md|py|ipynb|log|lock)$|(^|/)stoker\.json$")
 _SIDECAR = re.compile(
     r"(^|/)(meta(data)?|labels?|annotations?|index|classes|captions?|manifest|stats)\.[^/]*$"
@@ -73,7 +77,8 @@ def read(path: Paths, **options: Any) -> Dataset:
 
     Where a folder holds two formats that could each be the data, it is refused: use a glob or a reader.
     """
-    found = _BY_NAME[format_of(path, **options)]
+    kind, chosen = detect(path, **options)
+    found = _BY_NAME[kind]
     reader = getattr(importlib.import_module(f"stoker.readers.{found.module}"), f"read_{found.name}")
     known = list(inspect.signature(reader).parameters)[1:]
     if unknown := [option for option in options if option not in known]:
@@ -81,13 +86,16 @@ def read(path: Paths, **options: Any) -> Dataset:
             f"{call_name('read', path)}: this is data for read_{found.name}, which has no option "
             f"{quoted(unknown)}. Its options are {quoted(known)}."
         )
-    return reader(path, **options)
+    return reader(chosen, **options)
 
 
-def format_of(path: Paths, **options: Any) -> str:
-    """The name of the reader that `read` would call, without its `read_`: "images", "parquet" and so on."""
+def detect(path: Paths, **options: Any) -> tuple[str, Paths]:
+    """The name of the reader that `read` calls, without its `read_`, and the path that it gives that reader.
+
+    For a folder of files under a suffix that their reader would pass over, the path is a glob for them.
+    """
     if isinstance(path, str | os.PathLike) and (found := array_folders.format_by_path(path)):
-        return found
+        return found, path
     storage = StorageOptions(
         options.get("storage_options"), options.get("cache_dir"), options.get("cache_size")
     )
@@ -103,17 +111,28 @@ def format_of(path: Paths, **options: Any) -> str:
     with contextlib.suppress(_PlentyOfImages):
         listing = list_files(path, storage, keep)
         try:
-            return _format_of_listing(call_name("read", path), listing)
+            kind = _format_of_listing(call_name("read", path), listing, options)
+            return kind, path if kind in ("images", "files", "lance", "zarr") else _with_suffix(path, listing)
         finally:
             listing.release()
-    return "images"
+    return "images", path
+
+
+def _with_suffix(path: Paths, listing: Listing) -> Paths:
+    names = [name for name in listing.names() if not _INDEX.search(name.lower())]
+    if not names or any(_EXTENSION.search(name) or _TEXT.search(name) for name in map(str.lower, names)):
+        return path
+    if not isinstance(path, str | os.PathLike) or address_of(path).rstrip("/") + "/" != listing.prefix:
+        return path
+    suffix = Counter(os.path.splitext(name)[1] for name in names).most_common(1)[0][0]
+    return f"{os.fspath(path).rstrip('/')}/**/*{suffix}"
 
 
 class _PlentyOfImages(Exception):
     pass
 
 
-def _format_of_listing(asker: str, listing: Listing) -> str:
+def _format_of_listing(asker: str, listing: Listing, options: Mapping[str, Any]) -> str:
     names = [name.lower() for name in listing.names()]
     if not names:
         raise ConfigError(f"{asker}: there are no files there, apart from hidden ones, READMEs and licences.")
@@ -144,14 +163,14 @@ def _format_of_listing(asker: str, listing: Listing) -> str:
     text = head.replace(b"\0", b"") if head.startswith((b"\xff\xfe", b"\xfe\xff")) else head
     # Texts in class folders are rows, as in the IMDB reviews.
     documents = len({names[index].rpartition("/")[0] for index in kinds[kind]}) > 1
-    if _TEXT.search(file.name.lower()) and b"\0" not in text and not documents:
-        if re.match(rb"[\s\xef\xbb\xbf\xff\xfe]*(\{|\[\s*\{)", text):
-            return "jsonl"
-        if len(kinds[kind]) == 1 or _looks_like_a_table(text):
-            return "csv"
+    is_text = bool(_TEXT.search(file.name.lower()))
+    if b"\0" not in text and not documents:
+        found = text_format(file.name, text, options, alone=is_text and len(kinds[kind]) == 1)
+        if found and (is_text or len(names) == 1):
+            return found
     if len(names) > 1:
         return "files"
-    advice = "read_files reads any file as bytes"
+    advice = "read_files reads any file as bytes" + ", and read_text reads its lines" * (b"\0" not in text)
     if names[0].endswith((".xlsx", ".xlsm", ".xls", ".ods")):
         advice = "Save the sheet as CSV"
     elif names[0].endswith((".pt", ".pth", ".pkl", ".pickle")):
@@ -206,11 +225,3 @@ def format_of_bytes(head: bytes) -> str | None:
 
     found: Iterable[str] = (one.name for one in FORMATS if re.match(one.start, head, re.DOTALL))
     return "tfrecord" if starts_a_record(head) else next(iter(found), None)
-
-
-def _looks_like_a_table(head: bytes) -> bool:
-    """Whether the first lines agree on a number of delimiters, as prose does not."""
-    lines = [re.sub(rb'"[^"]*"', b"", line) for line in head.splitlines()[:5] if line.strip()]
-    lines = lines[: -1 if len(lines) > 2 else None]
-    counts = np.array([[line.count(mark) for mark in b",\t;|"] for line in lines])
-    return len(lines) > 1 and bool(((counts == counts[0]) & (counts > 0)).all(axis=0).any())

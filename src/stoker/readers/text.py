@@ -1,21 +1,33 @@
-"""`read_csv` and `read_jsonl`."""
+"""`read_csv`, `read_jsonl`, `read_json` and `read_text`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.dataset import Dataset, dataset_of
-from stoker.sources.indexed import files_with
+from stoker.protocols.source import Source
+from stoker.sources.indexed import files_with, index_all
 from stoker.sources.splits import file_set_doubts
-from stoker.sources.suffixes import CSV, JSONL, OTHER_TEXT, with_extension
-from stoker.storage import Paths, StorageOptions, call_name
+from stoker.sources.suffixes import CSV, JSONL, OTHER_TEXT, TEXT, with_extension
+from stoker.sources.text.pairs import pair_doubts
+from stoker.storage import File, Paths, StorageOptions, call_name
 
 #: From a folder, the first of these kinds that it has.
 _CSV = [with_extension(kind) for kind in (CSV, "txt", OTHER_TEXT)]
 _JSONL = [with_extension(kind) for kind in (JSONL, "json", "txt", OTHER_TEXT)]
+_JSON = [with_extension(kind) for kind in ("json", "txt", OTHER_TEXT)]
+_TEXT = [with_extension(kind) for kind in (TEXT, f"{OTHER_TEXT}|{CSV}|{JSONL}|log|md")]
+
+
+class _Default(str):
+    """Tells the default of an option from the same value passed by the caller, which settles a doubt."""
+
+
+_QUOTE = _Default('"')
 
 
 def read_csv(
@@ -24,10 +36,15 @@ def read_csv(
     columns: Sequence[str] | None = None,
     types: Mapping[str, Any] | None = None,
     delimiter: str | None = None,
+    quote: str | None = _QUOTE,
+    escape: str | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
+    date_format: str | Mapping[str, str] | None = None,
+    null_values: Sequence[str] = (),
     skip_rows: int | None = None,
     names: Sequence[str] | None = None,
+    keep_empty_rows: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
@@ -35,42 +52,83 @@ def read_csv(
     """Reads CSV files, plain or compressed. The first call scans them for their length and types.
 
     The dialect is detected, and each column gets the one type that fits all of its cells in all files.
+    Where the reading is in doubt, a warning names the option that settles it.
 
     Args:
         columns: The columns to read, in this order.
         types: A pyarrow type or its name for some columns, as in `{"zip": "string"}`.
-        delimiter: The character between fields.
-        encoding: Needed only where it is not UTF-8, UTF-16, UTF-32 or Windows-1252.
+        delimiter: One or more characters between fields, or "whitespace" for any run of spaces and tabs.
+        quote: The character around fields that hold delimiters or line ends. None makes quotes plain text.
+        escape: The character, usually a backslash, that makes the quote or delimiter after it plain text.
+        encoding: Needed only where it is not UTF-8, UTF-16 or UTF-32.
         decimal: The decimal mark, "." or ",". The other one may then separate thousands.
+        date_format: A format such as "%d/%m/%Y" for the columns that it fits, or a dict of them by column.
+        null_values: More spellings of a missing value. They apply to columns of text too.
         skip_rows: The number of lines above the header, or above the first row if there are `names`.
         names: The columns of files that have no header. Add `skip_rows=1` to replace a header.
+        keep_empty_rows: Whether a line of only delimiters is a row of nulls. By default it is left out.
     """
     from stoker.sources.text.csv import CsvOptions, CsvSource
+    from stoker.sources.text.dates import check_format
     from stoker.sources.text.dialect import Overrides
-    from stoker.sources.text.scan import check_encoding
+    from stoker.sources.text.encoding import check_encoding
 
     call = call_name("read_csv", path)
-    if delimiter is not None and not (
-        isinstance(delimiter, str)
-        and len(delimiter) == 1
-        and delimiter.isascii()
-        and delimiter not in '"\r\n\0'
-    ):
-        raise ConfigError(f'{call}: delimiter={quoted([delimiter])} is not one ASCII character such as ";".')
+    quoting = _checked_quoting(call, delimiter, quote, escape)
     if decimal not in (None, ".", ","):
         raise ConfigError(f'{call}: decimal={quoted([decimal])} is neither "." nor ",".')
     if skip_rows is not None and not (isinstance(skip_rows, int) and skip_rows >= 0):
         raise ConfigError(f"{call}: skip_rows={quoted([skip_rows])} is not a number of lines.")
+    if keep_empty_rows not in (None, True, False):
+        raise ConfigError(f"{call}: keep_empty_rows= is True or False, not {quoted([keep_empty_rows])}.")
     if names is not None:
         given, names = names, tuple(names)
         if isinstance(given, str) or {type(name) for name in names} != {str} or len(set(names)) < len(names):
             raise ConfigError(f"{call}: names= takes a list of different names, one for each column.")
+    if date_format is not None:
+        for spelling in date_format.values() if isinstance(date_format, Mapping) else [date_format]:
+            check_format(spelling, call)
     options = CsvOptions(
-        Overrides(delimiter, skip_rows, names), check_encoding(encoding, call), decimal, types, columns
+        Overrides(delimiter, skip_rows, names, quoting, keep_empty_rows),
+        check_encoding(encoding, call),
+        decimal,
+        types,
+        columns,
+        date_format,
+        _checked_nulls(call, null_values),
     )
-    storage = StorageOptions(storage_options, cache_dir, cache_size)
-    files = files_with(path, storage, call, ".csv", *_CSV)
-    return dataset_of(CsvSource(call, files, options), file_set_doubts(call, path, files))
+    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".csv", *_CSV)
+    return _dataset(CsvSource(call, files, options), path, files, types)
+
+
+def _checked_quoting(call: str, delimiter: Any, quote: Any, escape: Any) -> tuple[str, str] | None:
+    """The quote and the escape character, or None if the caller left both to be detected."""
+    for option, value in (("quote", quote), ("escape", escape)):
+        is_sign = isinstance(value, str) and len(value) == 1 and "!" <= value <= "~" and not value.isalnum()
+        if value is not None and not is_sign:
+            raise ConfigError(f"{call}: {option}={quoted([value])} is neither one ASCII sign nor None.")
+    # Doubling a quote always escapes it, and other libraries spell that as an escape character.
+    escape = None if escape == quote else escape
+    taken = {quote, escape, "\r", "\n", "\0"}
+    if delimiter is not None and not (
+        isinstance(delimiter, str) and delimiter and taken.isdisjoint(delimiter)
+    ):
+        raise ConfigError(
+            f'{call}: delimiter={quoted([delimiter])} is not text such as ";", "::" or "whitespace". It '
+            "cannot hold a line end, the quote or the escape character."
+        )
+    if delimiter in (r"\t", r"\s", r"\s+"):
+        meant = "a real tab" if delimiter == r"\t" else '"whitespace"'
+        raise ConfigError(f"{call}: delimiter={quoted([delimiter])} is not read as a pattern. Pass {meant}.")
+    return None if quote is _QUOTE and escape is None else (str(quote or ""), escape or "")
+
+
+def _checked_nulls(call: str, null_values: Any) -> tuple[str, ...]:
+    one = isinstance(null_values, str) or not isinstance(null_values, Iterable)
+    values = [] if null_values is None else [null_values] if one else list(null_values)
+    if isinstance(null_values, Mapping) or not all(isinstance(value, str | int | float) for value in values):
+        raise ConfigError(f'{call}: null_values= takes a list of cells as they are spelled, such as ["?"].')
+    return tuple(sorted(set(map(str, values))))
 
 
 def read_jsonl(
@@ -86,18 +144,75 @@ def read_jsonl(
     """Reads JSON Lines files, plain or compressed. The first call scans them for their length and types.
 
     Every key of any row is a column, and is null where a row lacks it. A column that no one Arrow type can
-    hold exactly is delivered as Python objects.
+    hold exactly, such as objects whose keys differ, is delivered as `json.loads` gives it.
 
     Args:
         columns: The columns to read, in this order.
-        types: A pyarrow type or its name for some columns, as in `{"score": "float32"}`.
-        encoding: Needed only where it is not UTF-8, UTF-16, UTF-32 or Windows-1252.
+        types: A pyarrow type or its name for some columns, as in `{"score": "float32"}`. "struct" gives
+            objects whose keys differ all of those keys, with nulls.
+        encoding: Needed only where it is not UTF-8, UTF-16 or UTF-32.
     """
-    from stoker.sources.text.jsonl import JsonlSource
-    from stoker.sources.text.scan import check_encoding
+    from stoker.sources.text.encoding import check_encoding
+    from stoker.sources.text.jsonl import JsonlSource, index_lines
 
     call = call_name("read_jsonl", path)
     encoding = check_encoding(encoding, call)
-    storage = StorageOptions(storage_options, cache_dir, cache_size)
-    files = files_with(path, storage, call, ".jsonl", *_JSONL)
-    return dataset_of(JsonlSource(call, files, columns, types, encoding), file_set_doubts(call, path, files))
+    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".jsonl", *_JSONL)
+    parts = index_all(partial(index_lines, encoding=encoding), files)
+    return _dataset(JsonlSource(call, parts, columns, types, encoding), path, files, types)
+
+
+def read_json(
+    path: Paths,
+    field: str | None = None,
+    *,
+    columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Dataset:
+    """Reads JSON files that hold an array of objects, as `read_jsonl` reads lines. None is loaded whole.
+
+    Args:
+        field: The key of the array, where the document is an object. Dots lead into inner objects.
+    """
+    from stoker.sources.text.encoding import check_encoding
+    from stoker.sources.text.json_array import JsonArraySource, index_array
+
+    call = call_name("read_json", path)
+    if not isinstance(field, str | None):
+        raise ConfigError(f'{call}: field= takes one key, such as "data", not {quoted([field])}.')
+    encoding = check_encoding(encoding, call)
+    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".json", *_JSON)
+    parts = index_all(partial(index_array, encoding=encoding, field=field), files)
+    return _dataset(JsonArraySource(call, parts, columns, types, encoding), path, files, types)
+
+
+def read_text(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    encoding: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Dataset:
+    """Reads text files, plain or compressed, into the column `text`. Each line is a row, even an empty one.
+
+    Args:
+        encoding: Needed only where it is not UTF-8, UTF-16 or UTF-32.
+    """
+    from stoker.sources.text.encoding import check_encoding
+    from stoker.sources.text.plain import PlainTextSource
+
+    call = call_name("read_text", path)
+    encoding = check_encoding(encoding, call)
+    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".txt", *_TEXT)
+    return dataset_of(PlainTextSource(call, files, columns, encoding), file_set_doubts(call, path, files))
+
+
+def _dataset(source: Source, path: Paths, files: Sequence[File], types: Mapping[str, Any] | None) -> Dataset:
+    doubts = (*file_set_doubts(source.name, path, files), *pair_doubts(source, files[0], types or {}))
+    return dataset_of(source, doubts)

@@ -8,15 +8,14 @@ from __future__ import annotations
 import bz2
 import codecs
 import gzip
-import io
 import lzma
+import sys
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.core.errors import DataError, describe, is_shortage, printable
@@ -24,7 +23,14 @@ from stoker.core.keys import Ints
 from stoker.sources.unpacked import FRAME, SMALL_FRAMES, PartialCopy, copy_of, read_copy, writable_folder
 from stoker.storage import File
 
-_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, pa.ArrowException)
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    import backports.zstd as zstd
+
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+#: `zstd --long` writes windows of up to 2 GiB, and by default a decoder refuses any above 128 MiB.
+_ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
 def codec_of(head: bytes) -> str:
@@ -113,33 +119,39 @@ class Contents:
     def _decoded(self) -> Iterator[bytes]:
         """Whole frames, and then the rest."""
         held = bytearray()
-        decoder = codecs.getincrementaldecoder(self.encoding)() if self.encoding else None
-        stream = _decompressed(self.file.stream(), self.codec)
-        lines = 1
-        while True:
-            try:
-                chunk = raw = stream.read(FRAME)
-                if decoder:
-                    chunk = decoder.decode(raw, not raw).encode()
-                    lines += chunk.count(b"\n")
-            except UnicodeError as error:
-                raise DataError(
-                    f"{self.file.location}: the text from line {lines} on is not all {self.encoding} "
-                    f"({getattr(error, 'reason', error)}). Pass its real encoding as encoding=."
-                ) from error
-            except _DAMAGE as error:
-                if not self.codec or isinstance(error, FileNotFoundError) or is_shortage(error):
-                    raise
-                raise DataError(
-                    f"{self.file.location}: its {self.codec} stream is cut short or damaged "
-                    f"({printable(describe(error))}). Copy or write it again."
-                ) from error
+        chunks = self._decompressed()
+        for chunk in as_utf8(chunks, self.encoding, self.file.location) if self.encoding else chunks:
             held += chunk
-            while len(held) >= FRAME or (held and not raw):
+            while len(held) >= FRAME:
                 yield bytes(held[:FRAME])
                 del held[:FRAME]
-            if not raw:
-                return
+        if held:
+            yield bytes(held)
+
+    def _decompressed(self) -> Iterator[bytes]:
+        stream = _OPENERS[self.codec](self.file.stream()) if self.codec else self.file.stream()
+        try:
+            yield from iter(lambda: stream.read(FRAME), b"")
+        except _DAMAGE as error:
+            if not self.codec or isinstance(error, FileNotFoundError) or is_shortage(error):
+                raise
+            raise DataError(
+                f"{self.file.location}: its {self.codec} stream is cut short or damaged "
+                f"({printable(describe(error))}). Copy or write it again."
+            ) from error
+
+
+def as_utf8(chunks: Iterable[bytes], encoding: str, location: str, line: int = 1) -> Iterator[bytes]:
+    """Converts text in `encoding`, whose first line has the number `line`, to UTF-8."""
+    try:
+        for text in codecs.iterdecode(chunks, encoding):
+            yield text.encode()
+            line += text.count("\n")
+    except UnicodeError as error:
+        raise DataError(
+            f"{location}: the text from line {line} on is not all {encoding} "
+            f"({getattr(error, 'reason', error)}). Pass its real encoding as encoding=."
+        ) from error
 
 
 class _ZlibReader:
@@ -158,8 +170,10 @@ class _ZlibReader:
         return b""
 
 
-def _decompressed(stream: io.BufferedReader, codec: str) -> Any:
-    if codec == "zstd":
-        return pa.CompressedInputStream(stream, "zstd")
-    openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zlib": _ZlibReader}
-    return openers[codec](stream) if codec else stream
+_OPENERS: dict[str, Callable[[Any], Any]] = {
+    "gzip": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zlib": _ZlibReader,
+    "zstd": lambda stream: zstd.open(stream, options=_ZSTD_OPTIONS),
+}

@@ -13,6 +13,7 @@ RECORDIO = "rec"
 HDF5 = "h5|hdf5|hdf|he5"
 CSV = "csv|tsv"
 JSONL = "jsonl|ndjson|jsonlines"
+TEXT = "txt|text"
 #: Text that may be in any format.
 OTHER_TEXT = "data?|tab|psv"
 #: What may follow any of those.

@@ -166,17 +166,19 @@ def test_blank_and_repeated_names_lose_no_column(write):
 
 
 @settings(max_examples=300)
-@given(st.text('ab,,""\n\r ', max_size=60), st.integers(1, 20))
-def test_records_end_where_pythons_csv_ends_them(text, block):
+@given(st.text('ab,,""\n\r \\', max_size=60), st.integers(1, 20), st.sampled_from(['"', ""]))
+def test_records_end_where_pythons_csv_ends_them(text, block, quote):
+    syntax = lines.Syntax(",", quote=quote)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lines, "BLOCK_BYTES", block)
-        pieces = list(lines.cut([bytes([byte]) for byte in text.encode()], "x", b",", False, 0, 1))
+        pieces = list(lines.cut([bytes([byte]) for byte in text.encode()], "x", syntax, 0, 1))
     found = []
     for piece in pieces:
-        fresh = lines.TextRecords(piece.records.data, b",")
+        fresh = lines.TextRecords(piece.records.data, syntax)
         assert fresh.bounds.tolist() == piece.records.bounds.tolist()
         found += [(piece.line_of(at), width) for at, width in enumerate(piece.records.widths)]
-    reader, expected, line = csv.reader(io.StringIO(text, newline="")), [], 1
+    quoting = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
+    reader, expected, line = csv.reader(io.StringIO(text, newline=""), quoting=quoting), [], 1
     for row in reader:
         expected.append((line, max(len(row), 1)))
         line = reader.line_num + 1
@@ -237,7 +239,12 @@ def test_windows_1252_is_noticed_on_the_last_line(write):
         (CLEAN, {"columns": ["agee"]}, ConfigError, 'Did you mean "age"'),
         (CLEAN, {"types": {"age": "number"}}, ConfigError, "unknown type"),
         (CLEAN, {"types": {"weight": "int8"}}, ConfigError, "no column"),
-        (CLEAN, {"delimiter": "::"}, ConfigError, "one ASCII character"),
+        (CLEAN, {"delimiter": '"'}, ConfigError, "cannot hold"),
+        (CLEAN, {"delimiter": r"\s+"}, ConfigError, '"whitespace"'),
+        (CLEAN, {"quote": "''"}, ConfigError, "one ASCII sign"),
+        (CLEAN, {"date_format": "dd/mm/yyyy"}, ConfigError, "not a format"),
+        (CLEAN, {"date_format": "%d/%m/%Y"}, ConfigError, "no column"),
+        (CLEAN, {"null_values": {"age": "?"}}, ConfigError, "a list of cells"),
         (CLEAN, {"encoding": "latin-99"}, ConfigError, "unknown"),
         (CLEAN, {"encoding": "ascii"}, DataError, "not all ascii"),
         (CLEAN, {"names": ["a"], "delimiter": ","}, ConfigError, "3 fields"),
@@ -267,6 +274,7 @@ def test_a_copy_has_the_same_fingerprint_and_a_change_is_noticed(write):
 
 @pytest.mark.filterwarnings("ignore:.*among numbers")
 @pytest.mark.usefixtures("small_blocks")
+@pytest.mark.filterwarnings("ignore::stoker.core.doubts.DoubtWarning")
 def test_damaged_files_give_rows_faults_or_a_refusal(write):
     read = 0
     for data in mutations((CLEAN + 'x,"1",2\n"a\nb",3,4\n' * 4).encode(), seed=1, count=150):

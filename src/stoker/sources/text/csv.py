@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
-import re
-import threading
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
 from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.protocols.source import Stored
-from stoker.sources.casting import convert_or_fault, excerpt, spread
+from stoker.sources.casting import convert_or_fault, spread
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.indexed import index_all, scan_threads
-from stoker.sources.text import cells
+from stoker.sources.text import cells, fields
+from stoker.sources.text.census import Census, bad_rows
 from stoker.sources.text.dialect import Dialect, Overrides, sniff
-from stoker.sources.text.lines import LONGEST_RECORD, Piece, TextRecords
-from stoker.sources.text.scan import Scan, TextFile, TextSource, given_types, scan_text, undecodable
+from stoker.sources.text.lines import LONGEST_RECORD, Syntax, TextRecords
+from stoker.sources.text.readings import Readings
+from stoker.sources.text.scan import Scan, TextFile, TextSource, encoding_doubts, given_types, scan_text
 from stoker.storage import File, Index, cached_index
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 
-_TOTAL = re.compile(rb'[\s",;|]*(grand )?totals?:?[\t",;|][\s\d",;|.+-]*$', re.IGNORECASE)
-_TSV_FIELD = rb'(?:"(?:[^"]|"")*"|[^"\t\r\n][^\t\r\n]*|)'
-_SOUND_TSV = re.compile(rb"%s(?:\t%s)*[\r\n]*" % (_TSV_FIELD, _TSV_FIELD))
+_QUOTE_OPTIONS = "Pass quote=None if quotes are plain text, escape= if they are escaped, or else quote='\"'."
 
 
 @dataclass(frozen=True)
@@ -41,160 +38,74 @@ class CsvOptions:
     decimal: str | None = None
     types: Mapping[str, Any] | None = None
     columns: Sequence[str] | None = None
+    #: One format, for the columns whose cells it mostly fits, or a format for each of some columns.
+    date_format: str | Mapping[str, str] | None = None
+    null_values: tuple[str, ...] = ()
+
+    @property
+    def shared_date_format(self) -> str | None:
+        return self.date_format if isinstance(self.date_format, str) else None
 
 
-def _parse(text: bytes, dialect: Dialect, types: Mapping[str, pa.DataType], text_nulls: bool) -> pa.Table:
-    delimiter = dialect.delimiter.encode()
-    if dialect.spaced:
-        records = TextRecords(text, delimiter, spaced=True)
-        after = records.delimiters[records.delimiters + 1 < len(text)] + 1
-        text = np.delete(records.codes, after[records.codes[after] == ord(" ")]).tobytes()
-    return pyarrow.csv.read_csv(
-        # Arrow would take a first cell that starts with U+FEFF for a byte-order mark.
-        pa.BufferReader(b"\n" + text if text.startswith(b"\xef\xbb\xbf") else text),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 16, column_names=dialect.names),
-        pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
-        pyarrow.csv.ConvertOptions(
-            check_utf8=False,
-            column_types=types,
-            include_columns=list(types),
-            null_values=sorted(cells.NULLS),
-            strings_can_be_null=text_nulls,
-        ),
-    )
-
-
-def _bad_rows(records: TextRecords, rows: Ints, dialect: Dialect, count_fields: bool) -> dict[int, Exception]:
-    """The faults among `rows`, by their index in `rows`."""
-    faults = undecodable(records, rows)
-    if records.ends_in_quote and rows[-1] == len(records.bounds) - 2:
-        faults[len(rows) - 1] = DataError("the file ends inside a quoted field. It may have been cut short.")
-    header = dialect.header.encode("latin-1")
-    if len(dialect.names) > 1 and header and header in records.data:
-        repeat = DataError("the row repeats the header. Remove it, or pass the joined files one by one.")
-        alike = np.flatnonzero(np.isin(np.diff(records.bounds)[rows] - len(header), (0, 1, 2))).tolist()
-        faults.update({at: repeat for at in alike if records[rows[at]].rstrip(b"\r\n") == header})
-    if count_fields:
-        widths = records.widths[rows]
-        for at in np.flatnonzero(widths != len(dialect.names)).tolist():
-            faults.setdefault(
-                at,
-                DataError(
-                    f"the row has {widths[at]} field(s), not {len(dialect.names)}. Mend it, and put quotes "
-                    f"around any field that holds {quoted([dialect.delimiter])}."
-                ),
-            )
-    return faults
-
-
-def _swallowing_record(records: TextRecords, width: int) -> int | None:
-    """Tab-separated text is often written without quoting. Two stray quotes then join the rows between."""
-    if records.delimiter != b"\t" or width < 2 or len(records.line_ends) < len(records.bounds) - 1:
-        return None
-    lines = np.diff(np.searchsorted(records.line_ends, records.bounds[:-1]), append=len(records.line_ends))
-    lines[-1] += records.data[-1:] not in b"\r\n"
-    for record in np.flatnonzero(lines > 1).tolist():
-        text = records[record]
-        if text.count(b"\t") == lines[record] * (width - 1) and not _SOUND_TSV.fullmatch(text):
-            return record
-    return None
-
-
-class _Census:
-    """Gathers the forms and the sizes of each column's cells, from blocks in any order."""
-
-    def __init__(self, dialect: Dialect, location: str) -> None:
-        self._dialect, self._location = dialect, location
-        self._lock = threading.Lock()
-        #: For each column and form, the line and the text of the first example.
-        self.forms: dict[str, dict[str, list[Any]]] = {name: {} for name in dialect.names}
-        self.sizes = Counter(dict.fromkeys(dialect.names, 0))
-        #: The line of the last row so far, and whether that looks like a spreadsheet's sum of the others.
-        self.last_row = (0, False)
-
-    def __call__(self, piece: Piece) -> tuple[int, bool]:
-        records, rows = piece.records, piece.records.rows
-        if not len(rows):
-            return 0, True
-        if records.ends_in_quote and len(TextRecords(records[len(records.bounds) - 2]).rows) > 1:
-            raise DataError(
-                f"{self._location}, line {piece.line_of(-2)}: a field starts with a quote that is never "
-                "closed, which would swallow the rest of the file. Close or remove it."
-            )
-        if (record := _swallowing_record(records, len(self._dialect.names))) is not None:
-            raise DataError(
-                f"{self._location}, line {piece.line_of(record)}: a field starts with a quote that seems to "
-                "be plain text, and would swallow the rows after it. Write the file with quoting, as in "
-                'pandas.read_csv(path, sep="\\t", quoting=3).to_csv(new_path, index=False).'
-            )
-        with self._lock:
-            self.last_row = max(
-                self.last_row, (piece.line_of(rows[-1]), bool(_TOTAL.match(records[rows[-1]])))
-            )
-        try:
-            sound = self._count(piece, _bad_rows(records, rows, self._dialect, count_fields=False))
-        except pa.ArrowInvalid:
-            sound = self._count(piece, _bad_rows(records, rows, self._dialect, count_fields=True))
-        return len(rows), sound
-
-    def _count(self, piece: Piece, faults: dict[int, Exception]) -> bool:
-        good = np.delete(piece.records.rows, list(faults))
-        if not len(good):
-            return False
-        types = dict.fromkeys(self._dialect.names, pa.string())
-        table = _parse(piece.records.joined(good), self._dialect, types, text_nulls=True)
-        for name, column in zip(types, table.columns, strict=True):
-            column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-            found = {} if "text" in self.forms[name] else cells.forms(column)
-            with self._lock:
-                self.sizes[name] += column.nbytes
-                for form, example in found.items():
-                    first = [0, ""]
-                    if form.endswith("?") or form in ("comma", "stray"):
-                        first = [piece.line_of(good[cells.position(column, example)]), example]
-                    self.forms[name][form] = min(self.forms[name].get(form, first), first)
-        return not faults
-
-
-def _index(overrides: Overrides, scan: Scan) -> Index:
-    location = scan.contents.file.location
+def _dialect(scan: Scan, given: Overrides) -> tuple[Syntax, Dialect] | None:
     size = 1 << 16
     while True:
         head, mark = scan.head(size)
-        whole = len(head) + mark < size
+        whole, longest = len(head) + mark < size, size >= 2 * LONGEST_RECORD
         # Long rows need a longer look, or a title could not be told from a header.
-        if (
-            whole
-            or size >= 2 * LONGEST_RECORD
-            or max(map(head.count, b"\r\n")) > 20 + (overrides.skip_rows or 0)
-        ):
-            dialect = sniff(head, whole, location, overrides)
-            if dialect or whole:
-                break
-        if size >= 2 * LONGEST_RECORD:
+        if whole or longest or max(map(head.count, b"\r\n")) > 20 + (given.skip_rows or 0):
+            if found := sniff(head, whole, scan.location, given):
+                return found[0], replace(found[1], start=mark + found[1].start)
+            if whole:
+                return None
+        if longest:
             raise DataError(
-                f"{location}: the first row is longer than the limit of {LONGEST_RECORD >> 20} MiB. A quote "
-                "in it may never be closed."
+                f"{scan.location}: the first row is longer than the limit of {LONGEST_RECORD >> 20} MiB. A "
+                "quote in it may never be closed; if quotes are plain text, pass quote=None."
             )
         size = min(size * 8, 2 * LONGEST_RECORD)
-    if dialect is None:
+
+
+def _index(options: CsvOptions, scan: Scan) -> Index:
+    """The file's index; or, where quotes below its first rows overturn their reading, only "quoting"."""
+    if (found := _dialect(scan, options.overrides)) is None:
         return {"blocks": np.zeros((0, 7), "<i8"), "dialect": None}
-    census = _Census(dialect, location)
-    index = scan.blocks(
-        census, mark + dialect.start, dialect.line, dialect.delimiter.encode(), dialect.spaced
+    syntax, dialect = found
+    census = Census(dialect, options.null_values, options.shared_date_format)
+    index = scan.blocks(census, syntax, dialect.start, dialect.line)
+    quotes, guessed = census.quotes, options.overrides.quoting is None and not syntax.escape
+    if guessed and (better := quotes.better_syntax(syntax)):
+        return {"quoting": (better.quote, better.escape)}
+    if quotes.unclosed or (guessed and quotes.first_joining and quotes.broken):
+        cause = "is never closed" if quotes.unclosed else "seems to be plain text"
+        raise DataError(
+            f"{scan.location}, line {quotes.unclosed or quotes.first_joining}: a field starts with a quote "
+            f"that {cause}, and would swallow the rows after it. If quotes are plain text, pass quote=None."
+        )
+    return {**index, **census.index(), "quote_doubt": quotes.doubt(syntax) if guessed else None}
+
+
+def _indexed(file: File, options: CsvOptions, threads: int) -> TextFile:
+    def build() -> Index:
+        index = scan_text(file, options.encoding, threads, partial(_index, options))
+        if "quoting" not in index:
+            return index
+        settled = replace(options, overrides=replace(options.overrides, quoting=index["quoting"]))
+        return scan_text(file, options.encoding, threads, partial(_index, settled))
+
+    settings = (
+        options.encoding,
+        options.null_values,
+        options.shared_date_format,
+        *astuple(options.overrides),
     )
-    forms = {
-        name: {"text": [0, ""]} if "text" in seen else dict(sorted(seen.items()))
-        for name, seen in census.forms.items()
-    }
-    total = census.last_row[0] if census.last_row[1] else None
-    return {**index, "dialect": asdict(dialect), "forms": forms, "sizes": dict(census.sizes), "total": total}
+    return TextFile.of(file, cached_index("csv", INDEX_VERSION, file, build, *settings))
 
 
 def _filled_names(part: TextFile) -> list[str]:
     """Without the empty columns that a trailing delimiter or a spreadsheet's margin makes."""
-    dialect = part.index["dialect"]
-    return [name for name in dialect["names"] if part.index["forms"][name] or name not in dialect["unnamed"]]
+    names, unnamed = part.index["dialect"]["names"], set(part.index["dialect"]["unnamed"])
+    return [name for name in names if part.index["forms"][name] or name not in unnamed]
 
 
 def _shared_names(parts: Sequence[TextFile]) -> list[str]:
@@ -202,131 +113,167 @@ def _shared_names(parts: Sequence[TextFile]) -> list[str]:
     for part in parts[1:]:
         if differing := sorted(set(names) ^ set(_filled_names(part))):
             raise DataError(
-                f"{parts[0].contents.file.location} and {part.contents.file.location} differ in columns: "
-                f"only one has {quoted(differing)}. Read them apart, or name the shared ones in columns=."
+                f"{parts[0].location} and {part.location} differ in columns: only one has "
+                f"{quoted(differing)}. Read them apart, or name the shared ones in columns=. If they have no "
+                "header, pass names=."
             )
     return names
 
 
-def _example(name: str, parts: Sequence[TextFile], *forms: str) -> str:
-    found = ((part, part.index["forms"].get(name, {}).get(form)) for part in parts for form in forms)
-    part, (line, cell) = next((part, example) for part, example in found if example)
-    return f"{part.contents.file.location}, line {line}: column {quoted([name])} holds {excerpt(cell)}"
+def _layout_doubts(parts: Sequence[TextFile], given: Overrides) -> Iterator[Doubt]:
+    """The doubts about rows and quotes. Each kind is told once, for the first file that has it."""
+    for part in parts:
+        if doubts := part.index["dialect"]["doubts"]:
+            yield from (Doubt(part.location, assumed, remedy) for assumed, remedy in doubts)
+            break
+    for part in [part for part in parts if part.index["quote_doubt"]][:1]:
+        line, assumed = part.index["quote_doubt"]
+        yield Doubt(f"{part.location}, line {line}", assumed, _QUOTE_OPTIONS)
+    if given.keep_empty_rows is None:
+        assumed = "every field of the row is empty. Such rows are left out, so those after them move up."
+        remedy = "Pass keep_empty_rows=True to read them as nulls, or False to leave them out."
+        places = [f"{part.location}, line {line}" for part in parts if (line := part.index["empty_row"])]
+        yield from (Doubt(place, assumed, remedy) for place in places[:1])
+    assumed = "the last row looks like a total of the others, and is read as a row."
+    places = [f"{part.location}, line {line}" for part in parts if (line := part.index["total"])]
+    yield from (Doubt(place, assumed, "Remove it from the file if it is none.") for place in places[:1])
 
 
-def _decimal_mark(name: str, parts: Sequence[TextFile], seen: set[str], shown: set[str | None]) -> str:
-    """The decimal mark of a column: the only one that fits it, or else the one that other columns show."""
-    marks = cells.marks(seen)
-    delimiters = {part.index["dialect"]["delimiter"] for part in parts}
-    if len(marks) == 1 and marks != [","]:
-        return "."
-    if len(marks) == 1 and ("," not in delimiters or "comma" not in seen):
-        # 192.168.100.200 is a number only where something shows that commas are the decimal mark.
-        return "," if "," in shown else "."
-    if not marks or not seen & {"point?", "comma?", "comma"}:
-        return "."
-    if len(marks) == 2 and len(shown) == 1:
-        return str(*shown)
-    if "comma?" not in seen and "comma" not in seen and ";" not in delimiters:
-        return "."
-    if "." in shown and "comma" in seen:
-        return "."
-    raise ConfigError(
-        f"{_example(name, parts, 'comma', 'comma?', 'point?')}, and "
-        'nothing shows whether that has a decimal mark in it. Pass decimal="," or decimal=".", or keep the '
-        f'text with types={{{quoted([name])}: "string"}}.'
-    )
+def _date_formats(call: str, parts: Sequence[TextFile], options: CsvOptions) -> Mapping[str, str]:
+    """The format that `date_format=` gives each of the columns to which it applies."""
+    if not isinstance(options.date_format, str):
+        if options.date_format:
+            chosen_columns(options.date_format, parts[0].index["forms"], f"{call}, date_format=")
+        return options.date_format or {}
+    if not (dated := [name for part in parts for name in part.index["dated"]]):
+        raise ConfigError(
+            f"{call}: date_format={quoted([options.date_format])} fits most cells of no column. It must "
+            'spell the whole cell, with any time of day, as "%d/%m/%Y %H:%M" does.'
+        )
+    return dict.fromkeys(dated, options.date_format)
 
 
 class CsvSource(TextSource):
     def __init__(self, name: str, files: Sequence[File], options: CsvOptions) -> None:
-        threads = max(scan_threads() // len(files), 1)
-
-        def indexed(file: File) -> TextFile:
-            build = partial(scan_text, file, options.encoding, threads, partial(_index, options.overrides))
-            settings = (options.encoding, *asdict(options.overrides).values())
-            return TextFile.of(file, cached_index("csv", INDEX_VERSION, file, build, *settings))
-
+        indexed = partial(_indexed, options=options, threads=max(scan_threads() // len(files), 1))
         parts = [part for part in index_all(indexed, files) if part.index["dialect"]]
         if not parts:
             raise DataError(f"{name}: there is no header and no row in {files[0].location}.")
-        if totalled := next((part for part in parts if part.index["total"]), None):
-            place = f"{totalled.contents.file.location}, line {totalled.index['total']}"
-            assumed = "the last row looks like a total of the others. It is read as a row;"
-            self.doubts += (Doubt(place, assumed, "remove it if it is none."),)
         present = _shared_names(parts) if options.columns is None else parts[0].index["dialect"]["names"]
         names = chosen_columns(options.columns, present, name)
         for part in parts[1:]:
-            chosen_columns(names, part.index["forms"], part.contents.file.location)
+            chosen_columns(names, part.index["forms"], part.location)
         given = given_types(options.types, present, name)
-        seen = {n: {form for part in parts for form in part.index["forms"].get(n, ())} for n in present}
-        shown = set(map(cells.shown_mark, seen.values())) - {None}
-
-        self._readings = {}
-        for column in names:
-            to = given.get(column)
-            if to is not None and (pa.types.is_nested(to) or pa.types.is_dictionary(to)):
+        for to in (given[column] for column in names if column in given):
+            if pa.types.is_nested(to) or pa.types.is_dictionary(to):
                 raise ConfigError(
                     f'{name}: a CSV cell cannot be read as {to}. Read it as "string" and map it.'
                 )
-            if to is not None and cells.is_text(to):
-                self._readings[column] = cells.Reading(to)
-                continue
-            decimal = options.decimal or _decimal_mark(column, parts, seen[column], shown)
-            reading = cells.reading(seen[column], decimal)
-            if to is None and "stray" in seen[column] and not seen[column] & {"text", "code"}:
-                place, _, holds = _example(column, parts, "stray").partition(": column ")
-                assumed = f"column {holds} among numbers, so all of it is read as text."
-                remedy = f'With types={{{quoted([column])}: "float64"}} such rows fail; "string" keeps it.'
-                self.doubts += (Doubt(place, assumed, remedy),)
-            if to is not None and to != reading.type:
-                fits = to == pa.float32() and reading.type == pa.float64() and reading.plain
-                reading = cells.Reading(to, decimal, plain=fits)
-            self._readings[column] = reading
 
+        readings, formats = Readings(parts, present, options.decimal), _date_formats(name, parts, options)
+        self._readings = {n: readings.of(n, given.get(n), formats.get(n)) for n in names}
+        self._null_values = options.null_values
+        guessed = {n: one for n, one in self._readings.items() if n not in given and n not in formats}
+        self.doubts = (
+            *encoding_doubts(parts, options.encoding),
+            *_layout_doubts(parts, options.overrides),
+            *readings.doubts(guessed),
+        )
+
+        dated = {n: one.date_formats for n, one in self._readings.items() if one.date_formats}
         rows = sum(int(part.blocks.sum()) for part in parts)
         schema = pa.schema([(column, reading.type) for column, reading in self._readings.items()])
         sizes = {
-            field.name: rows * max(field.type.bit_width / 8, 1)
-            if pa.types.is_primitive(field.type) and not pa.types.is_null(field.type)
-            else sum(part.index["sizes"][field.name] for part in parts)
-            for field in schema
+            n: rows * max(one.type.bit_width / 8, 1)
+            if pa.types.is_primitive(one.type) and not pa.types.is_null(one.type) and n not in dated
+            else sum(part.index["sizes"][n] for part in parts)
+            for n, one in self._readings.items()
         }
-        super().__init__(name, parts, schema, sizes)
+        super().__init__(name, parts, schema, sizes, dict.fromkeys(dated, pa.string()))
         self.fingerprint = digest(self.fingerprint, [reading.decimal for reading in self._readings.values()])
+        self._value_key += [*dated.items(), *options.null_values]
+        self._value_key += [n for n, one in self._readings.items() if one.amounts]
+        for number, part in enumerate(parts):
+            syntax = Syntax(**part.index["syntax"])
+            if syntax.quote != '"' or syntax.escape or len(syntax.delimiter) > 1:
+                self._value_key.append((number, *astuple(syntax)))
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         part, own, _ = self.part_of(block)
         dialect, records = Dialect(**part.index["dialect"]), part.records(own)
         good = np.ones(len(rows), bool)
         faults: dict[int, Exception] = {}
-        if part.is_sound(own) and part.is_dense(own) and len(rows) == part.blocks[own]:
-            text = records.data
-        else:
+        if not (part.is_sound(own) and part.is_dense(own) and len(rows) == part.blocks[own]):
             if not part.is_sound(own):
-                faults = _bad_rows(records, records.rows[rows], dialect, count_fields=True)
+                faults = bad_rows(records, records.rows[rows], dialect, count_fields=True)
                 good[list(faults)] = False
-            text = records.joined(records.rows[rows[good]])
-        if not text:
+            records = TextRecords(records.joined(records.rows[rows[good]]), records.syntax)
+        if not records.data:
             return Stored({name: pa.nulls(len(rows), self._readings[name].type) for name in columns}, faults)
 
-        types = {n: r.type if (r := self._readings[n]).plain else pa.string() for n in columns}
+        misfits: dict[int, Exception] = {}
+        if len(dialect.names) > fields.WIDE:
+            values = self._wide_columns(records, dialect.names, columns, misfits)
+        else:
+            values = self._columns(records, dialect.names, columns, misfits)
+        if len(values[columns[0]]) != good.sum():
+            raise DataError("the block no longer holds the rows that were indexed. Open the dataset again.")
+        places = np.flatnonzero(good)
+        result = {name: spread(values[name], good) if faults else values[name] for name in columns}
+        return Stored(result, faults | {int(places[at]): error for at, error in misfits.items()})
+
+    def _columns(
+        self,
+        records: TextRecords,
+        names: Sequence[str],
+        columns: Sequence[str],
+        misfits: dict[int, Exception],
+    ) -> dict[str, pa.Array]:
+        parse = partial(fields.parse_columns, nulls=[*cells.NULLS, *self._null_values], text_nulls=False)
+        readings = ((name, self._readings[name]) for name in columns)
+        types = {
+            n: one.type if one.plain and not cells.is_text(one.type) else pa.string() for n, one in readings
+        }
         try:
-            table = _parse(text, dialect, types, text_nulls=False)
+            parsed = parse(records, names, types)
         except pa.ArrowInvalid:
             # Some cell needs more than Arrow's parser does: trimming, say.
-            table = _parse(text, dialect, dict.fromkeys(columns, pa.string()), text_nulls=False)
-        if len(table) != good.sum():
-            raise DataError("the block no longer holds the rows that were indexed. Open the dataset again.")
+            parsed = parse(records, names, dict.fromkeys(columns, pa.string()))
+        return {name: self._converted(name, column, misfits) for name, column in parsed.items()}
 
-        result = {}
-        misfits: dict[int, Exception] = {}
+    def _wide_columns(
+        self,
+        records: TextRecords,
+        names: Sequence[str],
+        columns: Sequence[str],
+        misfits: dict[int, Exception],
+    ) -> dict[str, pa.Array]:
+        """Converts all the columns that are read alike as one, since a call for each would cost far more."""
+        groups: dict[cells.Reading, list[str]] = {}
         for name in columns:
-            column, reading = table[name], self._readings[name]
-            column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-            if column.type != reading.type:
-                column, convert = cells.tidied(column, reading), partial(cells.cast, to=reading.type)
-                column = convert_or_fault(name, column, reading.type, convert, misfits, "Change types=.")
-            result[name] = spread(column, good)
-        places = np.flatnonzero(good)
-        return Stored(result, faults | {int(places[at]): error for at, error in misfits.items()})
+            groups.setdefault(self._readings[name], []).append(name)
+        numbers = {name: number for number, name in enumerate(names)}
+        chosen = [numbers[name] for group in groups.values() for name in group]
+        every = fields.parse_cells(records, len(names), chosen, (), text_nulls=False)
+        rows, values = len(every) // len(chosen), {}
+        for reading, group in groups.items():
+            some, every = every[: rows * len(group)], every[rows * len(group) :]
+            whole = None
+            with contextlib.suppress(pa.ArrowInvalid):
+                whole = cells.converted(
+                    cells.tidied(cells.without(some, self._null_values), reading), reading
+                )
+            for at, name in enumerate(group):
+                column = (some if whole is None else whole).slice(at * rows, rows)
+                values[name] = self._converted(name, column, misfits) if whole is None else column
+        return values
+
+    def _converted(self, name: str, column: pa.Array, misfits: dict[int, Exception]) -> pa.Array:
+        reading = self._readings[name]
+        if column.type == pa.string():
+            column = cells.without(column, self._null_values)
+        if column.type == reading.type:
+            return column
+        convert = partial(cells.converted, how=reading)
+        fix = "Change date_format=." if reading.date_formats else "Change types=."
+        return convert_or_fault(name, cells.tidied(column, reading), reading.type, convert, misfits, fix)

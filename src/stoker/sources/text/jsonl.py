@@ -8,32 +8,38 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
-from stoker.core.errors import DataError, printable
+from stoker.core.doubts import Doubt
+from stoker.core.errors import DataError, printable, quoted
 from stoker.core.keys import Ints
 from stoker.protocols.source import Stored
 from stoker.sources.casting import convert_or_fault
 from stoker.sources.chosen import chosen_columns
-from stoker.sources.indexed import index_all
-from stoker.sources.text.lines import Piece, TextRecords
-from stoker.sources.text.scan import Scan, TextFile, TextSource, given_types, is_utf8, scan_text, undecodable
+from stoker.sources.suffixes import with_extension
+from stoker.sources.text.encoding import is_utf8, undecodable
+from stoker.sources.text.lines import Piece, Syntax, TextRecords
+from stoker.sources.text.scan import Scan, TextFile, TextSource, encoding_doubts, given_types, scan_text
 from stoker.sources.text.shapes import Shape
 from stoker.storage import File, Index, cached_index
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 DEEPEST = 64
 MOST_COLUMNS = 4096
+#: In `types=`, asks for structs that hold every key of any row, where objects would be delivered as they are.
+AS_ARROW = "struct"
 
 _MOST_CELLS = 4 << 20
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_is_document = with_extension("json")
 
 
 def _depth(line: str) -> int:
@@ -43,21 +49,21 @@ def _depth(line: str) -> int:
 
 def _load(line: str) -> dict[str, Any]:
     if line.count("[") + line.count("{") > DEEPEST and _depth(line) > DEEPEST:
-        raise DataError(f"the line is nested deeper than the limit of {DEEPEST} levels.")
+        raise DataError(f"the row is nested deeper than the limit of {DEEPEST} levels.")
     try:
         # Files that were joined end to end keep their byte-order marks.
         row = json.loads(line.lstrip("\ufeff"))
         if _SURROGATE.search(line):
             json.dumps(row, ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
-        raise DataError("the line holds half of a surrogate pair, which is not text. Mend it.") from error
+        raise DataError("the row holds half of a surrogate pair, which is not text. Mend it.") from error
     except ValueError as error:
         cause = (
             f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         )
-        raise DataError(f"the line is not valid JSON ({printable(cause)}). Mend or remove it.") from error
+        raise DataError(f"the row is not valid JSON ({printable(cause)}). Mend or remove it.") from error
     if not isinstance(row, dict):
-        raise DataError('the line is not a JSON object. Write each row as {"name": value, ...}.')
+        raise DataError('the row is not a JSON object. Write each row as {"name": value, ...}.')
     return row
 
 
@@ -92,14 +98,17 @@ def _parse(text: bytes, fields: Any, others: str) -> pa.StructArray | None:
 
 def _one_object_a_line(records: TextRecords) -> bool:
     """Arrow also takes objects that span lines. None can, if each line starts with { and ends with }."""
-    codes, rows = records.codes, records.rows
-    last = records.bounds[rows + 1] - 1
-    for _ in range(4):
-        last -= codes[last] <= ord(" ")
-    return bool((codes[records.bounds[rows]] == ord("{")).all() and (codes[last] == ord("}")).all())
+    lines = pc.ascii_trim_whitespace(records.array().view(pa.large_string()))
+    return pc.sum(pc.and_(pc.starts_with(lines, "{"), pc.ends_with(lines, "}"))).as_py() == len(records.rows)
 
 
-def _inspect(shape: Shape, piece: Piece) -> tuple[int, bool]:
+def _hides_changes(shape: Shape, parsed: pa.StructArray) -> bool:
+    """Arrow gives a missing key as a null and 3 as 3.0, so where it gives those, Python has to look."""
+    columns = zip(shape.fields.values(), parsed.flatten(), strict=True)
+    return any(not member.changes_objects() and member.may_hide_changes(values) for member, values in columns)
+
+
+def inspect_block(shape: Shape, piece: Piece) -> tuple[int, bool]:
     """Adds a block to the shape of the blocks before it."""
     records, rows = piece.records, piece.records.rows
     if not len(rows):
@@ -110,7 +119,8 @@ def _inspect(shape: Shape, piece: Piece) -> tuple[int, bool]:
     fits = to is not None and shape.places() * len(rows) < _MOST_CELLS
     if fits and _one_object_a_line(records) and is_utf8(records.data):
         parsed = _parse(records.data, list(to or ()), "error")
-        if parsed is not None and len(parsed) == len(rows) and shape.add_array(parsed):
+        agrees = parsed is not None and len(parsed) == len(rows) and not _hides_changes(shape, parsed)
+        if agrees and shape.add_array(parsed):
             return len(rows), True
     sound = True
     for start in range(0, len(rows), 4096):
@@ -121,15 +131,46 @@ def _inspect(shape: Shape, piece: Piece) -> tuple[int, bool]:
 
 
 def _index(scan: Scan) -> Index:
-    location = scan.contents.file.location
     head, mark = scan.head(4096)
-    if re.match(rb"\s*(\[\s*\{|\{\s*[\r\n])", head):
+    arrays_as_lines = re.match(rb"\s*\[.*\]\s*\n\s*\[", head)
+    if re.match(rb"\s*(\[\s*\{|\{\s*[\r\n])", head) and not arrays_as_lines:
         raise DataError(
-            f"{location} is a JSON document, not JSON Lines, which has one whole object on each line. "
-            "Convert it, as `jq -c '.[]'` does for an array."
+            f"{scan.location} is a JSON document, not JSON Lines, which has one whole object on each line. "
+            "Use read_json, with field= if the rows are an array inside an object."
         )
     shape = Shape()
-    return {**scan.blocks(partial(_inspect, shape), mark, 1), "shape": shape.to_json()}
+    return {**scan.blocks(partial(inspect_block, shape), Syntax(), mark), "shape": shape.to_json()}
+
+
+def index_lines(file: File, encoding: str | None) -> TextFile:
+    # One thread a file, since each block is parsed against the types of those before it.
+    build = partial(scan_text, file, encoding, 1, _index)
+    return TextFile.of(file, cached_index("jsonl", INDEX_VERSION, file, build, encoding))
+
+
+def _arrays_of_objects(shape: Shape) -> Iterator[str]:
+    """The keys under which an object holds them, spelled as `field=` takes them."""
+    for name, member in shape.fields.items():
+        if member.item and member.item.fields:
+            yield name
+        yield from (f"{name}.{inner}" for inner in _arrays_of_objects(member))
+
+
+def _document_doubts(parts: Sequence[TextFile], shape: Shape) -> Iterator[Doubt]:
+    """A `.json` file of one line is more often a document that holds the rows than a dataset of one row."""
+    if not all(part.blocks.sum() == 1 and _is_document(part.location) for part in parts):
+        return
+    if arrays := sorted(_arrays_of_objects(shape), key=lambda path: path.count(".")):
+        remedy = (
+            f"If those are the rows, use read_json with field={quoted(arrays[:1])}; if not, pass columns=."
+        )
+        yield Doubt(parts[0].location, f"it is read as one row, with an array in {quoted(arrays)}.", remedy)
+    elif len(parts) == 1 and any(one.kinds & {"list", "struct", "object"} for one in shape.fields.values()):
+        remedy = (
+            'If it is a table, write it as an array of objects, as pandas does with orient="records"; '
+            "if not, pass columns=."
+        )
+        yield Doubt(parts[0].location, "the whole document is read as one row.", remedy)
 
 
 def _convert(values: pa.Array | list[Any], to: pa.DataType) -> pa.Array:
@@ -143,20 +184,17 @@ def _convert(values: pa.Array | list[Any], to: pa.DataType) -> pa.Array:
 
 
 class JsonlSource(TextSource):
+    #: Whether the rows are the files' lines, and not the items of an array.
+    _lines = True
+
     def __init__(
         self,
         name: str,
-        files: Sequence[File],
+        parts: Sequence[TextFile],
         columns: Sequence[str] | None,
         types: Mapping[str, Any] | None,
         encoding: str | None,
     ) -> None:
-        def indexed(file: File) -> TextFile:
-            # One thread a file, since each block is parsed against the types of those before it.
-            build = partial(scan_text, file, encoding, 1, _index)
-            return TextFile.of(file, cached_index("jsonl", INDEX_VERSION, file, build, encoding))
-
-        parts = index_all(indexed, files)
         shape = Shape()
         for part in parts:
             shape.add_shape(Shape.from_json(part.index["shape"]), MOST_COLUMNS)
@@ -167,12 +205,30 @@ class JsonlSource(TextSource):
             )
         if not shape.fields:
             raise DataError(
-                f'{name}: no line of {files[0].location} is a JSON object such as {{"name": value}}.'
+                f'{name}: no line or item of {parts[0].location} is a JSON object such as {{"name": value}}.'
             )
         names = chosen_columns(columns, shape.fields, name)
+        as_arrow = [n for n, to in types.items() if str(to) == AS_ARROW] if isinstance(types, Mapping) else []
+        if as_arrow:
+            chosen_columns(as_arrow, shape.fields, f"{name}, types=")
+            types = {column: to for column, to in (types or {}).items() if column not in as_arrow}
         self._given = given_types(types, list(shape.fields), name)
+        arrow = {n: shape.fields[n].type() if shape.fields[n].kinds else None for n in names}
+        inexact = {
+            n: to
+            for n, to in arrow.items()
+            if to is not None
+            and n not in as_arrow
+            and n not in self._given
+            and shape.fields[n].changes_objects()
+        }
         #: As stored, before `types=` applies. None stands for Python objects.
-        self._stored = {n: shape.fields[n].type() if shape.fields[n].kinds else None for n in names}
+        self._stored = {n: None if n in inexact else to for n, to in arrow.items()}
+        may_be_document = self._lines and not columns
+        self.doubts = (
+            *encoding_doubts(parts, encoding),
+            *(_document_doubts(parts, shape) if may_be_document else ()),
+        )
         final = {column: self._given.get(column, stored) for column, stored in self._stored.items()}
         schema = pa.schema([(column, pa.null() if to is None else to) for column, to in final.items()])
 
@@ -183,10 +239,10 @@ class JsonlSource(TextSource):
         }
         share = text / max(len(shape.fields) - len(fixed), 1)
         # A short number takes twice the room in a list that it takes as text, and more as a Python object.
-        factors = {n: 4 if to is None else 1 if to == pa.string() else 2 for n, to in self._stored.items()}
-        super().__init__(
-            name, parts, schema, {n: 8 * rows if n in fixed else share * factors[n] for n in names}
-        )
+        factors = {n: 4 if to is None else 1 if to == pa.string() else 2 for n, to in arrow.items()}
+        sizes = {n: 8 * rows if n in fixed else share * factors[n] for n in names}
+        super().__init__(name, parts, schema, sizes, inexact)
+        self._sizes.update({column: 2 * self._sizes[column] for column in inexact})
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         part, own, _ = self.part_of(block)

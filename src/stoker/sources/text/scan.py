@@ -1,58 +1,35 @@
-"""The pass over a text file that finds its encoding and its blocks, and the source made from them."""
+"""The one pass over a text file that finds its blocks, and the source made from them."""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
-import re
 import zlib
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.errors import (
-    ConfigError,
-    DataError,
-    StokerError,
-    missing_column,
-    quoted,
-)
+from stoker.core.doubts import Doubt
+from stoker.core.errors import ConfigError, DataError, StokerError, missing_column, quoted
 from stoker.core.keys import Ints, digest
-from stoker.sources.contents import Contents, codec_of
+from stoker.sources.contents import Contents, as_utf8, codec_of
 from stoker.sources.indexed import IndexedSource
-from stoker.sources.text.lines import Piece, TextRecords, cut
+from stoker.sources.text.encoding import WINDOWS, eight_bit_encoding, unicode_encoding
+from stoker.sources.text.lines import Piece, Syntax, TextRecords, cut
 from stoker.sources.wrong_files import refuse_wrong_file
 from stoker.storage import File, Index
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a ZIP archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"PAR1\x15": "a Parquet file",
 }
-_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
-
-
-def check_encoding(encoding: str | None, asker: str) -> str | None:
-    if encoding is None:
-        return None
-    try:
-        "".encode(encoding)
-        return codecs.lookup(encoding).name
-    except (LookupError, TypeError):
-        raise ConfigError(
-            f'{asker}: encoding={quoted([encoding])} is unknown. Use a name such as "utf-8" or "cp1252".'
-        ) from None
 
 
 def given_types(
@@ -76,39 +53,59 @@ def given_types(
     return resolved
 
 
-def is_utf8(data: bytes) -> bool:
-    try:
-        return data.isascii() or bool(data.decode())
-    except UnicodeDecodeError:
-        return False
-
-
-def undecodable(records: TextRecords, rows: Ints) -> dict[int, Exception]:
-    """The faults of those among `rows` that are not UTF-8, by their index in `rows`."""
-    if is_utf8(records.data):
-        return {}
-    suspects = np.logical_or.reduceat(records.codes > 127, records.bounds[:-1])[rows]
-    error = DataError("the line is not valid UTF-8. Mend it, or pass the file's real encoding as encoding=.")
-    return {at: error for at in np.flatnonzero(suspects).tolist() if not is_utf8(records[rows[at]])}
-
-
 class Scan:
-    """One pass over a file in one encoding."""
+    """One pass over a file, which gives its text as UTF-8."""
 
-    def __init__(self, contents: Contents, threads: int) -> None:
-        self.contents, self._threads = contents, threads
-        #: Bytes beyond ASCII: those in valid UTF-8, the others, and the others that stand in long runs.
-        self.valid = self.invalid = self.crowded = 0
+    def __init__(self, file: File, chunks: Iterator[bytes], encoding: str | None, threads: int) -> None:
+        self.location, self._threads = file.location, threads
+        first = next(chunks, b"")
+        refuse_wrong_file(file, first[:256])
+        for magic, what in _OTHER_FORMATS.items():
+            if first.startswith(magic):
+                raise DataError(f"{file.location} is {what}, not text. Unpack it or save it as text.")
+        #: None for as long as the text has been ASCII, which the encodings in question all spell alike.
+        self.encoding = encoding or unicode_encoding(first)
+        self._rest = self._converted(chain([first], chunks))
+        self._head = bytearray()
+        head, _ = self.head(256)
+        if not encoding and 8 * head.count(0) > len(head):
+            raise DataError(f"{file.location} holds binary data, not text. If it is text, pass encoding=.")
+
+    @property
+    def converted_from(self) -> str:
+        return "" if self.encoding in (None, "utf-8", "utf-8-sig") else str(self.encoding)
+
+    def _converted(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        line = 1
+        for chunk in chunks:
+            if not self.encoding and chunk.isascii():
+                line += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
+                yield chunk
+                continue
+            # With the next chunk, so that a character which the first one cuts in two does not decide alone.
+            chunk += next(chunks, b"")
+            self.encoding = self.encoding or eight_bit_encoding(chunk, self.location)
+            rest = chain([chunk], chunks)
+            yield from as_utf8(rest, self.encoding, self.location, line) if self.converted_from else rest
 
     def head(self, size: int) -> tuple[bytes, int]:
         """The first bytes after a byte-order mark, and that mark's length."""
-        head = self.contents.head(size)
-        self._count(head[: head.rfind(b"\n") + 1])
-        mark = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
-        return head[mark:], mark
+        while len(self._head) < size and (chunk := next(self._rest, None)) is not None:
+            self._head += chunk
+        mark = len(codecs.BOM_UTF8) * self._head.startswith(codecs.BOM_UTF8)
+        return bytes(self._head[mark:size]), mark
+
+    def chunks(self) -> Iterator[bytes]:
+        """The whole text from its start. It can be taken once."""
+        return chain([bytes(self._head)], self._rest)
 
     def blocks(
-        self, inspect: Callable[[Piece], tuple[int, bool]], start: int, line: int, *splitting: Any
+        self,
+        inspect: Callable[[Piece], tuple[int, bool]],
+        syntax: Syntax,
+        start: int,
+        line: int = 1,
+        chunks: Iterable[bytes] | None = None,
     ) -> Index:
         """Gives `inspect` each block, on several threads. It returns the rows and whether all are sound."""
 
@@ -121,65 +118,29 @@ class Scan:
 
         entries = []
         running: deque[Future[list[int]]] = deque()
-        with (
-            contextlib.closing(self.contents.chunks()) as chunks,
-            ThreadPoolExecutor(self._threads, "stoker-open") as pool,
-        ):
-            delimiter, spaced = splitting or (b"", False)
-            for piece in cut(chunks, self.contents.file.location, delimiter, spaced, start, line):
-                self._count(piece.records.data)
+        with ThreadPoolExecutor(self._threads, "stoker-open") as pool:
+            for piece in cut(chunks or self.chunks(), self.location, syntax, start, line):
                 running.append(pool.submit(entry, piece))
                 if len(running) > self._threads:
                     entries.append(running.popleft().result())
             entries += [future.result() for future in running]
-        return {"blocks": np.array([entry for entry in entries if entry[3]], "<i8").reshape(-1, 7)}
-
-    def _count(self, data: bytes) -> None:
-        if data.isascii():
-            return
-        high = int(np.count_nonzero(np.frombuffer(data, np.uint8) > 127))
-        invalid = 0 if is_utf8(data) else len(data) - len(data.decode(errors="ignore").encode())
-        self.valid += high - invalid
-        self.invalid += invalid
-        if invalid:
-            self.crowded += sum(len(run) for run in _NOT_ASCII.findall(data) if len(run) > 3)
+        blocks = np.array([entry for entry in entries if entry[3]], "<i8").reshape(-1, 7)
+        return {"blocks": blocks, "syntax": asdict(syntax)}
 
 
 def scan_text(file: File, encoding: str | None, threads: int, index: Callable[[Scan], Index]) -> Index:
-    """`index` of the file's text. That it is not UTF-8 may show only at its end: then it is scanned again."""
+    """Calls `index` with a scan of the file, and adds to its result how the file is decoded."""
     codec = codec_of(file.read(0, 10))
-    head = Contents(file, codec).head(256)
-    refuse_wrong_file(file, head)
-    for magic, what in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise DataError(f"{file.location} is {what}, not text. Unpack it or save it as text.")
-    known = encoding or _evident_encoding(head, file)
-    scan = Scan(Contents(file, codec, "" if known in (None, "utf-8", "utf-8-sig") else str(known)), threads)
-    found = index(scan)
-    # A few bad bytes among sound UTF-8 are bad rows, not another encoding.
-    if not known and scan.invalid > scan.valid:
-        if 2 * scan.crowded > scan.invalid:
-            raise ConfigError(
-                f"{file.location} is neither UTF-8 nor, by its looks, Windows-1252. Pass its encoding, as in "
-                'encoding="cp1251", "shift_jis" or "gbk".'
-            )
-        scan = Scan(Contents(file, codec, "cp1252"), threads)
-        found = index(scan)
-    return {**found, "codec": codec, "encoding": scan.contents.encoding}
+    with contextlib.closing(Contents(file, codec).chunks()) as chunks:
+        scan = Scan(file, chunks, encoding, threads)
+        return {**index(scan), "codec": codec, "encoding": scan.converted_from}
 
 
-def _evident_encoding(head: bytes, file: File) -> str | None:
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8"
-    for mark, encoding in _BOMS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) <= len(head) / 64:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even + odd > len(head) / 8:
-        raise DataError(f"{file.location} holds binary data, not text. If it is text, pass encoding=.")
-    return None
+def encoding_doubts(parts: Sequence[TextFile], given: str | None) -> tuple[Doubt, ...]:
+    guessed = [part.location for part in parts if part.index["encoding"] == WINDOWS and not given]
+    assumed = "the text is not UTF-8, so it is read as Windows-1252, which is right for Western Europe only."
+    remedy = 'Pass encoding="cp1252" if that is right, or its real encoding, such as "cp1250".'
+    return tuple(Doubt(location, assumed, remedy) for location in guessed[:1])
 
 
 @dataclass(frozen=True)
@@ -190,6 +151,10 @@ class TextFile:
     @classmethod
     def of(cls, file: File, index: Index) -> TextFile:
         return cls(Contents(file, index["codec"], index["encoding"]), index)
+
+    @property
+    def location(self) -> str:
+        return self.contents.file.location
 
     @property
     def blocks(self) -> Ints:
@@ -209,13 +174,34 @@ class TextFile:
 
     def records(self, block: int) -> TextRecords:
         start, stop = self.index["blocks"][block, :2].tolist()
-        dialect = self.index.get("dialect") or {"delimiter": "", "spaced": False}
-        return TextRecords(self.contents.read(start, stop), dialect["delimiter"].encode(), dialect["spaced"])
+        return TextRecords(self.contents.read(start, stop), Syntax(**self.index["syntax"]))
 
 
 class TextSource(IndexedSource[TextFile]):
     #: Faults come in runs, and each needs its line.
     _last_lines: tuple[int, Ints] | None = None
+
+    def __init__(
+        self,
+        name: str,
+        parts: Sequence[TextFile],
+        schema: pa.Schema,
+        sizes: dict[str, float],
+        as_stored: Mapping[str, pa.DataType] | None = None,
+    ) -> None:
+        """`as_stored` has other types for some columns, by which the fingerprint knows them.
+
+        So checkpoints, which count rows, outlive a better reading of a column. Cached values do not.
+        """
+        stored = pa.schema([(f.name, (as_stored or {}).get(f.name, f.type)) for f in schema])
+        super().__init__(name, parts, stored, sizes)
+        self.schema = schema
+        #: Whatever changes the values and is not in the fingerprint.
+        self._value_key: list[Any] = sorted((name, str(schema.field(name).type)) for name in as_stored or ())
+
+    def cache_key(self) -> str:
+        key = super().cache_key()
+        return digest(key, self._value_key) if self._value_key else key
 
     def _block_bytes(self, part: TextFile) -> Ints:
         return part.index["blocks"][:, 1] - part.index["blocks"][:, 0]
@@ -223,7 +209,7 @@ class TextSource(IndexedSource[TextFile]):
     def place(self, row: int) -> str:
         block, within = self.block_of(row)
         part, own, first_row = self.part_of(block)
-        where, line = part.contents.file.location, int(part.index["blocks"][own, 2])
+        where, line = part.location, int(part.index["blocks"][own, 2])
         if part.is_dense(own):
             return f"{where}, line {line + within}"
         known = self._last_lines

@@ -27,9 +27,11 @@ class Shape:
     #: The members of objects. The items of lists are under `item`.
     fields: dict[str, Shape] = field(default_factory=dict)
     item: Shape | None = None
+    #: Whether the objects differ in their keys.
+    uneven: bool = False
 
     def add_values(self, values: list[Any], most_fields: int = MOST_FIELDS) -> None:
-        types = set(map(type, values))
+        types, known_keys = set(map(type, values)), len(self.fields) if "struct" in self.kinds else None
         self.kinds.update(_KINDS[kind] for kind in types if kind in _KINDS)
 
         def only(kind: type) -> list[Any]:
@@ -48,6 +50,7 @@ class Shape:
                     members[key].append(member)
             for key, seen in members.items():
                 self.fields.setdefault(key, Shape()).add_values(seen)
+            self.uneven |= {known_keys, *map(len, only(dict))} - {None} != {len(self.fields)}
             self._bound(most_fields)
 
     def add_array(self, array: pa.Array) -> bool:
@@ -67,6 +70,8 @@ class Shape:
         return True
 
     def add_shape(self, other: Shape, most_fields: int = MOST_FIELDS) -> None:
+        both_objects = "struct" in self.kinds & other.kinds
+        self.uneven |= other.uneven or (both_objects and self.fields.keys() != other.fields.keys())
         self.kinds |= other.kinds
         if other.item:
             self.item = self.item or Shape()
@@ -96,15 +101,43 @@ class Shape:
             return None if any(member is None for member in members.values()) else pa.struct(members)
         return pa.string() if kinds == {"text"} else pa.bool_() if kinds == {"truth"} else None
 
+    def changes_objects(self, in_object: bool = False, in_list: bool = False) -> bool:
+        """Whether `type()` would add a key to an object, or turn an integer inside one into a float.
+
+        Lists of numbers outside lists of objects are exempt, since they become tensors, which have one type.
+        """
+        if self.item:
+            holds_objects = bool(self.item.fields)
+            return self.item.changes_objects(in_object and in_list, in_list or holds_objects)
+        if self.fields:
+            return self.uneven or any(
+                member.changes_objects(True, in_list) for member in self.fields.values()
+            )
+        return in_object and "float" in self.kinds and len(self.kinds) > 1
+
+    def may_hide_changes(self, array: pa.Array, in_object: bool = False, in_list: bool = False) -> bool:
+        """Whether only the text of what Arrow parsed can tell if `changes_objects` has become true."""
+        if self.item:
+            holds_objects = bool(self.item.fields)
+            return self.item.may_hide_changes(
+                array.flatten(), in_object and in_list, in_list or holds_objects
+            )
+        if self.fields:
+            return any(
+                values.null_count > array.null_count or member.may_hide_changes(values, True, in_list)
+                for member, values in zip(self.fields.values(), array.flatten(), strict=True)
+            )
+        return in_object and "float" in self.kinds and bool(pc.any(pc.equal(array, pc.floor(array))).as_py())
+
     def places(self) -> int:
         return 1 + sum(member.places() for member in [*self.fields.values(), self.item] if member)
 
     def to_json(self) -> list[Any]:
         fields = {key: member.to_json() for key, member in self.fields.items()}
-        return [sorted(self.kinds), fields, self.item and self.item.to_json()]
+        return [sorted(self.kinds), fields, self.item and self.item.to_json(), self.uneven]
 
     @staticmethod
     def from_json(stored: list[Any]) -> Shape:
-        kinds, fields, item = stored
+        kinds, fields, item, uneven = stored
         members = {key: Shape.from_json(member) for key, member in fields.items()}
-        return Shape(set(kinds), members, item and Shape.from_json(item))
+        return Shape(set(kinds), members, item and Shape.from_json(item), uneven)
