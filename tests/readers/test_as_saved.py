@@ -57,9 +57,9 @@ def test_quoted_tabs_and_line_ends_are_still_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "advice"), [("a.xlsx", "as CSV"), ("a.pt", "from_table"), ("a.zip", "Unpack")]
+    ("name", "advice"), [("a.xlsx", "as CSV"), ("a.pt", "from_table"), ("a.bundle", "suffix .zip")]
 )
-def test_only_an_archive_is_to_be_unpacked(tmp_path, name, advice):
+def test_only_an_archive_of_data_is_to_be_renamed(tmp_path, name, advice):
     with pytest.raises(ConfigError, match=advice):
         stoker.read(saved(tmp_path, name, b"PK\x03\x04" + bytes(60)))
 

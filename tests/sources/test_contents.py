@@ -9,8 +9,9 @@ import pytest
 
 from stoker.core.errors import DataError
 from stoker.readers.text import read_csv, read_jsonl
-from stoker.sources import contents, unpacked
+from stoker.sources import contents
 from stoker.sources.text import lines
+from stoker.storage import unpacked
 from tests.sources.reading import rows_of, source_of
 
 CODECS = {

@@ -2,16 +2,18 @@
 
 import gzip
 import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from stoker.readers.shards import read_recordio, read_tar, read_tfrecord
-from stoker.readers.text import read_csv, read_jsonl
-from stoker.sources import contents, unpacked
+from stoker.readers.text import read_csv, read_json, read_jsonl, read_text
+from stoker.sources import contents
 from stoker.sources.shards import recordio, tar_index, tfrecord
-from stoker.sources.text import csv, jsonl
+from stoker.sources.text import csv, json_array, jsonl, plain
+from stoker.storage import StorageOptions, open_file, unpacked, zips
 from tests.sources.reading import read_all, source_of
 from tests.sources.shards.writers import recordio_bytes, tar_bytes, tfrecord_bytes
 from tests.storage.faulty_http import server  # noqa: F401
@@ -21,6 +23,8 @@ EXAMPLE = bytes.fromhex("0a0c0a0a0a016e12051a030a0107")
 SAMPLES = {
     "csv": (csv, read_csv, b'Title\n\na;b;c\n1;1,5;"x\ny"\n\n-2;3;007\n'),
     "jsonl": (jsonl, read_jsonl, b'{"a": 1, "b": [0.5]}\n{"c": {"d": "x"}}\n'),
+    "json": (json_array, read_json, b'[{"a": 1},\n {"b": {"c": "x"}}]'),
+    "text": (plain, read_text, b"one\r\n\ntwo"),
     "tar": (tar_index, read_tar, tar_bytes({"a.jpg": b"j", "b.jpg": b"jj", "a.cls": b"1"})),
     "tfrecord": (tfrecord, read_tfrecord, tfrecord_bytes([EXAMPLE, EXAMPLE])),
     "recordio": (recordio, read_recordio, recordio_bytes([(1, b"jpeg"), (2, b"jpg")])),
@@ -28,9 +32,12 @@ SAMPLES = {
 
 
 def described(source):
-    index = source.parts[0].index
-    plain = {k: [v.dtype.str, v.tolist()] if isinstance(v, np.ndarray) else v for k, v in index.items()}
-    return json.loads(json.dumps({"fingerprint": source.fingerprint, "index": plain}))
+    return {"fingerprint": source.fingerprint, "index": as_json(source.parts[0].index)}
+
+
+def as_json(index):
+    values = {k: [v.dtype.str, v.tolist()] if isinstance(v, np.ndarray) else v for k, v in index.items()}
+    return json.loads(json.dumps(values, default=bytes.decode))
 
 
 @pytest.mark.parametrize("kind", SAMPLES)
@@ -44,6 +51,22 @@ def test_an_index_is_built_once_and_keeps_its_format(tmp_path, monkeypatch, kind
     cached = source_of(reader, tmp_path / "data")
     assert described(cached) == golden
     assert read_all(cached) == read_all(built)
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_a_newer_index_keeps_the_fingerprint_of_version_1(tmp_path, kind):
+    _, reader, data = SAMPLES[kind]
+    (tmp_path / "data").write_bytes(data)
+    golden = json.loads((GOLDEN / f"{kind}-index-1.json").read_text())
+    assert source_of(reader, tmp_path / "data").fingerprint == golden["fingerprint"]
+
+
+def test_the_index_of_an_archive_keeps_its_format(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("b/2.jpg", "two")
+        archive.writestr("a.txt", "one")
+    golden = json.loads((GOLDEN / f"zip-index-{zips.INDEX_VERSION}.json").read_text())
+    assert as_json(zips._index(open_file(tmp_path / "a.zip", StorageOptions()))) == golden
 
 
 def test_an_unpacked_copy_of_version_1_is_read():

@@ -176,7 +176,7 @@ def _format_of_listing(asker: str, listing: Listing, options: Mapping[str, Any])
     elif names[0].endswith((".pt", ".pth", ".pkl", ".pickle")):
         advice = "Stoker never unpickles data: load it yourself, and use from_table"
     elif head.startswith(b"PK\x03\x04"):
-        advice = "Unpack it first"
+        advice = "If it is a ZIP archive of data, give it the suffix .zip"
     raise ConfigError(
         f"{asker}: {quoted([file.name])} is in none of the formats {quoted(list(_BY_NAME)[:-1])}. {advice}."
     )

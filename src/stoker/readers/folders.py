@@ -9,10 +9,15 @@ from typing import Any
 from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, quoted
 from stoker.dataset import Dataset, dataset_of
+from stoker.sources.chosen import named_columns
 from stoker.sources.folder import FolderSource
 from stoker.sources.folder_classes import Classes, label_files
+from stoker.sources.folder_metadata import read_metadata
+from stoker.sources.folder_sidecars import Sidecars, is_metadata, sidecar_doubt
 from stoker.sources.suffixes import IMAGE_SUFFIXES, PLUGIN_SUFFIXES
 from stoker.storage import Paths, StorageOptions, call_name, list_files
+
+_OWN_COLUMNS = {"image", "path", "label"}
 
 
 def read_images(
@@ -29,18 +34,21 @@ def read_images(
     The columns are `image` (bytes), `path` (relative) and, with class folders, `label` (int64).
     `dataset.classes` has the folders' names, numbered as torchvision's `ImageFolder` numbers them.
     `classes=train.classes` fixes the numbering, and `classes=False` reads any tree without labels.
+    A `metadata.csv`, `.jsonl` or `.parquet` in Hugging Face's layout adds its columns.
     """
     options = StorageOptions(storage_options, cache_dir, cache_size)
     unread: list[str] = []
+    sidecars = Sidecars()
+    asks_for_more = columns is None or not _OWN_COLUMNS.issuperset(named_columns(columns, "read_images"))
 
     def keep(relative: str) -> bool:
         if (lower := relative.lower()).endswith(IMAGE_SUFFIXES):
             return True
         if lower.endswith(PLUGIN_SUFFIXES):
             unread.append(relative)
-        return False
+        return asks_for_more and sidecars.keep(relative)
 
-    listing = list_files(path, options, keep)
+    listing, others = sidecars.split(list_files(path, options, keep))
     name = call_name("read_images", path)
     if not len(listing):
         raise ConfigError(
@@ -54,7 +62,11 @@ def read_images(
             "plugin for their format."
         )
         doubts.append(Doubt(name, assumed, "Convert them to JPEG, or choose the files with a glob."))
-    return dataset_of(FolderSource(name, label_files(name, listing, classes), "image", columns), doubts)
+    files = label_files(name, listing, classes)
+    tables = [others.file(at) for at, other in enumerate(others.names()) if is_metadata(other)]
+    metadata = read_metadata(files.listing, tables) if tables else None
+    doubts += metadata.doubts if metadata else filter(None, [sidecar_doubt(files.listing, others)])
+    return dataset_of(FolderSource(name, files, "image", columns, metadata), doubts)
 
 
 def read_files(

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 
 from stoker.core.errors import DataError, describe, is_shortage, printable
 from stoker.core.keys import Ints
-from stoker.sources.unpacked import FRAME, SMALL_FRAMES, PartialCopy, copy_of, read_copy, writable_folder
 from stoker.storage import File
+from stoker.storage.unpacked import FRAME, Unpacked
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -66,55 +66,18 @@ class Contents:
 
     def chunks(self) -> Generator[bytes, None, None]:
         """Everything, in order. Reading to the end leaves the seekable copy; close it if you stop sooner."""
-        folder = None if self.verbatim else writable_folder()
-        if folder:
-            path, head = copy_of(self.file, self.encoding, folder)
-            with PartialCopy(path, head) as draft:
-                # Ranks open a file together. Only the first has to write the copy.
-                if not read_copy(path, head, [0]):
-                    yield from draft.record(self._decoded())
-                    return
-        yield from self._decoded()
+        yield from self._decoded() if self.verbatim else self._unpacked.chunks()
 
     def read_ranges(self, starts: Ints, lengths: Ints) -> NDArray[np.uint8]:
         """The ranges end to end, as `File.read_ranges` gives them."""
-        if self.verbatim:
-            return self.file.read_ranges(starts, lengths)
-        ends = starts + lengths
-        needed = np.cumsum(
-            np.bincount(starts // FRAME, minlength=(top := int(ends.max(initial=0)) // FRAME + 2))
-            - np.bincount(-(-ends // FRAME), minlength=top)
-        )
-        wanted = np.flatnonzero(needed)
-        data = np.frombuffer(b"".join(self._frames(wanted.tolist())), np.uint8)
-        places = np.searchsorted(wanted, starts // FRAME) * FRAME + starts % FRAME
-        if (places + lengths > len(data))[lengths > 0].any():
-            raise DataError(
-                f"{self.file.location}: it is shorter than its index says. Open the dataset again."
-            )
-        ranges = zip(places.tolist(), lengths.tolist(), strict=True)
-        return np.concatenate([data[:0], *(data[at : at + length] for at, length in ranges)])
+        return (self.file if self.verbatim else self._unpacked).read_ranges(starts, lengths)
 
     def read(self, start: int, stop: int) -> bytes:
         return self.read_ranges(np.array([start]), np.array([stop - start])).tobytes()
 
-    def _frames(self, wanted: list[int]) -> list[Any]:
-        if not wanted:
-            return []
-        chosen = set(wanted)
-        if folder := writable_folder():
-            path, head = copy_of(self.file, self.encoding, folder)
-            if (frames := read_copy(path, head, wanted)) is not None:
-                return frames
-            if wanted[-1] >= SMALL_FRAMES:
-                with PartialCopy(path, head) as draft:
-                    # Another thread or rank may have written it while this one waited for the lock.
-                    return read_copy(path, head, wanted) or [
-                        frame for at, frame in enumerate(draft.record(self._decoded())) if at in chosen
-                    ]
-        return [
-            frame for at, frame in zip(range(wanted[-1] + 1), self._decoded(), strict=False) if at in chosen
-        ]
+    @property
+    def _unpacked(self) -> Unpacked:
+        return Unpacked(self.file, self.encoding, self._decoded)
 
     def _decoded(self) -> Iterator[bytes]:
         """Whole frames, and then the rest."""

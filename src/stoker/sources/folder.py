@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from stoker.core.keys import Ints, digest
 from stoker.protocols.source import Source, Stored
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.folder_classes import Labelled
+from stoker.sources.folder_metadata import Metadata
 from stoker.storage import Listing, parallel_map
 from stoker.storage.binary import data_and_offsets
 from stoker.storage.names import pack_names
@@ -24,7 +26,14 @@ _SAMPLE = 32
 class FolderSource(Source):
     direct = True
 
-    def __init__(self, name: str, files: Labelled, content: str, columns: Sequence[str] | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        files: Labelled,
+        content: str,
+        columns: Sequence[str] | None,
+        metadata: Metadata | None = None,
+    ) -> None:
         """`content` names the column of the files' bytes."""
         self.name = name
         self.classes, self.doubts = files.classes, files.doubts
@@ -37,11 +46,26 @@ class FolderSource(Source):
         types = {content: pa.large_binary(), "path": pa.large_string()}
         if files.labels is not None:
             types["label"] = pa.int64()
+        self._described, self._metadata_key, described_sizes = {}, "", {}
+        if metadata and metadata.columns:
+            self._metadata_key = metadata.key
+            # A folder that only wraps the images is no class once a table describes them.
+            if files.wrapper_doubt and "label" not in set(columns or ()) - set(metadata.columns):
+                del types["label"]
+                self.classes, self.doubts = (
+                    None,
+                    tuple(one for one in files.doubts if one != files.wrapper_doubt),
+                )
+            for column, values in metadata.columns.items():
+                new = f"metadata_{column}" if column in types else column
+                types[new] = pa.null() if isinstance(values, list) else values.type
+                self._described[new], described_sizes[new] = values, metadata.sizes[column]
         self.schema = pa.schema([(column, types[column]) for column in chosen_columns(columns, types, name)])
 
         sizes = _sampled_sizes(files.listing)
         text, offsets = data_and_offsets(self._paths)
         self._sizes = {content: sum(sizes) / len(sizes) + 8, "path": offsets[-1] / len(self._paths) + 8}
+        self._sizes.update(described_sizes)
         self.row_bytes = self.bytes_per_row(self.schema.names)
         self.fingerprint = digest("files", text[: offsets[-1]].data, offsets, sizes, files.classes)
 
@@ -53,6 +77,13 @@ class FolderSource(Source):
                 out[column], faults = self._listing.read(rows)
             elif column == "path":
                 out[column] = take_rows(self._paths, rows)
+            elif column in self._described:
+                values = self._described[column]
+                out[column] = (
+                    copy.deepcopy([values[row] for row in rows.tolist()])
+                    if isinstance(values, list)
+                    else take_rows(values, rows)
+                )
             else:
                 assert self._labels is not None
                 out[column] = self._labels[rows].astype(np.int64)
@@ -65,7 +96,7 @@ class FolderSource(Source):
         return self._listing.location(row)
 
     def cache_key(self) -> str:
-        return digest(self.fingerprint, self._listing.cache_key())
+        return digest(self.fingerprint, self._listing.cache_key(), *filter(None, [self._metadata_key]))
 
     def release(self) -> None:
         self._listing.release()

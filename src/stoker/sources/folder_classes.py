@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, quoted
+from stoker.sources.folder_doubts import class_doubt
 from stoker.storage import Listing
 from stoker.storage.names import unpack_names
 
@@ -33,6 +34,8 @@ class Labelled:
     classes: list[str] | None = None
     labels: NDArray[np.int32] | None = None
     doubts: tuple[Doubt, ...] = ()
+    #: The one among `doubts` that says that all files lie in one folder, if they do.
+    wrapper_doubt: Doubt | None = None
 
 
 def label_files(name: str, listing: Listing, classes: Classes) -> Labelled:
@@ -67,7 +70,9 @@ def label_files(name: str, listing: Listing, classes: Classes) -> Labelled:
     if "" in folders:
         doubts.append(_strays(name, listing, np.flatnonzero(labels < 0), found))
         listing, labels = listing.take(np.flatnonzero(labels >= 0)), labels[labels >= 0]
-    return Labelled(listing, names, labels, tuple(doubts))
+    doubt = class_doubt(name, listing.relative, names, labels) if given is None else None
+    doubts += [doubt] if doubt else []
+    return Labelled(listing, names, labels, tuple(doubts), doubt if len(names) == 1 else None)
 
 
 def _checked(name: str, classes: object) -> list[str]:

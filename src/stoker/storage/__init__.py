@@ -1,8 +1,9 @@
 """Bytes from a disk or an object store. Callers never need to know which."""
 
 from stoker.storage.addresses import display, is_remote
+from stoker.storage.archives import read_whole_files
 from stoker.storage.atomic import AtomicFile, write_atomically
-from stoker.storage.file import File, open_file, read_whole_files, release
+from stoker.storage.file import File, open_file, release
 from stoker.storage.home import cache_home
 from stoker.storage.indexes import Index, cached_index
 from stoker.storage.listing import Listing

@@ -102,6 +102,14 @@ def beside(address: str, name: str) -> str:
     return f"{origin}/{key[: key.rfind('/') + 1]}{quote(name)}{'?' * bool(query)}{query}"
 
 
+def inside(address: str, path: str) -> str:
+    """The address of `path` in the folder or archive at `address`."""
+    if not is_http(address):
+        return f"{address.rstrip('/')}/{path}"
+    folder, mark, query = address.partition("?")
+    return f"{folder.rstrip('/')}/{quote(path, errors='surrogateescape')}{mark}{query}"
+
+
 def plain_path(address: str) -> str:
     """The folders and the name of an address, as they would be spelled on a disk."""
     if not is_remote(address):

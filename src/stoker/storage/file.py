@@ -192,10 +192,10 @@ def open_file(path: str | os.PathLike[str], options: StorageOptions, name: str |
     return File(name or posixpath.basename(plain_path(address)), address, size, version, options, inode)
 
 
-def read_whole_files(
+def read_loose_files(
     addresses: Sequence[str], options: StorageOptions, stamps: Sequence[tuple[int, str] | None] = ()
 ) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
-    """Files at absolute paths or URLs, fetched together, and the errors of those that failed, by index."""
+    """Files that lie in no archive, fetched together, and the errors of those that failed, by index."""
     remote = np.array([is_remote(address) for address in addresses], bool)
     near, far = np.flatnonzero(~remote), np.flatnonzero(remote).tolist()
     parts = []

@@ -13,7 +13,8 @@ from stoker.core.errors import printable
 from stoker.core.keys import Ints, digest
 from stoker.storage import local
 from stoker.storage.addresses import display
-from stoker.storage.file import File, open_file, read_whole_files, release
+from stoker.storage.archives import locate, read_whole_files
+from stoker.storage.file import File, open_file, release
 from stoker.storage.names import unpack_names
 from stoker.storage.options import StorageOptions
 from stoker.storage.parallel import parallel_map
@@ -67,7 +68,7 @@ class Listing:
 
     def read(self, rows: Ints) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
         """Whole files, fetched together, and the errors of those that failed, by their index in `rows`."""
-        if not self.remote:
+        if not (self.remote or self._has_archives):
             return local.read_files(self.prefix, self.tails, rows)
         indices = rows.tolist()
         return read_whole_files(
@@ -75,6 +76,8 @@ class Listing:
         )
 
     def file(self, index: int) -> File:
+        if self._has_archives and (found := locate(self.address(index), self.options)) and found[1]:
+            return found[0].member(found[1], self.name(index))
         if stamp := self._stamp(index):
             return File(self.name(index), self.address(index), *stamp, self.options)
         return open_file(self.address(index), self.options, self.name(index))
@@ -97,6 +100,10 @@ class Listing:
 
     def release(self) -> None:
         release(self.options)
+
+    @property
+    def _has_archives(self) -> bool:
+        return any(self.options.archives.values())
 
     def _stamp(self, index: int) -> tuple[int, str] | None:
         size, _, version = (b"" if self.stamps is None else self.stamps[index].as_py()).partition(b" ")

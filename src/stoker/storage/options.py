@@ -25,6 +25,8 @@ class StorageOptions:
     dataset: str = field(default="", repr=False, compare=False)
     #: When the dataset was opened, in nanoseconds. What was cached earlier may be out of date.
     opened: int = field(default_factory=time.time_ns, repr=False, compare=False)
+    #: The ZIP archives that the dataset has opened, by address. None marks an address that is no archive.
+    archives: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.storage_options, Mapping | None):

@@ -6,21 +6,24 @@ import contextlib
 import errno
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import chain
 
 import pyarrow as pa
 
 from stoker.core.errors import ConfigError, printable
-from stoker.storage.addresses import address_of, display, is_http, is_remote, plain_path, split_url
+from stoker.storage.addresses import address_of, display, inside, is_http, is_remote, plain_path, split_url
+from stoker.storage.archives import locate
 from stoker.storage.failures import missing
 from stoker.storage.file import open_file
 from stoker.storage.listing import Listing
 from stoker.storage.names import each_name, pack_names
 from stoker.storage.options import StorageOptions
 from stoker.storage.parallel import parallel_map
-from stoker.storage.patterns import Braces, Glob, is_glob, is_paperwork
+from stoker.storage.patterns import Braces, Glob, is_glob, is_junk, is_paperwork
 from stoker.storage.walk import walk
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -31,11 +34,13 @@ Keep = Callable[[str], bool]
 _MOST_PROBES = 64
 #: Braces that stand for this many names are checked on a sample first.
 _SAMPLED_FROM = 50_000
+#: An archive of only these is NumPy's `.npz`, whose arrays are columns, and so is read as one file.
+_NPZ_MEMBER = re.compile(r"[^/]*\.npy")
 
 
 @dataclass(frozen=True)
 class _Folder:
-    """What was found under one folder. `root` ends in a slash."""
+    """What was found under one folder. `root` ends in a slash, but for a URL's query."""
 
     root: str
     names: pa.LargeBinaryArray
@@ -60,14 +65,25 @@ def list_files(path: Paths, options: StorageOptions, keep: Keep | None = None) -
         options = replace(options, dataset=posixpath.commonprefix([display(min(named)), display(max(named))]))
 
     def find(address: str) -> str | _Folder:
+        if ".zip" in address.lower() and (inside_archive := _find_in_archive(address, options, keep)):
+            return inside_archive
         if not (remote and is_remote(address)):
             return _find_on_disk(address, keep)
         return _find_in_store(address, options, keep, len(named) <= _MOST_PROBES)
 
-    found = parallel_map(find, named, 32 if remote and not is_http(named[0]) else 1)
-    if len(found) == 1 and isinstance(only := found[0], _Folder):
+    threads = 32 if remote and not is_http(named[0]) else 1
+    found = parallel_map(find, named, threads)
+    only = found[0] if len(found) == 1 and isinstance(found[0], _Folder) else None
+    # A glob for archives stands for their contents, unless the reader takes an archive itself as a row.
+    if only and keep and re.search(r"[*?\]][^/]*\.zip$", named[0]) and not locate(named[0], options):
+        archives = list(each_name(only.names))
+        if archives and not keep(archives[0]):
+            return _joined(
+                parallel_map(find, [only.root + name for name in archives], threads), options, remote
+            )
+    if only and not is_http(only.root):
         return Listing(only.root, only.names, only.names, options, remote, only.stamps, only.folders)
-    return _joined(found, options, remote)
+    return replace(_joined(found, options, remote), folders=only.folders if only else ())
 
 
 def call_name(reader: str, path: Paths) -> str:
@@ -126,7 +142,9 @@ def _check_sample(sample: list[str], options: StorageOptions) -> None:
 def _joined(found: list[str | _Folder], options: StorageOptions, remote: bool) -> Listing:
     def addresses() -> Iterator[str]:
         for one in found:
-            yield from [one] if isinstance(one, str) else (one.root + name for name in each_name(one.names))
+            yield from (
+                [one] if isinstance(one, str) else (inside(one.root, name) for name in each_name(one.names))
+            )
 
     def stamps_of(one: str | _Folder) -> Iterable[str]:
         if isinstance(one, str):
@@ -134,7 +152,7 @@ def _joined(found: list[str | _Folder], options: StorageOptions, remote: bool) -
         return [""] * len(one.names) if one.stamps is None else each_name(one.stamps)
 
     starts = [one if isinstance(one, str) else one.root for one in found]
-    prefix = _common_folder(starts)
+    prefix = _common_folder([start.partition("?")[0] if is_http(start) else start for start in starts])
     root = _common_folder([plain_path(start) for start in starts])
     tails = pack_names(address[len(prefix) :] for address in addresses())
     relative = pack_names(plain_path(address)[len(root) :] for address in addresses()) if remote else tails
@@ -145,6 +163,38 @@ def _joined(found: list[str | _Folder], options: StorageOptions, remote: bool) -
 def _common_folder(paths: list[str]) -> str:
     shared = posixpath.commonprefix(paths)
     return shared[: shared.rfind("/") + 1]
+
+
+def _find_in_archive(address: str, options: StorageOptions, keep: Keep | None) -> str | _Folder | None:
+    """None unless the address names a ZIP archive or leads into one."""
+    if (found := locate(address, options)) is None:
+        return None
+    archive, path = found
+    if path and archive.find(path) is not None:
+        return address
+    if not path and len(archive.entries) and all(map(_NPZ_MEMBER.fullmatch, archive.each_name())):
+        return address
+    parts = path.split("/") if path else []
+    # As on a disk, the longest part that exists is taken as it is spelled.
+    for at in range(len(parts), -1, -1):
+        root = "".join(f"{part}/" for part in parts[:at])
+        if any(name.startswith(root) for name in archive.each_name()):
+            break
+    pattern, folders = parts[at:], set[str]()
+    if pattern and not is_glob(pattern[0]):
+        raise missing(display(address))
+    glob = Glob(pattern)
+
+    def members() -> Iterator[str]:
+        for name in archive.each_name():
+            steps = name.removeprefix(root).split("/")
+            if name.startswith(root) and not any(map(is_junk, steps)):
+                folders.update(steps[:1] if len(steps) > 1 and not pattern else ())
+                if steps[-1] and (not pattern or glob.done(reduce(glob.step, steps, glob.start))):
+                    yield name.removeprefix(root)
+
+    names = _chosen(address, members(), pattern, keep)
+    return _Folder(inside(archive.file.address, root), names, None, tuple(folders))
 
 
 def _find_on_disk(address: str, keep: Keep | None) -> str | _Folder:
