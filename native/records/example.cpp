@@ -42,15 +42,26 @@ bool each_field(std::string_view rest, Visit visit) {
 }
 
 void forget_row(Feature* feature, int64_t row) {
-  if (!feature || feature->rows.empty() || feature->rows.back() != row) return;
-  const auto count = static_cast<size_t>(feature->counts.back());
-  if (feature->kind == kFloat) {
-    feature->floats.resize(feature->floats.size() - count);
-  } else {
-    feature->ints.resize(feature->ints.size() - count * (feature->kind == kBytes ? 2 : 1));
+  while (feature && !feature->rows.empty() && feature->rows.back() == row) {
+    const auto count = static_cast<size_t>(feature->counts.back());
+    if (feature->kind == kFloat) {
+      feature->floats.resize(feature->floats.size() - count);
+    } else {
+      feature->ints.resize(feature->ints.size() - count * (feature->kind == kBytes ? 2 : 1));
+    }
+    feature->rows.pop_back();
+    feature->counts.pop_back();
   }
-  feature->rows.pop_back();
-  feature->counts.pop_back();
+}
+
+// Calls visit(feature) for each step of the feature list in a map's entry.
+template <typename Visit>
+bool each_step(std::string_view entry, Visit visit) {
+  return each_field(entry, [&](uint64_t number, int wire, std::string_view steps) {
+    return number != 2 || wire != kDelimited || each_field(steps, [&](uint64_t number, int wire, std::string_view step) {
+      return number != 1 || wire != kDelimited || visit(step);
+    });
+  });
 }
 
 }  // namespace
@@ -62,15 +73,16 @@ void ExampleParser::want(std::string_view name) {
 
 bool ExampleParser::add(int64_t row, std::string_view record) {
   return each_field(record, [&](uint64_t number, int wire, std::string_view entries) {
-    // Anything else is another message, such as a SequenceExample, whose values would be lost.
-    if (number != 1 || wire != kDelimited) return false;
+    // Field 2 has a SequenceExample's feature lists. Anything else is another message, whose values would be lost.
+    if (number > 2 || wire != kDelimited) return false;
+    const bool has_steps = number == 2;
     return each_field(entries, [&](uint64_t number, int wire, std::string_view entry) {
-      return number != 1 || wire != kDelimited || add_entry(row, entry);
+      return number != 1 || wire != kDelimited || add_entry(row, entry, has_steps);
     });
   });
 }
 
-bool ExampleParser::add_entry(int64_t row, std::string_view entry) {
+bool ExampleParser::add_entry(int64_t row, std::string_view entry, bool has_steps) {
   std::string_view name;
   const bool sound = each_field(entry, [&](uint64_t number, int wire, std::string_view payload) {
     if (number == 1 && wire == kDelimited) name = payload;
@@ -80,14 +92,15 @@ bool ExampleParser::add_entry(int64_t row, std::string_view entry) {
 
   // As in any protobuf, a later entry replaces an earlier one, and so does a later member of a oneof.
   Slots& slots = slots_[name];
-  for (Feature* feature : slots.of_kind) forget_row(feature, row);
+  for (int kind = kBytes; kind <= kInt; ++kind) forget_row(slots.of_kind[kind + kSteps * has_steps], row);
+  if (has_steps) return add_steps(row, name, entry, slots);
   Feature* current = nullptr;
   return each_field(entry, [&](uint64_t number, int wire, std::string_view value) {
     if (number != 2 || wire != kDelimited) return true;
     return each_field(value, [&](uint64_t kind, int wire, std::string_view list) {
       if (kind > kInt || wire != kDelimited) return true;
       Feature*& feature = slots.of_kind[kind];
-      if (!feature) feature = &features.emplace_back(Feature{name, static_cast<Kind>(kind), {}, {}, {}, {}});
+      if (!feature) feature = &features.emplace_back(Feature{name, static_cast<Kind>(kind), false, {}, {}, {}, {}});
       if (feature != current) {
         forget_row(current, row);
         current = feature;
@@ -95,6 +108,28 @@ bool ExampleParser::add_entry(int64_t row, std::string_view entry) {
         feature->counts.push_back(0);
       }
       return add_list(*feature, list);
+    });
+  });
+}
+
+bool ExampleParser::add_steps(int64_t row, std::string_view name, std::string_view entry, Slots& slots) {
+  // All steps must be of one kind, though an empty one need not name it.
+  uint64_t kind = kNone;
+  const bool sound = each_step(entry, [&](std::string_view step) {
+    return each_field(step, [&](uint64_t number, int wire, std::string_view) {
+      if (number > kInt || wire != kDelimited) return true;
+      if (kind == kNone) kind = number;
+      return kind == number;
+    });
+  });
+  if (!sound || kind == kNone) return sound;
+  Feature*& feature = slots.of_kind[kind + kSteps];
+  if (!feature) feature = &features.emplace_back(Feature{name, static_cast<Kind>(kind), true, {}, {}, {}, {}});
+  return each_step(entry, [&](std::string_view step) {
+    feature->rows.push_back(row);
+    feature->counts.push_back(0);
+    return each_field(step, [&](uint64_t number, int wire, std::string_view list) {
+      return number != kind || wire != kDelimited || add_list(*feature, list);
     });
   });
 }

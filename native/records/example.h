@@ -1,4 +1,4 @@
-// Turns serialised tf.train.Example messages into columns.
+// Turns serialised tf.train.Example and SequenceExample messages into columns.
 #pragma once
 
 #include <cstdint>
@@ -11,11 +11,14 @@ namespace stoker {
 
 // The field numbers of tf.train.Feature's oneof.
 enum Kind { kNone = 0, kBytes = 1, kFloat = 2, kInt = 3 };
+// Added to the kind of a feature list, whose `rows` has an entry for each step.
+constexpr int kSteps = 4;
 
 // The values that one feature has of one kind.
 struct Feature {
   std::string_view name;
   Kind kind;
+  bool has_steps;
   std::vector<int64_t> rows, counts;
   // Integers; for bytes, the start and the size of each value.
   std::vector<int64_t> ints;
@@ -29,16 +32,17 @@ class ExampleParser {
 
   // Keeps only the features named by calls of this, if there were any.
   void want(std::string_view name);
-  // False for a record that is no Example. Some of its features may have been added all the same.
+  // False for a record that is neither. Some of its features may have been added all the same.
   bool add(int64_t row, std::string_view record);
 
   std::deque<Feature> features;
 
  private:
   struct Slots {
-    Feature* of_kind[4] = {};
+    Feature* of_kind[2 * kSteps] = {};
   };
-  bool add_entry(int64_t row, std::string_view entry);
+  bool add_entry(int64_t row, std::string_view entry, bool has_steps);
+  bool add_steps(int64_t row, std::string_view name, std::string_view entry, Slots& slots);
   bool add_list(Feature& feature, std::string_view list);
 
   const char* base_;

@@ -60,8 +60,9 @@ py::tuple parse_examples(const Bytes& data, const Ints& starts, const Ints& size
   for (const auto& feature : parser.features) {
     py::object values = to_array(feature.ints);
     if (feature.kind == stoker::kFloat) values = to_array(feature.floats);
-    features.append(py::make_tuple(py::bytes(std::string(feature.name)), static_cast<int>(feature.kind),
-                                   to_array(feature.rows), to_array(feature.counts), values));
+    const int kind = feature.kind + stoker::kSteps * feature.has_steps;
+    features.append(py::make_tuple(py::bytes(std::string(feature.name)), kind, to_array(feature.rows),
+                                   to_array(feature.counts), values));
   }
   return py::make_tuple(features, py::cast(malformed));
 }

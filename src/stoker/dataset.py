@@ -275,6 +275,14 @@ def dataset_of(source: Source, doubts: Iterable[Doubt] = ()) -> Dataset:
     return Dataset(Leaf(source))
 
 
+def with_doubts(dataset: Dataset, doubts: Sequence[Doubt]) -> Dataset:
+    """Adds to the doubts of a dataset that a reader has just returned, and warns of the new ones."""
+    source = next(node.source for node in dataset._node.walk() if isinstance(node, Leaf))
+    source.doubts += tuple(doubts)
+    warn_of(doubts)
+    return dataset
+
+
 def node_of(dataset: object, asker: str) -> Node:
     if not isinstance(dataset, Dataset):
         raise ConfigError(

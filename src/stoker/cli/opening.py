@@ -15,13 +15,15 @@ import typer
 import stoker
 from stoker.cli.terminal import busy
 from stoker.core.errors import ConfigError, printable, quoted
-from stoker.readers.detect import FORMATS, detect
+from stoker.readers.detect import FORMATS, declared_by_readme, detect
+from stoker.sources.conventions.cards import Choice
 from stoker.storage import display
 
 Format = Enum("Format", {one.name: one.name for one in FORMATS})  # type: ignore[misc]
 
 #: Each option of a reader, as the command line spells it.
 _FLAGS = {
+    "name": "--config",
     "split": "--split",
     "columns": "--columns",
     "classes": "--classes or --no-classes",
@@ -61,12 +63,21 @@ class Data:
     @functools.cached_property
     def detected(self) -> tuple[str, Any]:
         """The format, and the path to give its reader."""
+        if self.declared:
+            return detect(self.declared.path, **self.options)[0], self.path
         return (self.format, self.path) if self.format else detect(self.path, **self.options)
+
+    @functools.cached_property
+    def declared(self) -> Choice | None:
+        """The files that a README chooses, which only `stoker.read` follows in every format."""
+        return None if self.format else declared_by_readme(self.path, self.options)
 
     def open(self) -> tuple[str, stoker.Dataset]:
         """The format, and the dataset."""
         with busy("Opening"):
             kind, path = self.detected
+            if self.declared:
+                return kind, stoker.read(path, **self.options)
             reader = getattr(stoker, f"read_{kind}")
             known = inspect.signature(reader).parameters
             if unknown := [_FLAGS[option] for option in self.options if option not in known]:
@@ -92,7 +103,8 @@ _STORAGE_HELP = (
 def _data(
     path: Annotated[list[str], typer.Argument(help=_PATH_HELP, metavar="PATH", show_default=False)],
     format: Annotated[Format | None, _option(_FORMAT_HELP, "NAME")] = None,
-    split: Annotated[str | None, _option("A split of a saved Hugging Face dataset.", "NAME")] = None,
+    config: Annotated[str | None, _option("A config of a Hugging Face dataset.", "NAME")] = None,
+    split: Annotated[str | None, _option("A split of a Hugging Face dataset.", "NAME")] = None,
     columns: Annotated[
         str | None, _option("Only these. For tar shards also 'image=jpg;png,label=cls'.", "A,B")
     ] = None,
@@ -103,7 +115,7 @@ def _data(
     lance_version: Annotated[str | None, _option("A Lance version's number or tag.", "N")] = None,
     types: Annotated[
         list[str] | None,
-        _option("A column's type, as in zip=string. Repeatable.", "NAME=TYPE", "--type", panel=_TEXT),
+        _option("A column's type, as in zip=string. Repeatable.", "NAME=TYPE", "--type"),
     ] = None,
     encoding: Annotated[str | None, _option("Such as shift_jis.", "NAME", panel=_TEXT)] = None,
     delimiter: Annotated[
@@ -134,6 +146,7 @@ def _data(
     if classes and no_classes:
         raise ConfigError("Pass --classes or --no-classes, not both.")
     options = {
+        "name": config,
         "split": split,
         "columns": _columns(columns),
         "classes": False if no_classes else listed(classes),

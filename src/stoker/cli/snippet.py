@@ -63,7 +63,8 @@ def snippet_for(data: Data, kind: str, calls: list[Call]) -> str:
             key: value if _PUBLIC.fullmatch(key.lower()) and "@" not in value else _variable(key.upper())
             for key, value in storage.items()
         }
-    body = [_line(f"stoker.read_{kind}", (shown[0] if isinstance(data.path, str) else shown,), options)]
+    reader = "stoker.read" if data.declared else f"stoker.read_{kind}"
+    body = [_line(reader, (shown[0] if isinstance(data.path, str) else shown,), options)]
     body += [_line(f"data.{call.method}", call.arguments, call.options) for call in calls]
     secret = any(isinstance(one, _Code) for one in [*shown, *options.get("storage_options", {}).values()])
     return "\n".join(

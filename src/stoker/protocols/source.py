@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stoker.core.doubts import Doubt
 from stoker.core.keys import Ints
+from stoker.protocols.notes import ColumnNotes
 from stoker.table.columns import Columns
 
 
@@ -50,6 +51,8 @@ class Source(ABC):
     fingerprint: str
     #: The names that `label` numbers.
     classes: Sequence[str] | None = None
+    #: What the writer says of some of the columns. It is replaced, never changed in place.
+    notes: Mapping[str, ColumnNotes] = {}
     #: What was assumed in opening the data. Each becomes one warning when the dataset is made.
     doubts: tuple[Doubt, ...] = ()
 

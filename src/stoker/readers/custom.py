@@ -10,8 +10,8 @@ from typing import Any
 from stoker.core.errors import ConfigError
 from stoker.dataset import Dataset, dataset_of
 from stoker.sources.custom.source import CustomSource, StoredArraysSource
+from stoker.sources.file_sets import file_set_doubts
 from stoker.sources.indexed import files_with
-from stoker.sources.splits import file_set_doubts
 from stoker.sources.suffixes import HDF5, with_extension
 from stoker.storage import Paths, StorageOptions, call_name
 from stoker.storage.addresses import address_of

@@ -10,18 +10,17 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stoker.core.errors import ConfigError, quoted
+from stoker.dataset import Dataset, with_doubts
 from stoker.readers.text_kinds import text_format
 from stoker.sources import array_folders, suffixes
 from stoker.sources.contents import Contents, codec_of
+from stoker.sources.conventions.cards import Choice, chosen_by_card
 from stoker.sources.suffixes import COMPRESSED, IMAGE_SUFFIXES
 from stoker.storage import File, Listing, Paths, StorageOptions, call_name, list_files
 from stoker.storage.addresses import address_of
-
-if TYPE_CHECKING:
-    from stoker.dataset import Dataset
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ _IMAGE_START = (
 )
 FORMATS = (
     Format("parquet", "tables", suffixes.PARQUET, b"PAR1\x15", container=True),
-    Format("arrow", "tables", "arrows?|feather|ipc", rb"ARROW1\0|\xff{4}...\0", container=True),
+    Format("arrow", "tables", suffixes.ARROW, rb"ARROW1\0|\xff{4}...\0", container=True),
     Format("lance", "tables", "lance", container=True),
     Format("zarr", "custom", "zarr", container=True),
     Format("hdf5", "custom", suffixes.HDF5, rb"\x89HDF\r\n"),
@@ -75,8 +74,12 @@ _FIGURES = 16
 def read(path: Paths, **options: Any) -> Dataset:
     """Tells the format from the files' names and first bytes, and calls its reader with `options`.
 
-    Where a folder holds two formats that could each be the data, it is refused: use a glob or a reader.
+    Where a folder holds two formats that could each be the data, it is refused: use a glob or a reader. In a
+    copy of a dataset from Hugging Face's Hub, `name` and `split` choose among those that its README declares.
     """
+    if choice := declared_by_readme(path, options):
+        own = {option: value for option, value in options.items() if option not in ("name", "split")}
+        path, options = choice.path, {**choice.options, **own}
     kind, chosen = detect(path, **options)
     found = _BY_NAME[kind]
     reader = getattr(importlib.import_module(f"stoker.readers.{found.module}"), f"read_{found.name}")
@@ -86,7 +89,19 @@ def read(path: Paths, **options: Any) -> Dataset:
             f"{call_name('read', path)}: this is data for read_{found.name}, which has no option "
             f"{quoted(unknown)}. Its options are {quoted(known)}."
         )
-    return reader(chosen, **options)
+    dataset = reader(chosen, **options)
+    return with_doubts(dataset, choice.doubts) if choice else dataset
+
+
+def declared_by_readme(path: Paths, options: Mapping[str, Any]) -> Choice | None:
+    """In a copy of a dataset from Hugging Face's Hub, returns the files and options of a config's split."""
+    name, split = options.get("name"), options.get("split")
+    storage = StorageOptions(
+        options.get("storage_options"), options.get("cache_dir"), options.get("cache_size")
+    )
+    choice = chosen_by_card(call_name("read", path), path, name, split, storage)
+    # A folder of images has classes and labels of its own, which a list of its files would lose.
+    return None if choice and choice.holds_images and name is None and split is None else choice
 
 
 def detect(path: Paths, **options: Any) -> tuple[str, Paths]:

@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stoker.dataset import Dataset, dataset_of
+from stoker.sources.conventions.opening import open_converted
+from stoker.sources.file_sets import file_set_doubts
 from stoker.sources.indexed import files_with
-from stoker.sources.splits import file_set_doubts
+from stoker.sources.pairs import pair_doubts
 from stoker.sources.suffixes import RECORDIO, TAR, TFRECORD, matching, with_extension
 from stoker.storage import Paths, StorageOptions, call_name
 
@@ -23,6 +25,7 @@ def read_tar(
     path: Paths,
     *,
     columns: Sequence[str] | Mapping[str, str] | None = None,
+    types: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
@@ -34,6 +37,7 @@ def read_tar(
 
     Args:
         columns: The columns to read, or new names for them: `{"image": "jpg;png"}` takes the first found.
+        types: Another type for some columns, as in `{"id": "int64"}`.
     """
     from stoker.sources.shards.tar import TarSource
 
@@ -41,20 +45,23 @@ def read_tar(
     files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".tar", _TAR)
     # A folder promises all of a pack's shards; names and patterns choose among them.
     is_folder = isinstance(path, str | os.PathLike) and not re.search(r"[*?{[]|\.tar$", os.fspath(path))
-    return dataset_of(TarSource(call, files, columns, is_folder), file_set_doubts(call, path, files))
+    source = open_converted(call, lambda chosen, _: TarSource(call, files, chosen, is_folder), columns, types)
+    return dataset_of(source, file_set_doubts(call, path, files))
 
 
 def read_tfrecord(
     path: Paths,
     *,
     columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
 ) -> Dataset:
-    """Reads TFRecord files of `tf.train.Example` records, plain or compressed, and verifies their checksums.
+    """Reads `tf.train.Example` or `SequenceExample` records, plain or compressed, and verifies checksums.
 
     Each feature is a column of bytes, float32 or int64: a scalar if it always has one value, else a list.
+    `types={"tags": "list"}` makes it a list whatever its values.
     """
     from stoker.sources.shards.tfrecord import TfRecordSource
 
@@ -62,13 +69,17 @@ def read_tfrecord(
     files = files_with(
         path, StorageOptions(storage_options, cache_dir, cache_size), call, ".tfrecord", _TFRECORD
     )
-    return dataset_of(TfRecordSource(call, files, columns), file_set_doubts(call, path, files))
+    source = open_converted(call, lambda chosen, _: TfRecordSource(call, files, chosen), columns, types)
+    return dataset_of(
+        source, (*file_set_doubts(call, path, files), *pair_doubts(source, files[0], types or {}))
+    )
 
 
 def read_recordio(
     path: Paths,
     *,
     columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
@@ -81,4 +92,7 @@ def read_recordio(
 
     call = call_name("read_recordio", path)
     files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".rec", _RECORDIO)
-    return dataset_of(RecordIoSource(call, files, columns), file_set_doubts(call, path, files))
+    source = open_converted(call, lambda chosen, _: RecordIoSource(call, files, chosen), columns, types)
+    return dataset_of(
+        source, (*file_set_doubts(call, path, files), *pair_doubts(source, files[0], types or {}))
+    )

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.dataset import Dataset, dataset_of
+from stoker.sources.conventions.cards import chosen_by_card, without_card
+from stoker.sources.conventions.opening import open_converted
 from stoker.sources.tables.arrow import open_arrow
 from stoker.sources.tables.lance import open_lance
 from stoker.sources.tables.memory import MemorySource
 from stoker.sources.tables.npy import open_numpy
 from stoker.sources.tables.parquet import open_parquet
-from stoker.storage import Paths, StorageOptions
+from stoker.storage import Paths, StorageOptions, call_name
+
+if TYPE_CHECKING:
+    from lance import LanceDataset
 
 
 def read_arrow(
@@ -20,6 +25,7 @@ def read_arrow(
     split: str | None = None,
     *,
     columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
@@ -28,16 +34,24 @@ def read_arrow(
 
     `split` chooses among the splits of such a folder, and is needed where there are several. An image struct
     becomes its bytes, and the names of a `ClassLabel` become `dataset.classes`.
+
+    `types` gives columns another type, as in `{"id": "int64"}`. The word "stored" stands for a column as it
+    is stored, where its writer means something else by it, such as JSON or a sparse vector.
     """
-    return dataset_of(
-        open_arrow(path, split, columns, StorageOptions(storage_options, cache_dir, cache_size))
+    options = StorageOptions(storage_options, cache_dir, cache_size)
+    source = open_converted(
+        "read_arrow", lambda chosen, _: open_arrow(path, split, chosen, options), columns, types
     )
+    return dataset_of(source)
 
 
 def read_parquet(
     path: Paths,
     *,
+    name: str | None = None,
+    split: str | None = None,
     columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
@@ -45,34 +59,45 @@ def read_parquet(
     """Reads Parquet files. Folders named `key=value` add a column for each key.
 
     Files may differ in the order of their columns, or by a widening that changes no value. Hugging Face's
-    images and class names are treated as in `read_arrow`.
+    images and class names are treated as in `read_arrow`, and so is `types`. In a copy of a dataset from
+    their Hub, `name` and `split` choose among the configs and splits that its README declares.
     """
-    return dataset_of(open_parquet(path, columns, StorageOptions(storage_options, cache_dir, cache_size)))
+    options, call = StorageOptions(storage_options, cache_dir, cache_size), call_name("read_parquet", path)
+    choice = chosen_by_card(call, path, name, split, options) or without_card(call, path, name, split)
+    source = open_converted(
+        call, lambda chosen, own: open_parquet(choice.path, chosen, options, own), columns, types
+    )
+    return dataset_of(source, choice.doubts)
 
 
 def read_lance(
-    path: Paths,
+    path: Paths | LanceDataset,
     version: int | str | None = None,
     *,
     columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
 ) -> Dataset:
     """Reads the live rows of a Lance dataset: of `version` (a number or a tag), or of the latest one now.
 
+    `path` may also be an open `LanceDataset`, which is read at its own version and with its own options.
     Later changes to the dataset are not seen. Name `_rowid` in `columns` to get it, as int64.
     `storage_options` go to Lance's own store, which does not use `cache_dir`. Needs the `lance` extra.
     """
-    return dataset_of(
-        open_lance(path, version, columns, StorageOptions(storage_options, cache_dir, cache_size))
+    options = StorageOptions(storage_options, cache_dir, cache_size)
+    source = open_converted(
+        "read_lance", lambda chosen, _: open_lance(path, version, chosen, options), columns, types
     )
+    return dataset_of(source)
 
 
 def read_numpy(
     path: Paths,
     *,
     columns: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
@@ -82,12 +107,19 @@ def read_numpy(
     The first axis is the rows, and several files follow one another. Arrays of objects are refused, since
     unpickling them could run code.
     """
-    return dataset_of(open_numpy(path, columns, StorageOptions(storage_options, cache_dir, cache_size)))
+    options, call = StorageOptions(storage_options, cache_dir, cache_size), call_name("read_numpy", path)
+    return dataset_of(
+        open_converted(call, lambda chosen, _: open_numpy(path, chosen, options), columns, types)
+    )
 
 
-def from_table(table: Any, *, columns: Sequence[str] | None = None) -> Dataset:
+def from_table(
+    table: Any, *, columns: Sequence[str] | None = None, types: Mapping[str, Any] | None = None
+) -> Dataset:
     """Wraps a pyarrow, pandas or Polars table, a Hugging Face `Dataset`, or a dict of columns.
 
     Those may be arrays, tensors or lists. Arrays are shared, so leave them unchanged while a loader runs.
     """
-    return dataset_of(MemorySource(table, columns))
+    return dataset_of(
+        open_converted("from_table", lambda chosen, _: MemorySource(table, chosen), columns, types)
+    )

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.dataset import Dataset, dataset_of
 from stoker.protocols.source import Source
+from stoker.sources.conventions.opening import Opener, open_converted
+from stoker.sources.file_sets import file_set_doubts
 from stoker.sources.indexed import files_with, index_all
-from stoker.sources.splits import file_set_doubts
+from stoker.sources.pairs import pair_doubts
 from stoker.sources.suffixes import CSV, JSONL, OTHER_TEXT, TEXT, with_extension
-from stoker.sources.text.pairs import pair_doubts
 from stoker.storage import File, Paths, StorageOptions, call_name
 
 #: From a folder, the first of these kinds that it has.
@@ -98,7 +100,11 @@ def read_csv(
         _checked_nulls(call, null_values),
     )
     files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".csv", *_CSV)
-    return _dataset(CsvSource(call, files, options), path, files, types)
+
+    def opened(chosen: Any, own: Any) -> Source:
+        return CsvSource(call, files, replace(options, columns=chosen, types=own))
+
+    return _dataset(call, opened, path, files, columns, types)
 
 
 def _checked_quoting(call: str, delimiter: Any, quote: Any, escape: Any) -> tuple[str, str] | None:
@@ -159,7 +165,7 @@ def read_jsonl(
     encoding = check_encoding(encoding, call)
     files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".jsonl", *_JSONL)
     parts = index_all(partial(index_lines, encoding=encoding), files)
-    return _dataset(JsonlSource(call, parts, columns, types, encoding), path, files, types)
+    return _dataset(call, partial(JsonlSource, call, parts, encoding=encoding), path, files, columns, types)
 
 
 def read_json(
@@ -187,7 +193,9 @@ def read_json(
     encoding = check_encoding(encoding, call)
     files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".json", *_JSON)
     parts = index_all(partial(index_array, encoding=encoding, field=field), files)
-    return _dataset(JsonArraySource(call, parts, columns, types, encoding), path, files, types)
+    return _dataset(
+        call, partial(JsonArraySource, call, parts, encoding=encoding), path, files, columns, types
+    )
 
 
 def read_text(
@@ -210,9 +218,20 @@ def read_text(
     call = call_name("read_text", path)
     encoding = check_encoding(encoding, call)
     files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".txt", *_TEXT)
-    return dataset_of(PlainTextSource(call, files, columns, encoding), file_set_doubts(call, path, files))
+    source = open_converted(
+        call, lambda chosen, _: PlainTextSource(call, files, chosen, encoding), columns, None
+    )
+    return dataset_of(source, file_set_doubts(call, path, files))
 
 
-def _dataset(source: Source, path: Paths, files: Sequence[File], types: Mapping[str, Any] | None) -> Dataset:
+def _dataset(
+    call: str,
+    open_source: Opener,
+    path: Paths,
+    files: Sequence[File],
+    columns: Any,
+    types: Mapping[str, Any] | None,
+) -> Dataset:
+    source = open_converted(call, open_source, columns, types, files=files, parses_types=True)
     doubts = (*file_set_doubts(source.name, path, files), *pair_doubts(source, files[0], types or {}))
     return dataset_of(source, doubts)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.errors import DataError, printable, quoted
+from stoker.core.errors import ConfigError, DataError, printable, quoted
 from stoker.table.flat import Flat
 
 _REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
@@ -50,3 +50,15 @@ def convert_or_fault(
 def spread(values: pa.Array, present: NDArray[np.bool_]) -> pa.Array:
     """`values` at the places where `present` is true, and nulls between them."""
     return values if present.all() else values.take(Flat(np.cumsum(present) - 1, valid=present).arrow())
+
+
+def named_type(column: str, given: Any, asker: str) -> pa.DataType:
+    """Returns the type that an entry of `types=` stands for."""
+    python = {int: "int64", float: "float64", str: "string", bool: "bool", "int": "int64"}
+    try:
+        return given if isinstance(given, pa.DataType) else pa.type_for_alias(python.get(given, given))
+    except (ValueError, TypeError, AttributeError):
+        raise ConfigError(
+            f"{asker}: types= gives column {quoted([column])} the unknown type {quoted([given])}. Use a "
+            'pyarrow type or its name, such as "float32", "int64" or "string".'
+        ) from None

@@ -15,6 +15,7 @@ from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
 from stoker.protocols.source import Source
 from stoker.sources.contents import Contents
+from stoker.sources.file_rows import FileRows
 from stoker.sources.suffixes import matching
 from stoker.sources.wrong_files import explaining_wrong_file
 from stoker.storage import File, Paths, StorageOptions, list_files, parallel_map, release
@@ -48,6 +49,9 @@ class IndexedSource(Source, Generic[P]):
         self.blocks = np.concatenate([np.zeros(0, np.int64), *(part.blocks for part in parts)])
         self._first_blocks = np.cumsum([0, *(len(part.blocks) for part in parts)])
         self._first_rows = np.append(0, np.cumsum(self.blocks))
+        self.file_rows = FileRows(
+            [part.contents.file for part in parts], self._first_rows[self._first_blocks]
+        )
         rows = max(int(self._first_rows[-1]), 1)
         self._sizes = {column: sizes[column] / rows for column in schema.names}
         self.row_bytes = self.bytes_per_row(schema.names)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 #: Each is a regular expression for what follows a dot.
 PARQUET = r"(?:parquet|parq|pq|pqt)(?:\.(?:snappy|lz4|br|brotli))?"
+ARROW = "arrows?|feather|ipc"
 TAR = "tar|tgz"
 TFRECORD = r"(?:tfrec|tfrecords?|records?)(?:-\d+-of-\d+)?(?:\.(?:zlib|z))?"
 RECORDIO = "rec"

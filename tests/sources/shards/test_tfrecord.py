@@ -69,9 +69,8 @@ def test_the_checksum_is_the_standard_crc32c():
 
 
 def test_a_wrong_checksum_or_another_message_fails_its_row_alone(shard):
-    sequence = example_pb2.SequenceExample()
-    sequence.feature_lists.feature_list["x"].feature.add().int64_list.value.append(1)
-    messages = [message({"image": b"first"}), message({"image": b"spoilt"}), sequence.SerializeToString()]
+    # Its only field has the number 3, which neither an Example nor a SequenceExample has.
+    messages = [message({"image": b"first"}), message({"image": b"spoilt"}), b"\x1a\x01x"]
     data = tfrecord_bytes([*messages, message({"image": b"last"})]).replace(b"spoilt", b"Spoilt")
     first, spoilt, foreign, last = rows_of(read_tfrecord, shard(data))
     assert (first, last) == ({"image": b"first"}, {"image": b"last"})

@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import stoker
 from stoker.core.errors import ConfigError, DataError
 from stoker.sources.tables import lance as source_module
 from tests.sources.tables.reading import LOCAL, check_source, read_rows, table_values
@@ -105,9 +106,9 @@ def test_blobs_and_bfloat16_come_as_their_values(tmp_path):
         [pa.field("blob", pa.large_binary(), metadata={"lance-encoding:blob": "true"}), ("half", half.type)]
     )
     lance.write_dataset(pa.table([[b"content"], half], schema=schema), tmp_path, data_storage_version="2.1")
-    found = opened(tmp_path).read(0, np.array([0]), ["blob", "half"]).columns
-    assert found["blob"].to_pylist() == [b"content"]
-    assert found["half"].view(np.uint16).tolist() == [[0x3F80, 0xC000]]
+    (batch,) = stoker.Loader(stoker.read_lance(tmp_path), 1)
+    assert batch["blob"] == [b"content"]
+    assert (str(batch["half"].dtype), batch["half"].tolist()) == ("torch.bfloat16", [[1.0, -2.0]])
 
 
 def test_missing_and_damaged_data_is_named(tmp_path):

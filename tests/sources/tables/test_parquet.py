@@ -46,6 +46,9 @@ def test_the_public_files_read_as_in_pyarrow(public_data):
         if path.name == "incorrect_map_schema.parquet":
             with pytest.raises(DataError, match="incorrect_map_schema"):
                 opened(path)
+        elif path.name == "int96_from_spark.parquet":
+            # pyarrow lets these times overflow its nanoseconds.
+            assert sorted(opened(path).read(0, np.arange(6), ["a"]).faults) == [2, 5]
         else:
             assert read_rows(opened(path)) == table_values(pq.ParquetFile(path).read()), path.name
 

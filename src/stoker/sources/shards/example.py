@@ -1,4 +1,4 @@
-"""TFRecord's checksums and `tf.train.Example` messages: natively, or in Python where that was not built."""
+"""TFRecord's checksums and examples: natively, or in Python where that was not built."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def masked_checksums(data: NDArray[np.uint8], starts: Ints, sizes: Ints) -> NDAr
 def parse_examples(
     data: NDArray[np.uint8], starts: Ints, sizes: Ints, wanted: Sequence[bytes] = ()
 ) -> tuple[list[Feature], list[int]]:
-    """The wanted features (by default all), and the records that are no Example, whose values are void."""
+    """The wanted features (by default all), and the records that are other messages, with void values."""
     parse = (_native() or plain_records).parse_examples
     features, malformed = parse(data, starts, sizes, list(wanted))
     return [Feature(*feature) for feature in features], malformed

@@ -25,11 +25,20 @@ from stoker.table.flat import Flat
 LARGEST_UNPACKED = 256 << 20
 
 _FORMS = {"cls": "int64", "txt": "string", "npy": "npy", "json": "json"}
+#: webdataset decodes these too. They are read as bytes and then converted, as `types=` would convert them.
+_IMPLIED_TYPES = {"text": "string", "transcript": "string", "cls2": "int64", "jsn": "json"}
+#: webdataset takes these for integers, and fails on the names and hashes that they often hold.
+_INTEGERS = ("class", "count", "index", "inx", "id")
+
+
+def extension_of(suffix: str) -> str:
+    """Returns the part of a member's suffix that tells its type."""
+    return suffix.removesuffix(".gz").rpartition(".")[2]
 
 
 def form_of(suffix: str) -> str:
     """ "bytes", "npy", "json", or the name of the Arrow type that the member spells out as text."""
-    return _FORMS.get(suffix.removesuffix(".gz").rpartition(".")[2], "bytes")
+    return _FORMS.get(extension_of(suffix), "bytes")
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,15 @@ class TarColumn:
     def type(self) -> pa.DataType:
         known = {"bytes": pa.large_binary(), "string": pa.large_string(), "npy": pa.null(), "json": pa.null()}
         return known[self.form] if self.form in known else pa.type_for_alias(self.form)
+
+    @property
+    def implied_type(self) -> str | None:
+        implied = {_IMPLIED_TYPES.get(extension_of(suffix)) for suffix in self.suffixes}
+        return implied.pop() if len(implied) == 1 else None
+
+    @property
+    def may_be_integers(self) -> bool:
+        return self.form == "bytes" and all(extension_of(suffix) in _INTEGERS for suffix in self.suffixes)
 
 
 def _gunzip(data: bytes) -> bytes:

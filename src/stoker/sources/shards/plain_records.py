@@ -13,6 +13,8 @@ from stoker.core.keys import Ints
 
 #: The field numbers of tf.train.Feature's oneof.
 BYTES, FLOAT, INT = 1, 2, 3
+#: Added to the kind of a feature list, whose rows have an entry for each step.
+STEPS = 4
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
@@ -76,22 +78,41 @@ def _values(data: bytes, start: int, end: int, kind: int) -> Iterator[Any]:
                 yield value
 
 
-def _example(data: bytes, start: int, end: int, wanted: list[bytes]) -> dict[bytes, tuple[int, list[Any]]]:
+def _lists(data: bytes, features: list[tuple[int, int]]) -> list[tuple[int, list[Any]]]:
+    """Returns the kind and the values of each list in some tf.train.Feature messages."""
+    return [
+        (kind, list(_values(data, first, last, kind)))
+        for feature in features
+        for kind, wire, first, last in _fields(data, *feature)
+        if kind <= INT and wire == _DELIMITED
+    ]
+
+
+def _feature(data: bytes, entry: tuple[int, int]) -> tuple[int, list[list[Any]]]:
+    kind, values = 0, list[Any]()
+    for number, more in _lists(data, _parts(data, *entry, 2)):
+        kind, values = number, [*values, *more] if number == kind else more
+    return kind, [values]
+
+
+def _feature_list(data: bytes, entry: tuple[int, int]) -> tuple[int, list[list[Any]]]:
+    steps = [_lists(data, [step]) for part in _parts(data, *entry, 2) for step in _parts(data, *part, 1)]
+    if len(kinds := {kind for step in steps for kind, _ in step}) > 1:
+        raise ValueError("the steps of a feature list differ in kind")
+    values = [[value for _, more in step for value in more] for step in steps]
+    return kinds.pop() + STEPS if kinds else 0, values
+
+
+def _example(data: bytes, start: int, end: int, wanted: list[bytes]) -> dict[tuple[bytes, int], Any]:
+    """Returns the kind and the steps of each feature and feature list, under its name and field number."""
     found = {}
     for number, wire, at, stop in _fields(data, start, end):
-        if (number, wire) != (1, _DELIMITED):
-            raise ValueError("another message, such as a SequenceExample")
+        if number > 2 or wire != _DELIMITED:
+            raise ValueError("another message")
         for entry in _parts(data, at, stop, 1):
             name = data[slice(*[(0, 0), *_parts(data, *entry, 1)][-1])]
-            if wanted and name not in wanted:
-                continue
-            kind, values = 0, list[Any]()
-            for feature in _parts(data, *entry, 2):
-                for number, wire, first, last in _fields(data, *feature):
-                    if number <= INT and wire == _DELIMITED:
-                        kept = values if number == kind else []
-                        kind, values = number, [*kept, *_values(data, first, last, number)]
-            found[name] = kind, values
+            if not wanted or name in wanted:
+                found[name, number] = _feature(data, entry) if number == 1 else _feature_list(data, entry)
     return found
 
 
@@ -106,15 +127,15 @@ def parse_examples(
         except ValueError:
             malformed.append(row)
             continue
-        for name, (kind, values) in example.items():
-            if kind:
+        for (name, _), (kind, steps) in example.items():
+            for values in steps if kind else ():
                 rows, counts, every = columns.setdefault((name, kind), ([], [], []))
                 rows.append(row)
                 counts.append(len(values))
                 every += values
     features = []
     for (name, kind), (rows, counts, every) in columns.items():
-        bits = np.array(every, np.uint32 if kind == FLOAT else np.uint64).ravel()
-        typed = bits.view(np.float32 if kind == FLOAT else np.int64)
+        bits = np.array(every, np.uint32 if kind % STEPS == FLOAT else np.uint64).ravel()
+        typed = bits.view(np.float32 if kind % STEPS == FLOAT else np.int64)
         features.append((name, kind, np.array(rows), np.array(counts), typed))
     return features, malformed

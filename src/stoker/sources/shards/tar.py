@@ -16,6 +16,7 @@ from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, DataError, missing_column, printable, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
+from stoker.protocols.notes import ColumnNotes
 from stoker.protocols.source import Stored
 from stoker.sources.casting import spread
 from stoker.sources.chosen import chosen_columns, named_columns
@@ -25,6 +26,7 @@ from stoker.sources.shards import manifest as packs
 from stoker.sources.shards.common import LARGEST_RECORD, Shard, cut_out, fetch, too_large
 from stoker.sources.shards.members import TarColumn, decoded, form_of, unzipped
 from stoker.sources.shards.tar_index import INDEX_VERSION, SECTOR, header_marks, index_tar
+from stoker.sources.shards.tar_names import dotted_name_doubts, mixed_extension_doubts
 from stoker.storage import File, Index, cached_index, parallel_map
 from stoker.storage.binary import binary_array
 from stoker.table.columns import take_rows
@@ -148,7 +150,10 @@ class TarSource(IndexedSource[Shard]):
             for file, index in zip(files, [index or next(scanned) for index in indexes], strict=True)
         ]
         stored: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
         for part in parts:
+            present = np.bincount(part.index["suffix"]).tolist()
+            counts.update(dict(zip(part.index["suffixes"], present, strict=True)))
             totals = np.bincount(part.index["suffix"], part.index["size"] + 8.0)
             stored.update(dict(zip(part.index["suffixes"], map(int, totals), strict=True)))
         keys = sum(part.index["keys"].size + 8 * part.index["key_offsets"].size for part in parts)
@@ -165,6 +170,15 @@ class TarSource(IndexedSource[Shard]):
         }
         super().__init__(name, parts, schema, sizes)
         self.fingerprint = digest(self.fingerprint, [column.suffixes for column in self._columns.values()])
+        plain = [] if packed else self._columns.values()
+        self.notes = {
+            one.name: ColumnNotes(implied_type=one.implied_type) for one in plain if one.implied_type
+        }
+        self.may_be_integers = [column.name for column in plain if column.may_be_integers]
+        if not packed:
+            rows = int(self.blocks.sum())
+            self.doubts += tuple(mixed_extension_doubts(name, counts, rows, list(plain)))
+            self.doubts += tuple(dotted_name_doubts(name, counts, rows)) if columns is None else ()
 
     def _block_bytes(self, part: Shard) -> Ints:
         index, rows = part.index, bounds_of(part.blocks)

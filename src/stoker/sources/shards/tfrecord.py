@@ -1,4 +1,4 @@
-"""TFRecord files of `tf.train.Example` messages as a source.
+"""TFRecord files of `tf.train.Example` or `SequenceExample` messages as a source.
 
 A record is its length (8 bytes), that length's checksum (4), the message, and the message's checksum (4).
 """
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from stoker.core.errors import DataError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
+from stoker.protocols.notes import ColumnNotes
 from stoker.protocols.source import Stored
 from stoker.sources.casting import spread
 from stoker.sources.chosen import chosen_columns
@@ -25,7 +26,8 @@ from stoker.sources.indexed import index_all
 from stoker.sources.shards import common
 from stoker.sources.shards.common import Cursor, RecordSource, Shard, cut_out, cut_short, fetch, too_large
 from stoker.sources.shards.example import Feature, masked_checksums, parse_examples
-from stoker.sources.shards.plain_records import BYTES, FLOAT, INT
+from stoker.sources.shards.plain_records import BYTES, FLOAT, INT, STEPS
+from stoker.sources.shards.tfds import notes_beside
 from stoker.storage import File, Index, cached_index
 from stoker.table.columns import arrow_numbers
 
@@ -34,6 +36,7 @@ MOST_FEATURES = 100_000
 
 _HEAD, _TAIL = 12, 4
 _TYPES = {BYTES: pa.large_binary(), FLOAT: pa.float32(), INT: pa.int64()}
+_TYPES |= {kind + STEPS: pa.large_list(item) for kind, item in _TYPES.items()}
 
 
 def _checksums_fail(data: NDArray[np.uint8], starts: Ints, sizes: Ints) -> NDArray[np.bool_]:
@@ -89,7 +92,7 @@ def _parse(
     good = np.flatnonzero(~wrong)
     features, malformed = parse_examples(data, starts[good], sizes[good], wanted)
     if malformed:
-        foreign = DataError("the record is not a tf.train.Example, the only message that is read.")
+        foreign = DataError("the record is not a tf.train.Example or SequenceExample, which alone are read.")
         faults.update(dict.fromkeys(good[malformed].tolist(), foreign))
         good = np.delete(good, malformed)
         features, _ = parse_examples(data, starts[good], sizes[good], wanted)
@@ -115,7 +118,8 @@ def _index(file: File) -> Index:
             rows += len(bounds) - 1
             for feature in features:
                 low, high = int(feature.counts.min()), int(feature.counts.max())
-                size = feature.values.nbytes + (feature.kind == BYTES and int(feature.values[1::2].sum()))
+                is_bytes = feature.kind % STEPS == BYTES
+                size = feature.values.nbytes + (is_bytes and int(feature.values[1::2].sum()))
                 before = seen.get((feature.name, feature.kind), (low, high, 0))
                 seen[feature.name, feature.kind] = min(low, before[0]), max(high, before[1]), size + before[2]
             if len(seen) > MOST_FEATURES:
@@ -125,6 +129,7 @@ def _index(file: File) -> Index:
         "digest": digest(rows, content),
         "blocks": common.blocks_of(np.concatenate(sizes)),
         "offsets": common.compact(bounds_of(np.concatenate(sizes))),
+        **({"reads_sequences": True} if bad else {}),
         "bad": common.compact(bad),
         "features": [[name.decode("latin-1"), kind, *stats] for (name, kind), stats in sorted(seen.items())],
     }
@@ -132,13 +137,16 @@ def _index(file: File) -> Index:
 
 def _indexed(file: File) -> Shard:
     index = cached_index("tfrecord", INDEX_VERSION, file, partial(_index, file))
+    if len(index["bad"]) and "reads_sequences" not in index:
+        # An earlier release counted every SequenceExample as a bad record.
+        index = cached_index("tfrecord-sequences", INDEX_VERSION, file, partial(_index, file))
     return Shard(Contents(file, index["codec"]), index)
 
 
 def _column(feature: Feature, data: NDArray[np.uint8], to: pa.DataType) -> pa.Array:
-    """A value for each row that has the feature."""
+    """A value for each row that has the feature, or for each step of a feature list."""
     flat = feature.values
-    values = cut_out(data, flat[::2], flat[1::2]) if feature.kind == BYTES else arrow_numbers(flat)
+    values = cut_out(data, flat[::2], flat[1::2]) if feature.kind % STEPS == BYTES else arrow_numbers(flat)
     if pa.types.is_large_list(to):
         return pa.LargeListArray.from_arrays(arrow_numbers(bounds_of(feature.counts)), values)
     return pa.FixedSizeListArray.from_arrays(values, type=to) if pa.types.is_fixed_size_list(to) else values
@@ -157,23 +165,31 @@ class TfRecordSource(RecordSource):
         if not seen:
             raise DataError(
                 f"{name}: no record of {files[0].location} is a tf.train.Example with features and a right "
-                "checksum. Other messages, such as SequenceExample, are not read."
+                "checksum. Other messages than that and SequenceExample are not read."
             )
         # Writers order a record's features at random, so the columns are sorted.
         fields, sizes = [], {}
+        self._with_steps = set()
         for column in chosen_columns(columns, sorted(seen), name):
             places, kinds, lows, highs, totals = zip(*seen[column], strict=True)
             if len(by_kind := dict(zip(kinds, places, strict=True))) > 1:
                 found = " and ".join(f"{_TYPES[kind]} in {place}" for kind, place in by_kind.items())
                 raise DataError(f"{name}: feature {quoted([column])} is {found}. Leave it out with columns=.")
-            to, count = _TYPES[kinds[0]], max(highs)
+            to, count = _TYPES[kinds[0] % STEPS], max(highs)
             if min(lows) != count or not count:
                 to = pa.large_list(to)
             elif count > 1:
                 to = pa.list_(to, count)
+            if kinds[0] > STEPS:
+                to = pa.large_list(to)
+                self._with_steps.add(column)
             fields.append((column, to))
             sizes[column] = float(sum(totals))
         super().__init__(name, parts, pa.schema(fields), sizes)
+        singles = (field.name for field in self.schema if not pa.types.is_nested(field.type))
+        self.notes = dict.fromkeys(singles, ColumnNotes(holds_lists_of_one=True))
+        self.notes |= notes_beside(files[0], self.schema)
+        self.classes = self.notes.get("label", ColumnNotes()).classes
 
     def _block_bytes(self, part: Shard) -> Ints:
         return np.diff(part.index["offsets"][bounds_of(part.blocks)].astype(np.int64))
@@ -190,7 +206,12 @@ class TfRecordSource(RecordSource):
         result = {}
         for name in columns:
             to = self.schema.field(name).type
-            if feature := by_name.get(self._stored_names[name]):
+            feature = by_name.get(self._stored_names[name])
+            if name in self._with_steps:
+                steps = _column(feature, data, to.value_type) if feature else pa.nulls(0, to.value_type)
+                counts = np.bincount(good[feature.rows] if feature else rows[:0], minlength=len(rows))
+                result[name] = pa.LargeListArray.from_arrays(arrow_numbers(bounds_of(counts)), steps)
+            elif feature:
                 present = np.zeros(len(rows), bool)
                 present[good[feature.rows]] = True
                 result[name] = spread(_column(feature, data, to), present)

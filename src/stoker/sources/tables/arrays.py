@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from stoker.core.keys import Ints
 from stoker.table.columns import Column, take_rows
+from stoker.table.values import python_values
 
 #: The type of the offsets of text, bytes and lists, by the id of the Arrow type.
 _OFFSET_DTYPES = {
@@ -172,3 +173,9 @@ def contents(array: pa.Array) -> Iterator[NDArray[Any]]:
 def value_bytes(arrays: Iterable[pa.Array]) -> int:
     """Like `nbytes`, but fixed by the values alone, so that a shuffle's window may depend on it."""
     return sum(part.nbytes for array in arrays for part in contents(array))
+
+
+def dictionary_of(column: Any) -> list[Any]:
+    """Returns the values that a dictionary-encoded column may have, in their order."""
+    first = next((chunk for chunk in chunks_of(column) if hasattr(chunk, "dictionary")), None)
+    return [] if first is None else python_values(first.dictionary)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +15,10 @@ from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Stored
-from stoker.sources.splits import file_set_doubts
+from stoker.sources.file_sets import file_set_doubts
 from stoker.sources.suffixes import is_bare
 from stoker.sources.tables import huggingface
-from stoker.sources.tables.arrays import groups_of, pick, runs_of, ungroup
+from stoker.sources.tables.arrays import dictionary_of, groups_of, pick, runs_of, ungroup
 from stoker.sources.tables.arrow_buffers import Fetcher, MessageIndex
 from stoker.sources.tables.arrow_gather import RowRuns, gather_columns
 from stoker.sources.tables.arrow_messages import (
@@ -28,6 +29,7 @@ from stoker.sources.tables.arrow_messages import (
     Header,
     build_index,
     looks_like_arrow,
+    may_miss_compression,
     parse_schema,
 )
 from stoker.sources.tables.cursors import Step, step_rows
@@ -77,7 +79,10 @@ def open_arrow(
         lambda one: one.lower().endswith(SUFFIXES) or one.rpartition("/")[2] in manifests or is_bare(one),
     )
     saved = huggingface.saved_files(listing, split, name)
-    files = files_with_data(listing, looks_like_arrow) if saved is None else saved.files()
+    if saved is None:
+        files = files_with_data(huggingface.without_cached_files(listing, split, name), looks_like_arrow)
+    else:
+        files = saved.files()
     if not files:
         raise ConfigError(
             f"{name}: there are no Arrow files with data ({', '.join(SUFFIXES[:4])}). Check the path."
@@ -92,7 +97,10 @@ def _index(file: File) -> Index:
         if not file.size:
             raise ValueError("it is empty")
         if file.remote or file.size >= _CACHED_FROM:
-            return cached_index("arrow", INDEX_VERSION, file, lambda: build_index(file))
+            index = cached_index("arrow", INDEX_VERSION, file, lambda: build_index(file))
+            if not may_miss_compression(index):
+                return index
+            return cached_index("arrow-v4", INDEX_VERSION, file, lambda: build_index(file))
         return build_index(file)
 
 
@@ -125,8 +133,11 @@ class ArrowSource(FileTableSource):
         super().__init__(name, files, [counts[number] for number in kept])
 
         schemas = [(file.location, header.schema) for file, header in zip(files, headers, strict=True)]
-        self._features = huggingface.features_of(unify(schemas, columns, name), schemas)
-        self.schema, self.classes = self._features.schema, self._features.classes
+        self.features = huggingface.features_of(unify(schemas, columns, name), schemas)
+        self.schema, self.classes = self.features.schema, self.features.classes
+        self.notes = self.features.notes(self._categories)
+        self.stored_names = {name for _, schema in self.features.schemas for name in schema.names}
+        self.pandas_metadata = [(header.schema.metadata or {}).get(b"pandas", b"") for header in headers]
         self.fingerprint = digest("arrow", self._file_starts, [index["digest"] for index in indexes])
         self._arrange(indexes, headers)
         self._valueless = {
@@ -175,7 +186,7 @@ class ArrowSource(FileTableSource):
             return (step.columns for step in self._steps(batch, names, SAMPLE_STEP))
 
         batches = len(self._message_of)
-        self._set_sizes(column_sizes(self._features, stored, encoded, batches, sampler, self._files))
+        self._set_sizes(column_sizes(self.features, stored, encoded, batches, sampler, self._files))
 
     def block_row_bytes(self) -> NDArray[np.float64] | None:
         stored = {}
@@ -215,10 +226,10 @@ class ArrowSource(FileTableSource):
             found = self._read_direct(rows, columns)
         else:
             found = self._read_block(start, int(self.blocks[block]), rows, columns)
-        if self._features.images.isdisjoint(columns):
+        if self.features.images.isdisjoint(columns):
             return Stored(found)
         files = locate(self._file_starts, rows + start)
-        return self._features.deliver(found, lambda row: self._files[files[row]])
+        return self.features.deliver(found, lambda row: self._files[files[row]])
 
     def _read_block(self, start: int, count: int, rows: Ints, columns: Sequence[str]) -> Columns:
         batch = int(locate(self._batch_starts, np.array([start]))[0])
@@ -277,12 +288,19 @@ class ArrowSource(FileTableSource):
         )
         fetcher = fetcher or Fetcher(family.layout, scattered=self.direct)
         fields = {name: family.fields[name] for name in columns}
-        images = self._features.images.intersection(columns)
+        images = self.features.images.intersection(columns)
         with decoding(self._files[self._file_of[batches[0]]].location, _FORMAT):
             for name in images:
                 fields[name] = _without_paths(fields[name], family.layout, runs.messages)
             found = gather_columns(family.layout, fetcher, fields, runs)
-            return {name: conform(found[name], self._features.stored.field(name).type) for name in columns}
+            return {name: conform(found[name], self.features.stored.field(name).type) for name in columns}
+
+    def _categories(self, name: str) -> list[Any]:
+        file = self._files[0]
+        with decoding(file.location, _FORMAT):
+            if file.read(0, 6) == b"ARROW1":
+                return dictionary_of(pa.ipc.open_file(pa.PythonFile(file.open(), "r")).get_batch(0)[name])
+            return dictionary_of(pa.ipc.open_stream(pa.PythonFile(file.open(), "r")).read_next_batch()[name])
 
     def release(self) -> None:
         super().release()

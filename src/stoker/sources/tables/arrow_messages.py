@@ -79,6 +79,10 @@ class _Table:
         at, count = self._vector(slot)
         return [_Table(self._data, at + 4 * index) for index in range(count)]
 
+    def text(self, slot: int) -> bytes:
+        at, count = self._vector(slot)
+        return self._data[at : at + count]
+
     def longs(self, slot: int, width: int) -> Ints:
         """A vector of structs, each as wide as `width` 64-bit numbers."""
         at, count = self._vector(slot)
@@ -107,7 +111,7 @@ def build_index(file: File) -> Index:
         rows, compression = batch.number(0, "<q"), batch.table(3)
         if rows < 0 or (buffers < 0).any() or (buffers[:, 1] > message.number(3, "<q") - buffers[:, 0]).any():
             raise ValueError(f"the batch at byte {body:,} has buffers outside itself")
-        codec = compression.number(0, "<B") if compression else NONE
+        codec = compression.number(0, "<B") if compression else _early_codec(message)
         messages.append((dictionary, delta, rows, codec, len(nodes), len(buffers), len(views)))
         for name, entries in zip(tables, (nodes, np.add(buffers, (body, 0)), views), strict=True):
             tables[name].append(entries)
@@ -122,6 +126,18 @@ def build_index(file: File) -> Index:
         "metadata": found[0][0].number(0, "<h") if found else _V5,
         "digest": sample_digest(file),
     }
+
+
+def _early_codec(message: _Table) -> int:
+    """Arrow 0.17 named a batch's codec in the message's own metadata."""
+    metadata = {pair.text(0): pair.text(1) for pair in message.tables(4)}
+    name = metadata.get(b"ARROW:experimental_compression", b"").decode().lower()
+    return CODECS.index(name.removesuffix("_frame")) if name else NONE
+
+
+def may_miss_compression(index: Index) -> bool:
+    """Whether a cached index may be one that took a compressed file of Arrow 0.17 for a plain one."""
+    return bool(index["metadata"] < _V5 and (index["messages"][:, CODEC] == NONE).all())
 
 
 def _split_prefix(data: bytes) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.plan.layout import split_evenly
 from stoker.protocols.source import Source
+from stoker.sources.file_rows import FileRows
 from stoker.sources.suffixes import is_bare
 from stoker.sources.tables.arrays import evenly_spaced, fixed_size, groups_of
 from stoker.sources.tables.cursors import Cursors
@@ -67,6 +68,7 @@ class FileTableSource(TableSource):
         self.name = name
         self._files = list(files)
         self._file_starts = bounds_of(np.array(rows, np.int64))
+        self.file_rows = FileRows(self._files, self._file_starts)
         self._cursors = Cursors()
 
     def place(self, row: int) -> str:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
+from stoker.protocols.notes import ColumnNotes
 from stoker.protocols.source import Stored
 from stoker.sources.tables.arrays import flags_of, ungroup, value_bytes, whole
 from stoker.sources.tables.files import decoding
@@ -21,8 +25,11 @@ from stoker.storage.addresses import beside, split_url
 from stoker.table.columns import Columns, take_rows
 
 STATE, SPLITS = "state.json", "dataset_dict.json"
-#: What an image that is only named counts as. Its real size is not part of the stored data.
-_NAMED_IMAGE_BYTES = 128 << 10
+#: What a file that is only named counts as. Its real size is not part of the stored data.
+NAMED_FILE_BYTES = 128 << 10
+_SPLIT_FILE = re.compile(r"-([A-Za-z_][\w.]*)(-\d+-of-\d+)?\.arrow$")
+#: What `map`, `filter` and `shuffle` write beside a dataset, and their unfinished files.
+_CACHED = re.compile(r"(^|/)(cache-[^/]*\.arrow|tmp\w{8})$")
 _ANONYMOUS = StorageOptions()
 
 
@@ -48,10 +55,6 @@ def saved_files(listing: Listing, split: str | None, asker: str) -> Listing | No
         folders = []
     dicts = folders_with(SPLITS)
     if not folders and not dicts:
-        if split is not None:
-            raise ConfigError(
-                f"{asker}: split= needs a folder with a {SPLITS}, and this has none. Leave it out."
-            )
         return None
     if STATE in numbers:
         folders, dicts = [""], []
@@ -84,6 +87,28 @@ def saved_files(listing: Listing, split: str | None, asker: str) -> Listing | No
     return listing.take([numbers[name] for name in names])
 
 
+def without_cached_files(listing: Listing, split: str | None, asker: str) -> Listing:
+    """In the cache of `load_dataset`, keeps the files `<name>-<split>.arrow` and not what `map` wrote."""
+    names = listing.names()
+    own = {posixpath.dirname(name) for name in names if _SPLIT_FILE.search(name) and not _CACHED.search(name)}
+    kept = [
+        at for at, name in enumerate(names) if not (_CACHED.search(name) and posixpath.dirname(name) in own)
+    ]
+    if split is not None:
+        splits = {at: match[1] for at in kept if (match := _SPLIT_FILE.search(names[at]))}
+        if not splits:
+            raise ConfigError(
+                f"{asker}: split= needs a folder that Hugging Face saved or cached, and this is none. Leave "
+                "it out."
+            )
+        if not (kept := [at for at in splits if splits[at] == split]):
+            raise ConfigError(
+                f"{asker}: the folder has no split {quoted([split])}. Choose one of "
+                f"{quoted(sorted(set(splits.values())))} with split=."
+            )
+    return listing.take(kept) if len(kept) < len(names) else listing
+
+
 def _split_name(saved: Any) -> list[str]:
     return [saved.get("_split")]
 
@@ -94,7 +119,30 @@ class Features:
 
     stored: pa.Schema
     images: frozenset[str]
-    classes: list[str] | None
+    #: The names that each `ClassLabel` column numbers.
+    class_names: Mapping[str, list[str]]
+    #: Each column's feature, as the metadata of `datasets` has it.
+    declared: Mapping[str, Any]
+    #: The distinct schemas of the files, each with the location of the first file that has it.
+    schemas: Sequence[tuple[str, pa.Schema]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Only opening needs the files' schemas, and another process may not know their extension types.
+        return {**vars(self), "schemas": ()}
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names that `label` numbers, or else those of the first column with one class in a row."""
+        singles = (name for name in self.class_names if _kind(self.declared[name]) == "ClassLabel")
+        return self.class_names.get("label") or self.class_names.get(next(singles, ""))
+
+    def notes(self, read_categories: Callable[[str], Sequence[Any]] | None = None) -> dict[str, ColumnNotes]:
+        """`read_categories` returns the dictionary of a column, as the first file has it."""
+        notes = {name: ColumnNotes(names) for name, names in self.class_names.items()}
+        for field in self.schemas[0][1]:
+            if read_categories and getattr(field.type, "ordered", False) and field.name in self.stored.names:
+                notes[field.name] = ColumnNotes(categories=partial(read_categories, field.name))
+        return notes
 
     @property
     def schema(self) -> pa.Schema:
@@ -107,13 +155,13 @@ class Features:
         """What some stored rows of a column come to once delivered."""
         if name not in self.images:
             return value_bytes([sample])
-        return value_bytes([_member(sample, "bytes")]) + _NAMED_IMAGE_BYTES * len(_only_named(sample))
+        return value_bytes([_member(sample, "bytes")]) + NAMED_FILE_BYTES * len(_only_named(sample))
 
     def deliver(self, columns: Columns, file_of: Callable[[int], File | None], fresh: bool = False) -> Stored:
         """Replaces image structs by their bytes. `file_of` gives the file that a row is stored in."""
         faults: dict[int, Exception] = {}
         for name in self.images.intersection(columns):
-            columns[name] = _image_bytes(name, whole(columns[name]), file_of, faults)
+            columns[name] = file_bytes(name, whole(columns[name]), file_of, faults)
         return Stored(columns, faults, fresh)
 
 
@@ -126,10 +174,10 @@ def features_of(stored: pa.Schema, schemas: Sequence[tuple[str, pa.Schema]]) -> 
     labels: dict[str, tuple[list[str], str]] = {}
     for text, location in texts.items():
         for name, feature in _declared(text).items():
-            if name not in stored.names or not isinstance(feature, dict):
+            if name not in stored.names:
                 continue
-            declared[name] = feature.get("_type")
-            if declared[name] == "ClassLabel" and isinstance(names := feature.get("names"), list):
+            declared[name] = feature
+            if (names := _class_names(feature)) is not None:
                 first, origin = labels.setdefault(name, (names, location))
                 if first != names:
                     raise DataError(
@@ -139,10 +187,28 @@ def features_of(stored: pa.Schema, schemas: Sequence[tuple[str, pa.Schema]]) -> 
     images = (
         field.name
         for field in stored
-        if declared.get(field.name) in (None, "Image") and _is_image(field.type)
+        if is_file_struct(field.type) and _kind(declared.get(field.name)) in (None, "Image")
     )
-    label = labels.get("label") or next((labels[name] for name in stored.names if name in labels), None)
-    return Features(stored, frozenset(images), [str(name) for name in label[0]] if label else None)
+    class_names = {name: [str(one) for one in labels[name][0]] for name in stored.names if name in labels}
+    changes = [new for old, new in pairwise(schemas) if not new[1].equals(old[1], check_metadata=True)]
+    return Features(stored, frozenset(images), class_names, declared, [*schemas[:1], *changes])
+
+
+def _kind(feature: Any) -> Any:
+    return feature.get("_type") if isinstance(feature, dict) else None
+
+
+def _class_names(feature: Any) -> list[Any] | None:
+    """Returns the names of a `ClassLabel`, or of a list of them such as a sentence's tags."""
+    if isinstance(feature, list) and feature:
+        return _class_names(feature[0])
+    if _kind(feature) in ("List", "LargeList", "Sequence"):
+        return _class_names(feature.get("feature"))
+    return (
+        feature["names"]
+        if _kind(feature) == "ClassLabel" and isinstance(feature.get("names"), list)
+        else None
+    )
 
 
 def _declared(text: bytes) -> Mapping[str, Any]:
@@ -152,7 +218,7 @@ def _declared(text: bytes) -> Mapping[str, Any]:
         return {}
 
 
-def _is_image(kind: pa.DataType) -> bool:
+def is_file_struct(kind: pa.DataType) -> bool:
     return (
         pa.types.is_struct(kind)
         and sorted(field.name for field in kind) == ["bytes", "path"]
@@ -171,7 +237,7 @@ def _only_named(images: pa.StructArray) -> Any:
     return np.flatnonzero(flags_of(data.is_null()) & flags_of(_member(images, "path").is_valid()))
 
 
-def _image_bytes(
+def file_bytes(
     name: str, images: pa.StructArray, file_of: Callable[[int], File | None], faults: dict[int, Exception]
 ) -> pa.Array:
     data = _member(images, "bytes")
@@ -202,7 +268,7 @@ def _image_bytes(
             cause = error.strerror if isinstance(error, OSError) and error.strerror else describe(error)
             fault = faults[rows[index]] = DataError(
                 f"column {quoted([name])} names {quoted([display(paths[rows[index]])])} instead of holding "
-                f"the image, and that cannot be read ({printable(cause)}). Restore it, or embed the images."
+                f"the file, and that cannot be read ({printable(cause)}). Restore it, or embed the files."
             )
             fault.__cause__ = error
     return ungroup(pieces, positions)

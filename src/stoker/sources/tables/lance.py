@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -18,20 +19,20 @@ from stoker.core.errors import ConfigError, DataError, StokerError, is_shortage,
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Stored
-from stoker.sources.tables.arrays import chained, evenly_spaced, flags_of, pick, view_of, whole
+from stoker.sources.tables.arrays import chained, evenly_spaced, pick, view_of, whole
 from stoker.sources.tables.files import DamageError, TableSource, even_blocks, locate
 from stoker.sources.tables.huggingface import features_of
 from stoker.sources.tables.lance_pages import FlatColumn, flat_columns
 from stoker.sources.tables.schemas import conform, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes, sampled_places
-from stoker.storage import Paths, StorageOptions, call_name, display, is_remote
+from stoker.storage import StorageOptions, call_name, display, is_remote
 from stoker.storage.addresses import address_of
 from stoker.storage.failures import missing
 from stoker.storage.remote.aws import is_s3
 from stoker.storage.remote.settings import lance_options
 from stoker.storage.secrets import without_secrets
 from stoker.storage.shortages import patiently
-from stoker.table.columns import BFLOAT16, Columns
+from stoker.table.columns import Columns
 
 ROW_ID, _ROW_ADDRESS = "_rowid", "_rowaddr"
 #: Larger reads get fresh pages from Lance's allocator each time, and run at a third of the speed.
@@ -43,8 +44,10 @@ _MOST_OPEN_FRAGMENTS = 1024
 
 
 def open_lance(
-    path: Paths, version: int | str | None, columns: Sequence[str] | None, options: StorageOptions
+    path: Any, version: int | str | None, columns: Sequence[str] | None, options: StorageOptions
 ) -> LanceSource:
+    if any(kind.__name__ == "LanceDataset" and hasattr(kind, "uri") for kind in type(path).__mro__):
+        path, version, options = _location_of(path, version, options)
     name = call_name("read_lance", path)
     if not isinstance(path, str | os.PathLike):
         if not isinstance(path, Sequence) or len(path) != 1:
@@ -58,6 +61,20 @@ def open_lance(
     if options.cache_dir is not None or options.cache_size is not None:
         warn(f"{name}: Lance reads through its own store, so cache_dir and cache_size have no effect.")
     return LanceSource(name, address, version, columns, options)
+
+
+def _location_of(dataset: Any, version: Any, options: StorageOptions) -> tuple[str, Any, StorageOptions]:
+    """Returns what opens the same rows again, as every process that reads them must."""
+    if dataset.uri.startswith("memory:"):
+        raise ConfigError("read_lance: this dataset is only in memory. Use from_table(dataset.to_table()).")
+    if (getattr(dataset, "_default_scan_options", None) or {}).get("filter") is not None:
+        raise ConfigError(
+            "read_lance: this dataset was opened with a default filter, which is not applied. Open it "
+            "without one, and use .filter()."
+        )
+    own = getattr(dataset, "_storage_options", None) or {}
+    options = replace(options, storage_options={**own, **(options.storage_options or {})})
+    return dataset.uri, dataset.version if version is None else version, options
 
 
 class LanceSource(TableSource):
@@ -85,12 +102,12 @@ class LanceSource(TableSource):
                 f"{self._location}: a fragment claims {max(counts):,} rows, and Lance can address at most "
                 f"{_MOST_FRAGMENT_ROWS:,}. Its manifest is damaged. Copy or write the dataset again."
             )
-        self._bfloat16 = {field.name for field in dataset.schema if _is_bfloat16(field.type)}
         if columns is not None:
             stored = stored.append(pa.field(ROW_ID, pa.int64()))
         schemas = [(self._location, stored)]
-        self._features = features_of(unify(schemas, columns, name), schemas)
-        self.schema, self.classes = self._features.schema, self._features.classes
+        self.features = features_of(unify(schemas, columns, name), schemas)
+        self.schema, self.classes = self.features.schema, self.features.classes
+        self.notes = self.features.notes()
         self._ids = np.array(
             [one.id for one, count in zip(described, counts, strict=True) if count], np.int64
         )
@@ -101,7 +118,7 @@ class LanceSource(TableSource):
         # Data files and deletion files have random names, which a copy of the dataset keeps.
         self.fingerprint = digest("lance", self._counts, *(_files_of(one) for one in described))
 
-        self._set_sizes(column_sizes(self._features, {}, self.schema.names, len(self._ids), self._sample))
+        self._set_sizes(column_sizes(self.features, {}, self.schema.names, len(self._ids), self._sample))
         blocks = [even_blocks(count, _BLOCK_BYTES / self.row_bytes) for count in self._counts.tolist()]
         self.blocks = np.concatenate([np.zeros(0, np.int64), *blocks])
         self._block_starts = bounds_of(self.blocks)
@@ -212,7 +229,7 @@ class LanceSource(TableSource):
         ).to_table()
         if table.num_rows != count:
             raise ValueError(f"{table.num_rows:,} rows came instead of {count:,}")
-        stored = self._features.stored
+        stored = self.features.stored
         return {
             name: view_of(whole(table[name]), np.int64)
             if name in (ROW_ID, _ROW_ADDRESS)
@@ -268,9 +285,7 @@ class LanceSource(TableSource):
                     found[name] = (
                         places + (self._ids[number] << 32) if name == ROW_ID else flat[name].read(places)
                     )
-        for name in self._bfloat16.intersection(columns):
-            found[name] = _as_bfloat16(whole(found[name]))
-        return self._features.deliver({name: found[name] for name in columns}, lambda row: None, fresh=True)
+        return self.features.deliver({name: found[name] for name in columns}, lambda row: None, fresh=True)
 
     def place(self, row: int) -> str:
         return f"{self._location}, version {self._version}, row {row}"
@@ -289,21 +304,3 @@ def _file_row_bytes(fragment: Any) -> float:
     """The bytes that a row takes in a fragment's files, or 0 where their sizes were not recorded."""
     sizes = [getattr(file, "file_size_bytes", None) for file in fragment.files]
     return sum(filter(None, sizes)) / fragment.physical_rows if all(sizes) and fragment.physical_rows else 0.0
-
-
-def _is_bfloat16(kind: pa.DataType) -> bool:
-    return (
-        pa.types.is_fixed_size_list(kind)
-        and getattr(kind.value_type, "extension_name", "") == "lance.bfloat16"
-    )
-
-
-def _as_bfloat16(vectors: pa.Array) -> Any:
-    """A null becomes NaN, as in other floats."""
-    size = vectors.type.list_size
-    items = vectors.values.slice(vectors.offset * size, len(vectors) * size)
-    bits = view_of(items, np.uint16).reshape(-1, size)
-    if vectors.null_count or items.null_count:
-        null = flags_of(items.is_null()).reshape(-1, size) | flags_of(vectors.is_null())[:, None]
-        bits = np.where(null, np.uint16(0x7FC0), bits)
-    return bits.view(BFLOAT16)

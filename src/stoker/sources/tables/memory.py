@@ -18,11 +18,13 @@ from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
+from stoker.protocols.notes import ColumnNotes
 from stoker.protocols.source import Stored
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.tables.arrays import (
     chunks_of,
     contents,
+    dictionary_of,
     evenly_spaced,
     fixed_size,
     groups_of,
@@ -47,6 +49,7 @@ from stoker.table.columns import (
 )
 from stoker.table.tensors import from_tensor, is_tensor
 
+_TABLES = (pa.Table, pa.RecordBatch)
 #: Small chunked columns are joined once, up to this much in all: one `take` beats one for each chunk.
 _MOST_JOINED = 32 << 20
 #: A column of text, bytes or lists of this size reserves the memory for the rows that are taken from it.
@@ -106,10 +109,19 @@ class MemorySource(TableSource):
         pairs, metadata = self._unpack(table)
         names = chosen_columns(columns, (name for name, _ in pairs), self.name)
         wanted = set(names)
+        with_nans = [name for name, values in pairs if name in wanted and _has_pandas_nans(values)]
         pairs = [(name, _as_column(name, values)) for name, values in pairs if name in wanted]
-        described = [(self.name, pa.schema([(name, _type_of(one)) for name, one in pairs], metadata))]
-        self._features = features_of(unify(described, names, self.name), described)
-        self.schema, self.classes = self._features.schema, self._features.classes
+        # An extension type whose library is not imported shows only in its field's metadata.
+        marks = {field.name: field.metadata for field in table.schema} if isinstance(table, _TABLES) else {}
+        fields = [pa.field(name, _type_of(one), metadata=marks.get(name)) for name, one in pairs]
+        described = [(self.name, pa.schema(fields, metadata))]
+        self.features = features_of(unify(described, names, self.name), described)
+        self.schema, self.classes = self.features.schema, self.features.classes
+        categories = {
+            name: dictionary_of(one) for name, one in pairs if getattr(_type_of(one), "ordered", False)
+        }
+        self.notes = self.features.notes(categories.__getitem__)
+        self.notes |= dict.fromkeys(with_nans, ColumnNotes(nan_is_null=True))
         self._columns = _prepared(dict(pairs), [_MOST_JOINED])
         count = _common_length(self._columns, self.name) if self._indices is None else len(self._indices)
         self.blocks = np.array([count], np.int64)
@@ -117,7 +129,7 @@ class MemorySource(TableSource):
         sample = self._stored(evenly_spaced(count, 64), names) if count else {}
         sizes = dict.fromkeys(names, 0.0)
         for name, column in sample.items():
-            size = self._features.sample_bytes(name, column) if name in self._features.images else None
+            size = self.features.sample_bytes(name, column) if name in self.features.images else None
             sizes[name] = (size or size_in_bytes(column)) / row_count(column)
         self._set_sizes(sizes)
         self.fingerprint = self._digest([evenly_spaced(count, max(self._rows_at_a_time(4096), 16))], False)
@@ -130,12 +142,12 @@ class MemorySource(TableSource):
         elif "polars" in libraries and hasattr(table, "collect"):
             raise ConfigError("from_table takes a Polars DataFrame, not a LazyFrame. Call .collect() first.")
         elif "polars" in libraries and hasattr(table, "columns"):
-            table = table.to_arrow()
+            return [(series.name, series) for series in table.get_columns()], None
         elif "pandas" in libraries and hasattr(table, "columns"):
             levels = [name for name in table.index.names if name is not None and name not in table.columns]
             index = [(str(name), table.index.get_level_values(name)) for name in levels]
             return [(str(name), values) for name, values in table.items()] + index, None
-        if isinstance(table, pa.Table | pa.RecordBatch):
+        if isinstance(table, _TABLES):
             return list(zip(table.schema.names, table.columns, strict=True)), table.schema.metadata
         if isinstance(table, Mapping):
             return [(str(name), values) for name, values in table.items()], None
@@ -167,7 +179,7 @@ class MemorySource(TableSource):
         return {name: _take(self._columns[name], rows) for name in columns}
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
-        return self._features.deliver(self._stored(rows, columns), lambda row: None)
+        return self.features.deliver(self._stored(rows, columns), lambda row: None)
 
     def place(self, row: int) -> str:
         return f"{self.name}, row {row}"
@@ -193,14 +205,28 @@ def _libraries(value: object) -> set[str]:
     return {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
 
 
+def _has_pandas_nans(values: Any) -> bool:
+    is_series = "pandas" in _libraries(values) and hasattr(values, "hasnans")
+    return is_series and values.dtype.kind == "f" and values.hasnans
+
+
 def _as_column(name: str, values: Any) -> Column:
     if isinstance(values, ARROW):
         return values
     if isinstance(values, Mapping) and values:
         return {str(member): _as_column(f"{name}.{member}", inner) for member, inner in values.items()}
+    if "polars" in _libraries(values) and str(values.dtype) == "Object":
+        return _from_objects(values.to_list())
+    if "polars" in _libraries(values) and "Int128" in str(values.dtype):
+        raise ConfigError(
+            f"from_table: column {quoted([name])} holds 128-bit integers, which neither Arrow nor torch has. "
+            "Cast it to Int64 or String, or leave it out with columns=."
+        )
     if hasattr(values, "to_arrow"):
         return values.to_arrow()
     if "pandas" in _libraries(values):
+        if hasattr(values.array, "to_dense"):
+            return _as_column(name, values.array.to_dense())
         if not isinstance(values.dtype, np.dtype) or values.dtype.kind in "mM":
             return pa.array(values, from_pandas=True)
         if values.dtype.hasobject:

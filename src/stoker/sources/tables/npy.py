@@ -15,7 +15,7 @@ from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Stored
 from stoker.sources.chosen import chosen_columns
-from stoker.sources.splits import file_set_doubts
+from stoker.sources.file_sets import file_set_doubts, names_each_file
 from stoker.sources.tables.arrays import chained, groups_of, pick, runs_of, ungroup
 from stoker.sources.tables.cursors import STEP_BYTES, Step, step_rows
 from stoker.sources.tables.files import (
@@ -38,6 +38,7 @@ from stoker.sources.tables.npy_headers import (
     check_rows,
     find_arrays,
 )
+from stoker.sources.tables.npy_names import ROW_FOR_EACH_FILE, row_doubts
 from stoker.sources.tables.schemas import column_missing
 from stoker.storage import File, Paths, StorageOptions, call_name, list_files, parallel_map, with_suffix
 
@@ -54,8 +55,17 @@ def open_numpy(path: Paths, columns: Sequence[str] | None, options: StorageOptio
     if not files:
         raise ConfigError(f"{name}: there are no .npy or .npz files with data. Check the path.")
     found = parallel_map(lambda file: (find_arrays(file), sample_digest(file)), files, listing.threads)
-    source = NumpySource(name, files, [arrays for arrays, _ in found], [mark for _, mark in found], columns)
+    try:
+        source = NumpySource(
+            name, files, [arrays for arrays, _ in found], [mark for _, mark in found], columns
+        )
+    except DataError as error:
+        if len(files) == 1:
+            raise
+        raise DataError(f"{error} If each file is one sample, use {ROW_FOR_EACH_FILE}.") from None
     source.doubts += file_set_doubts(name, path, files)
+    if len(files) > 1 and not names_each_file(path):
+        source.doubts += row_doubts(name, source.file_rows)
     return source
 
 

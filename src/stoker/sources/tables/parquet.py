@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,17 +14,20 @@ from numpy.typing import NDArray
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
 from stoker.protocols.source import Stored
-from stoker.sources.splits import file_set_doubts
+from stoker.sources.file_sets import file_set_doubts
 from stoker.sources.suffixes import PARQUET, is_bare, with_extension
-from stoker.sources.tables.arrays import chained, chunks_of, evenly_spaced, pick
+from stoker.sources.tables import int96
+from stoker.sources.tables.arrays import chained, chunks_of, dictionary_of, evenly_spaced, pick, whole
 from stoker.sources.tables.cursors import Step, step_rows
 from stoker.sources.tables.files import DamageError, FileTableSource, decoding, files_with_data
 from stoker.sources.tables.hive import partitions_of
 from stoker.sources.tables.huggingface import features_of
+from stoker.sources.tables.logs import refuse_table_with_log
 from stoker.sources.tables.native import PLAIN_DTYPES
+from stoker.sources.tables.pandas_index import named_ranges
 from stoker.sources.tables.parquet_footers import FORMAT, MAGIC, Footer, read_footers
 from stoker.sources.tables.parquet_groups import RowGroup
-from stoker.sources.tables.schemas import conform, unify
+from stoker.sources.tables.schemas import conform, plain_type, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
 from stoker.storage import File, Paths, StorageOptions, call_name, list_files
 from stoker.table.columns import Column, Columns, arrow_numbers
@@ -32,22 +37,20 @@ _is_parquet = with_extension(PARQUET)
 _MOST_AT_ONCE = 64 << 20
 
 
-def open_parquet(path: Paths, columns: Sequence[str] | None, options: StorageOptions) -> ParquetSource:
+def open_parquet(
+    path: Paths,
+    columns: Sequence[str] | None,
+    options: StorageOptions,
+    types: Mapping[str, Any] | None = None,
+) -> ParquetSource:
+    """Of `types`, it uses only the units of INT96 timestamps, which must be known in decoding."""
     name = call_name("read_parquet", path)
-
-    def keep(relative: str) -> bool:
-        *folders, base = relative.split("/")
-        if "_delta_log" in folders or (folders[-1:] == ["metadata"] and base.endswith(".metadata.json")):
-            raise ConfigError(
-                f"{name}: this is a Delta Lake or Iceberg table, whose folder also holds deleted and "
-                "replaced rows. Pass the list of its current files."
-            )
-        return _is_parquet(base) or is_bare(base)
-
-    files = files_with_data(list_files(path, options, keep), lambda start: start.startswith(MAGIC))
+    listing = list_files(path, options, lambda one: _is_parquet(one) or is_bare(one))
+    files = files_with_data(listing, lambda start: start.startswith(MAGIC))
     if not files:
         raise ConfigError(f"{name}: there are no Parquet files with data (.parquet). Check the path.")
-    source = ParquetSource(name, files, read_footers(files), columns)
+    refuse_table_with_log(name, path, files)
+    source = ParquetSource(name, files, read_footers(files), columns, types or {})
     source.doubts += file_set_doubts(name, path, files)
     return source
 
@@ -56,7 +59,12 @@ class ParquetSource(FileTableSource):
     direct = False
 
     def __init__(
-        self, name: str, files: Sequence[File], footers: Sequence[Footer], columns: Sequence[str] | None
+        self,
+        name: str,
+        files: Sequence[File],
+        footers: Sequence[Footer],
+        columns: Sequence[str] | None,
+        types: Mapping[str, Any],
     ):
         kept = [number for number, footer in enumerate(footers) if footer.rows.any()] or [0]
         self._footers = [footers[number] for number in kept]
@@ -64,16 +72,24 @@ class ParquetSource(FileTableSource):
             name, [files[number] for number in kept], [int(one.rows.sum()) for one in self._footers]
         )
         self._partitions = partitions_of([file.name for file in self._files])
+        self.stored_names = {name for footer in self._footers for name in footer.columns.leaves}
         schemas = []
         for file, footer, keys in zip(self._files, self._footers, self._partitions.keys, strict=True):
             schema = footer.columns.schema
             for key in keys:
                 if key not in footer.columns.leaves:
                     schema = schema.append(pa.field(key, self._partitions.types[key]))
+            for key in self.stored_names.intersection(named_ranges(footer.pandas, footer.rows.sum())):
+                if key not in schema.names:
+                    schema = schema.append(pa.field(key, pa.int64()))
             schemas.append((file.location, schema))
-        self._features = features_of(unify(schemas, columns, name), schemas)
-        self.schema, self.classes = self._features.schema, self._features.classes
-        self._types = dict(zip(self.schema.names, self._features.stored.types, strict=True))
+        self.features = features_of(unify(schemas, columns, name), schemas)
+        self.schema, self.classes = self.features.schema, self.features.classes
+        self.notes = self.features.notes(self._categories)
+        self._types = dict(zip(self.schema.names, self.features.stored.types, strict=True))
+
+        self._units = {name: int96.unit_for(given) for name, given in types.items()}
+        self.pandas_metadata = [footer.pandas for footer in self._footers]
 
         groups = [np.flatnonzero(footer.rows) for footer in self._footers]
         self._file_of = np.repeat(np.arange(len(groups)), [len(some) for some in groups])
@@ -103,7 +119,7 @@ class ParquetSource(FileTableSource):
         def sampler(block: int, names: Sequence[str]) -> Iterator[Columns]:
             return (step.columns for step in self._steps(block, names, SAMPLE_STEP, 1 << 16))
 
-        self._set_sizes(column_sizes(self._features, stored, encoded, len(self.blocks), sampler, self._files))
+        self._set_sizes(column_sizes(self.features, stored, encoded, len(self.blocks), sampler, self._files))
 
     def block_row_bytes(self) -> NDArray[np.float64] | None:
         stored = {name: np.zeros(len(self.blocks)) for name in self._varying}
@@ -118,37 +134,56 @@ class ParquetSource(FileTableSource):
                     )
         return self._relative_row_bytes(stored)
 
-    def _group(self, block: int) -> RowGroup:
+    def _categories(self, name: str) -> list[Any]:
+        if not len(self.blocks):
+            return []
+        with decoding((group := self._group(0)).place, FORMAT):
+            return dictionary_of(group.decode([name])[name])
+
+    def _group(self, block: int, int96_unit: str | None = None) -> RowGroup:
         file = int(self._file_of[block])
-        return RowGroup(self._files[file], self._footers[file], int(self._group_of[block]))
+        return RowGroup(self._files[file], self._footers[file], int(self._group_of[block]), int96_unit)
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
-        file, count = int(self._file_of[block]), int(self.blocks[block])
         group = self._group(block)
         names = [name for name in columns if name in group.columns.leaves]
-        found: Columns = {}
-        fresh = False
-        if names:
-            row_bytes = self._row_bytes_in(group, count, names)
-            if count * row_bytes <= _MOST_AT_ONCE or (len(rows) == count and count * row_bytes < 1 << 30):
-                fresh = True
-                with decoding(group.place, FORMAT):
-                    found = self._conformed(group.decode(names))
-                found = {name: pick(column, rows) for name, column in found.items()}
-            else:
-                # Each column needs a buffer of its own, and each refill of one is a request.
-                buffer = min(
-                    max((32 << 20) // len(names), 1 << 16), 8 << 20 if group.file.remote else 1 << 17
-                )
-                step = step_rows(row_bytes, len(names))
-                with decoding(group.place, FORMAT):
-                    found = self._cursors.read(
-                        (block, *names), count, rows, lambda: self._steps(block, names, step, buffer)
-                    )
+        found, fresh = self._decode(block, rows, names) if names else ({}, False)
         for name in columns:
             if name not in found:
-                found[name] = conform(self._partitions.column(file, name, len(rows)), self._types[name])
-        return self._features.deliver({name: found[name] for name in columns}, lambda row: group.file, fresh)
+                found[name] = conform(self._unstored(block, rows, name), self._types[name])
+        faults: dict[int, Exception] = {}
+        for name in group.columns.int96.intersection(names):
+            if (unit := self._units.get(name, "ns")) != "ns":
+                exact = whole(self._decode(block, rows, [name], unit)[0][name])
+                found[name] = conform(exact, plain_type(exact.type))
+            faults |= int96.out_of_range(name, whole(self._decode(block, rows, [name], "s")[0][name]), unit)
+        stored = self.features.deliver({name: found[name] for name in columns}, lambda row: group.file, fresh)
+        stored.faults.update(faults)
+        return stored
+
+    def _unstored(self, block: int, rows: Ints, name: str) -> pa.Array:
+        """Returns a partition's key, or an index that pandas stored in other files and only noted in this."""
+        footer = self._footers[file := int(self._file_of[block])]
+        if name in self._partitions.keys[file]:
+            return self._partitions.column(file, name, len(rows))
+        index = named_ranges(footer.pandas, footer.rows.sum())[name]
+        return arrow_numbers(index.start + index.step * (footer.rows[: self._group_of[block]].sum() + rows))
+
+    def _decode(
+        self, block: int, rows: Ints, names: Sequence[str], int96_unit: str | None = None
+    ) -> tuple[Columns, bool]:
+        """Returns stored columns, and whether they are `fresh`. With a unit, they are not conformed."""
+        group, count = self._group(block, int96_unit), int(self.blocks[block])
+        row_bytes = self._row_bytes_in(group, count, names)
+        with decoding(group.place, FORMAT):
+            if count * row_bytes <= _MOST_AT_ONCE or (len(rows) == count and count * row_bytes < 1 << 30):
+                found = group.decode(names)
+                found = found if int96_unit else self._conformed(found)
+                return {name: pick(column, rows) for name, column in found.items()}, True
+            # Each column needs a buffer of its own, and each refill of one is a request.
+            buffer = min(max((32 << 20) // len(names), 1 << 16), 8 << 20 if group.file.remote else 1 << 17)
+            steps = partial(self._steps, block, names, step_rows(row_bytes, len(names)), buffer, int96_unit)
+            return self._cursors.read((block, int96_unit, *names), count, rows, steps), False
 
     def _row_bytes_in(self, group: RowGroup, count: int, names: Sequence[str]) -> float:
         """The size of a row of one row group, which may be far above the mean of the source."""
@@ -156,8 +191,10 @@ class ParquetSource(FileTableSource):
             own = sum(group.decoded_bytes(name)[0] for name in names if name in self._varying) / count
         return max(self.bytes_per_row(names), own)
 
-    def _steps(self, block: int, names: Sequence[str], rows: int, buffer: int) -> Iterator[Step]:
-        group = self._group(block)
+    def _steps(
+        self, block: int, names: Sequence[str], rows: int, buffer: int, int96_unit: str | None = None
+    ) -> Iterator[Step]:
+        group = self._group(block, int96_unit)
         file, stored = int(self._file_of[block]), [name for name in names if name in group.columns.leaves]
         with decoding(group.place, FORMAT):
             for step, decoder_bytes in group.stream(stored, rows, buffer) if stored else ():
@@ -166,7 +203,7 @@ class ParquetSource(FileTableSource):
                 keys = {
                     name: self._partitions.column(file, name, count) for name in names if name not in step
                 }
-                yield Step(self._conformed(step | keys), decoder_bytes)
+                yield Step(step if int96_unit else self._conformed(step | keys), decoder_bytes)
 
     def _conformed(self, columns: Columns) -> Columns:
         return {name: _conformed(column, self._types[name]) for name, column in columns.items()}

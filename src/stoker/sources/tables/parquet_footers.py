@@ -51,14 +51,16 @@ class FileColumns:
     leaves: Mapping[str, list[LeafColumn]]
     #: The columns that the kernel can read.
     numbers: Mapping[str, native.NumericColumn]
+    #: The columns that hold timestamps in the old INT96 form.
+    int96: frozenset[str]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process may not know the extension types that this one has registered.
-        return _restore_columns, (self.schema.serialize().to_pybytes(), self.leaves, self.numbers)
+        return _restore_columns, (self.schema.serialize().to_pybytes(), self.leaves, self.numbers, self.int96)
 
 
-def _restore_columns(schema: bytes, leaves: Any, numbers: Any) -> FileColumns:
-    return FileColumns(pa.ipc.read_schema(pa.py_buffer(schema)), leaves, numbers)
+def _restore_columns(schema: bytes, *others: Any) -> FileColumns:
+    return FileColumns(pa.ipc.read_schema(pa.py_buffer(schema)), *others)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +71,8 @@ class Footer:
     digest: str
     #: What lies before and after the list of row groups, then each row group, so a read parses only its own.
     pieces: Sequence[bytes]
+    #: What pandas noted of its frame, if that includes a named index that it did not store.
+    pandas: bytes
 
     def metadata(self, group: int) -> Any:
         """pyarrow's FileMetaData for a file of this row group alone."""
@@ -103,7 +107,9 @@ def _unpack(packed: bytes) -> bytes:
     return pa.decompress(packed[4:], int.from_bytes(packed[:4], "little"), "zstd", asbytes=True)
 
 
-def open_reader(source: Any, metadata: Any = None, buffer_size: int = 0) -> Any:
+def open_reader(
+    source: Any, metadata: Any = None, buffer_size: int = 0, int96_unit: str | None = None
+) -> Any:
     """pyarrow's reader, set to use none of Arrow's threads."""
     # Importing pyarrow.parquet loads every cloud file system, so only its users pay for it.
     from pyarrow.parquet import ParquetReader
@@ -114,6 +120,7 @@ def open_reader(source: Any, metadata: Any = None, buffer_size: int = 0) -> Any:
         metadata=metadata,
         buffer_size=buffer_size,
         pre_buffer=False,
+        coerce_int96_timestamp_unit=int96_unit,
         page_checksum_verification=True,
         arrow_extensions_enabled=True,
     )
@@ -166,7 +173,11 @@ def _footer(index: Index, shared: dict[object, FileColumns]) -> Footer:
         shared[key] = _shared_columns(_parse(pieces[0] + b"\x0c" + pieces[1]), shared)
     if min(rows, default=0) < 0 or sum(rows) >> 62:
         raise ValueError("a row group has an impossible number of rows")
-    return Footer(shared[key], np.array(rows, np.int64), index["digest"], [_pack(piece) for piece in pieces])
+    pandas = b""
+    if b'"kind": "range", "name": "' in pieces[1]:
+        pandas = _parse(pieces[0] + b"\x0c" + pieces[1]).metadata.metadata.get(b"pandas", b"")
+    packed = [_pack(piece) for piece in pieces]
+    return Footer(shared[key], np.array(rows, np.int64), index["digest"], packed, pandas)
 
 
 def _shared_columns(reader: Any, shared: dict[object, FileColumns]) -> FileColumns:
@@ -191,4 +202,5 @@ def _columns(schema: pa.Schema, stored: Any, paths: Sequence[Sequence[str]]) -> 
         leaves[name].append(LeafColumn(number, width, repetition > 0))
         if found := native.numbers_of(kinds[name], physical, column.max_definition_level, repetition):
             numbers[name] = found
-    return FileColumns(schema, leaves, numbers)
+    int96 = (name for at, (name, *_) in enumerate(paths) if stored.column(at).physical_type == "INT96")
+    return FileColumns(schema, leaves, numbers, frozenset(int96))

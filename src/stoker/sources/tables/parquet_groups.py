@@ -21,7 +21,8 @@ _LOCAL_READ_BYTES = 4 << 20
 class RowGroup:
     """Lives for one read."""
 
-    def __init__(self, file: File, footer: Footer, number: int) -> None:
+    def __init__(self, file: File, footer: Footer, number: int, int96_unit: str | None = None) -> None:
+        self._int96_unit = int96_unit
         self.file, self.columns = file, footer.columns
         self.place = f"{file.location}, row group {number}"
         self._footer, self._number = footer, number
@@ -74,7 +75,7 @@ class RowGroup:
         return found | self._decode_in_pyarrow(source, rest) if rest else found
 
     def _decode_in_pyarrow(self, source: Any, names: Sequence[str]) -> Columns:
-        reader = open_reader(pa.PythonFile(source, "r"), self._metadata)
+        reader = open_reader(pa.PythonFile(source, "r"), self._metadata, 0, self._int96_unit)
         try:
             table = reader.read_row_group(0, self._leaves(names), use_threads=False)
         except pa.ArrowNotImplementedError:
@@ -88,7 +89,7 @@ class RowGroup:
     def stream(self, names: Sequence[str], rows: int, buffer: int) -> Iterator[Step]:
         """Yields steps of `rows` rows. Each column holds a page and `buffer` bytes of the file at a time."""
         source, leaves = self.file.open(), self._leaves(names)
-        reader = open_reader(pa.PythonFile(source, "r"), self._metadata, buffer)
+        reader = open_reader(pa.PythonFile(source, "r"), self._metadata, buffer, self._int96_unit)
         chunks = [self._chunks[leaf] for leaf in leaves]
         inflation = sum(one.uncompressed_size for one in chunks) / max(sum(one.length for one in chunks), 1)
         most = before = 0

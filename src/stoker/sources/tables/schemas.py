@@ -18,6 +18,7 @@ from stoker.core.errors import DataError, printable, quoted
 from stoker.core.ranges import bounds_of, expand
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.tables.arrays import validity_of, view_of
+from stoker.sources.tables.pandas_index import is_unnamed_index
 from stoker.table.columns import take_rows
 
 _KEPT_EXTENSIONS = ("arrow.fixed_shape_tensor", "arrow.uuid")
@@ -164,6 +165,10 @@ def unify(schemas: Sequence[tuple[str, pa.Schema]], columns: Sequence[str] | Non
     for location, schema in schemas:
         for name in schema.names:
             owners.setdefault(name, location)
+    if columns is None:
+        # pandas stores an unnamed index only in the files whose rows are not simply numbered.
+        partial = [n for n in owners if is_unnamed_index(n) and any(n not in s.names for _, s in schemas)]
+        owners = {name: owner for name, owner in owners.items() if name not in partial}
     seen: dict[str, dict[pa.DataType, str]] = {name: {} for name in chosen_columns(columns, owners, asker)}
     unified = dict.fromkeys(seen, pa.null())
     previous = None

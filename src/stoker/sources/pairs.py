@@ -1,7 +1,8 @@
 """Notices when two splits of one dataset get different types, by the chance of their values.
 
-Text has no declared types: a column is int64 in `test.csv` and float64 in `train.csv` if only the latter has
-a fraction. Neither file shows that alone, so the types of the splits that this process has opened are kept.
+Text and records have no declared types: a column is int64 in `test.csv` and float64 in `train.csv` if only
+the latter has a fraction. Neither file shows that alone, so the types of the splits that this process has
+opened are kept.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def pair_doubts(source: Source, file: File, given: Collection[str]) -> tuple[Dou
     """`file` is the source's first, and `given` are the columns whose types the caller has set."""
     # The name of a split stands in the file's name or in its folder's.
     *above, folder, name = ["", "", *file.location.split("/")]
-    ending, count = _SPLIT.subn("", f"{folder}/{name}")
+    ending, count = _SPLIT.subn("", re.sub(r"-\d+-of-\d+", "", f"{folder}/{name}"))
     if not count:
         return ()
     splits = _opened.setdefault("/".join([*above, ending]), {})
