@@ -29,9 +29,9 @@ from PIL import Image
 import stoker
 from benchmarks.workloads import slow_server
 from stoker import image
-from stoker.engine.stats import Stats
-from stoker.graph.work import timed
+from stoker.core.clock import timed
 from stoker.reporting import Report
+from stoker.runtime.stats import Stats
 
 #: The most that `wait_fraction` may differ from a stopwatch, and that keeping the counts may cost.
 MOST_DIFFERENCE, MOST_COST = 0.03, 0.01

@@ -12,8 +12,8 @@ TASK_SIZES = [(1, 3), (1, 1), (100, 1)]
 
 @contextmanager
 def tasks_of(batches, tasks):
-    def tasks_in_a_batch(sizer, rows):
-        return 1 if sizer._pipeline.whole_batches else min(tasks, rows)
+    def tasks_in_a_batch(sizer, rows, least=1):
+        return min(tasks, rows) if sizer.resources.splits else 1
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sizer, "batches_in_a_group", lambda sizer: batches)

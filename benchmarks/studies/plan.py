@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tracemalloc
 from collections.abc import Callable
-from itertools import pairwise
 
 import numpy as np
 
@@ -34,7 +33,7 @@ def _first_batch(blocks: int, history: tuple[tuple[int, float], ...], world_size
         Leg(Batching(n, BATCH, False), int(recipe.layout.rows * share / n / BATCH)) for n, share in history
     ]
     plan = EpochPlan(recipe, 0, (*legs, Leg(Batching(world_size, BATCH, False))), world_size // 3)
-    if len(plan.cuts) < 2 or len(np.unique(plan.ids(*plan.bounds(0, 1)))) != BATCH:
+    if len(np.unique(plan.ids(*plan.bounds(0, 1)))) != BATCH:
         raise AssertionError("the plan's first batch is not full")
 
 
@@ -58,7 +57,9 @@ def _amplification(blocks: int, world_size: int) -> float:
     recipe, read = _recipe(blocks), 0
     for rank in range(world_size):
         plan = EpochPlan(recipe, 0, (Leg(Batching(world_size, BATCH, False)),), rank)
-        for start, stop in pairwise(plan.cuts):
+        stop = 0
+        while stop < plan.end:
+            start, stop = plan.window_at(stop)
             touched = np.unique(np.searchsorted(recipe.layout.bounds, plan.ids(start, stop), "right") - 1)
             read += int(recipe.layout.blocks[touched].sum())
     return read / recipe.layout.rows

@@ -53,8 +53,8 @@ def mix(datasets: Iterable[Dataset], weights: Sequence[float], length: int | Non
         raise ConfigError(
             f"mix() needs a weight for each of its {len(parts)} parts: not negative, and not all 0."
         )
-    if length is not None and (not isinstance(length, numbers.Integral) or length < 1):
-        raise ConfigError(f"mix(): length={length!r} must be a whole number from 1, or None.")
+    if length is not None and (not isinstance(length, numbers.Integral) or not 1 <= length <= 10**15):
+        raise ConfigError(f"mix(): length={length!r} must be a whole number from 1 to 10**15, or None.")
     return Dataset(Mix(parts, [float(share) for share in shares], length and int(length)))
 
 
@@ -65,7 +65,7 @@ def _parts(datasets: Iterable[Dataset], asker: str) -> list[Node]:
     if not parts:
         raise ConfigError(f"{asker} needs a list of datasets, with at least one in it.")
     parts = _in_one_order(parts)
-    types = [{name: _delivered(kind) for name, kind in part.types().items()} for part in parts]
+    types = [{name: _delivered(kind) for name, kind in part.types.items()} for part in parts]
     common: dict[str, pa.DataType] = {}
     for each in types:
         for name, kind in each.items():
@@ -84,7 +84,7 @@ def _parts(datasets: Iterable[Dataset], asker: str) -> list[Node]:
 
 def _in_one_order(parts: list[Node]) -> list[Node]:
     """So that `batch.values()` does not depend on which part a batch's rows came from."""
-    names = [part.names() or () for part in parts]
+    names = [part.names or () for part in parts]
     first = next(filter(None, names), ())
     return [
         Step(part, Select(first)) if own != first and set(own) == set(first) else part

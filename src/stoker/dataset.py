@@ -18,6 +18,7 @@ from stoker.graph.chain import Leaf, Numbered, Step, refuse_random
 from stoker.graph.node import Node
 from stoker.protocols.source import Source
 from stoker.protocols.transform import Transform
+from stoker.storage import StorageOptions
 from stoker.transforms.encode import Encode
 from stoker.transforms.functions import Keep, Map
 from stoker.transforms.lengths import MakeRagged, Pad
@@ -76,13 +77,13 @@ class Dataset:
     @property
     def columns(self) -> list[str] | None:
         """The names of the columns, or None after a user's function."""
-        names = self._node.names()
+        names = self._node.names
         return None if names is None else list(names)
 
     @property
     def classes(self) -> list[str] | None:
         """The names that `label` numbers, if the data has them."""
-        classes = self._node.classes()
+        classes = self._node.classes
         return None if classes is None else list(classes)
 
     def show(
@@ -151,7 +152,7 @@ class Dataset:
         refuse_random(node, "filter()")
         test: Transform
         if type(predicate).__name__ == "Expression" and type(predicate).__module__.startswith("pyarrow"):
-            test = Where(predicate, node.names(), node.types())
+            test = Where(predicate, node.names, node.types)
         elif callable(predicate):
             test = Keep("filter", predicate)
         else:
@@ -212,7 +213,7 @@ class Dataset:
         cache_size: int | str | None = None,
     ) -> Dataset:
         """Adds a bytes column, read from the path or URL that each row fills in: `"train/{id}.jpg"`."""
-        return self._then(LoadFiles(name, template, storage_options, cache_dir, cache_size))
+        return self._then(LoadFiles(name, template, StorageOptions(storage_options, cache_dir, cache_size)))
 
     def unique(self, column: str) -> list[Any]:
         """Reads a column and returns its distinct values, sorted, without nulls. Lists give their items."""

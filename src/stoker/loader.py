@@ -2,35 +2,51 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
-from stoker.batch.on_error import account_for_faults
+from stoker.batch.on_error import skip_or_raise
 from stoker.core.errors import ConfigError
 from stoker.dataset import Dataset, node_of
+from stoker.device.placement import Placement, placement_of
 from stoker.distributed.agreement import compare_with_other_ranks, warn_if_alone
 from stoker.distributed.lightning_count import recount
 from stoker.distributed.neighbours import neighbours
 from stoker.distributed.ranks import find_rank, process_group
 from stoker.distributed.sampler import Sampler
 from stoker.engine.engine import Engine
-from stoker.engine.progress import ProgressBar
-from stoker.engine.stats import NOTABLE_WAIT, Stats
+from stoker.engine.scan import scanning_on
 from stoker.loading.assemble import assemble
 from stoker.loading.options import Options, whole_number
-from stoker.loading.placement import Placement, mover_for, placement_of
 from stoker.loading.recipe import identity_of, recipe_for
 from stoker.plan import state as states
 from stoker.plan.batches import Batching
 from stoker.plan.epoch import EpochPlan, Leg, Recipe, rows_left
 from stoker.plan.state import Position
 from stoker.reporting import Report, Setup, report_on
+from stoker.reporting.progress import ProgressBar
+from stoker.runtime.stats import NOTABLE_WAIT, Stats
+
+
+@dataclass(eq=False)
+class _Loop:
+    """How far one loop over a loader has got."""
+
+    plan: EpochPlan
+    step: int
+    stats: Stats = field(default_factory=Stats)
+    setup: Setup | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Loop, (self.plan, self.step)
 
 
 class Loader:
@@ -90,13 +106,14 @@ class Loader:
         self._options = Options(**given).checked()
         self._dataset = dataset
         self._node = node_of(dataset, "Loader")
-        #: Where the next loop starts, and the plan and step that the latest one has reached.
+        #: Where the next loop starts.
         self._upcoming = Position(0)
-        self._reached: tuple[EpochPlan, int] | None = None
+        #: The loop that the state follows, the one that the report follows, and all that are under way.
+        self._reached: _Loop | None = None
+        self._reported: _Loop | None = None
+        self._open: list[_Loop] = []
         #: Set by `load_state_dict` until the next loop, and whether `set_epoch` has confirmed its epoch.
         self._restored = self._confirmed = False
-        self._stats = Stats()
-        self._setup: Setup | None = None
         if self._node.length_is_known():
             self._engine  # noqa: B018  (refuses bad settings now rather than in the first loop)
 
@@ -131,6 +148,8 @@ class Loader:
         # A generator takes its epoch at the first `next`, so frameworks may call `iter` as a probe.
         asked = time.perf_counter()
         plan, step = self._begin_epoch()
+        loop = self._reached
+        assert loop is not None
         claim = self._claim()
         if claim:
             compare_with_other_ranks(claim)
@@ -141,19 +160,22 @@ class Loader:
             vars(self).pop("_engine").close()
         options, engine, clock = self._options, self._engine, time.perf_counter
         most_rate = options.max_error_rate if options.on_error == "skip" else None
-        mover = mover_for(self._placement, options)
-        run = engine.run_for(plan, step)
-        epoch = run.epoch
-        self._stats = stats = epoch.stats
-        self._setup = Setup(engine.pipeline, options, plan)
+        mover = self._placement.mover()
+        run = engine.run(plan, step, reads_on=True)
+        stats = loop.stats = run.epoch.stats
+        self._reported, loop.setup = loop, Setup(engine.pipeline, options, plan)
+        self._open.append(loop)
         stats.started = asked
         bar = ProgressBar(f"epoch {plan.epoch}", plan.steps, step) if options.progress else None
         try:
             for delivery in run.one_ahead(mover.send, mover.receive) if mover else run.deliveries():
-                if delivery.faults or delivery.error:
-                    account_for_faults(delivery, epoch, most_rate)
-                step += 1
-                self._reached = (plan, step)
+                if self._reached is not loop:
+                    self._follow(loop)
+                if delivery.failures:
+                    skip_or_raise(delivery.failures, stats, plan, most_rate)
+                if delivery.error:
+                    raise delivery.error
+                loop.step = step = step + 1
                 if step == plan.steps:
                     # Frameworks stop at `len`, without asking for more.
                     engine.keep(run)
@@ -176,6 +198,17 @@ class Loader:
                 engine.discard(run)
             if bar:
                 bar.close()
+            self._open.remove(loop)
+            # A loop that only peeked, as `next(iter(loader))` does, leaves the loop around it standing.
+            for other in self._open if self._reached is loop else ():
+                if other.step < other.plan.steps and other.stats.steps >= stats.steps:
+                    self._follow(other)
+
+    def _follow(self, loop: _Loop) -> None:
+        """Makes the state and the report those of a loop that another has interrupted."""
+        if self._reached is not None:
+            self._upcoming = Position(loop.plan.epoch + 1)
+        self._reached = self._reported = loop
 
     def _begin_epoch(self) -> tuple[EpochPlan, int]:
         (rank, batching), recipe, position = self._batching(), self._recipe, self._upcoming
@@ -186,7 +219,7 @@ class Loader:
             plan, complete = EpochPlan(recipe, position.epoch + 1, (Leg(batching),), rank), False
         self._upcoming, self._restored, self._confirmed = Position(plan.epoch + 1), False, False
         reached = EpochPlan(recipe, plan.epoch, position.legs, 0) if complete else plan
-        self._reached = (reached, reached.legs[-1].done)
+        self._reached = _Loop(reached, reached.legs[-1].done)
         return plan, plan.steps if complete else plan.legs[-1].done
 
     def _claim(self) -> dict[str, Any] | None:
@@ -214,7 +247,7 @@ class Loader:
         """The position after the last batch delivered: a small JSON-able dict, equal on all ranks."""
         position = self._upcoming
         if self._reached:
-            plan, step = self._reached
+            plan, step = self._reached.plan, self._reached.step
             position = Position(plan.epoch, (*plan.legs[:-1], Leg(plan.batching, step)))
         return states.save(position, self._identity)
 
@@ -225,7 +258,8 @@ class Loader:
 
     def report(self) -> Report:
         """Where the time of the current or last epoch went, and which rows were skipped."""
-        return report_on(self._stats, self._setup)
+        loop = self._reported
+        return report_on(loop.stats, loop.setup) if loop else report_on(Stats(), None)
 
     def close(self) -> None:
         """Stops all threads and workers. Dropping the loader does too. A later loop starts them again."""
@@ -239,12 +273,8 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_engine", "_stats", "_setup")
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _stats=Stats(), _setup=None)
+        state = {name: value for name, value in vars(self).items() if name != "_engine"}
+        return state | {"_reported": None, "_open": []}
 
     def _batching(self) -> tuple[int, Batching]:
         options = self._options
@@ -261,11 +291,14 @@ class Loader:
 
     @cached_property
     def _recipe(self) -> Recipe:
-        return recipe_for(self._node, self._options)
+        with scanning_on(self._options.executor, self._options.num_workers):
+            return recipe_for(self._node, self._options)
 
     @cached_property
     def _placement(self) -> Placement:
-        return placement_of(self._node, self._options)
+        options = self._options
+        collates, tensors = options.collate_fn is not None, options.output == "torch"
+        return placement_of(self._node, options.device, collates=collates, tensors=tensors)
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
@@ -277,3 +310,28 @@ class Loader:
         self._engine_is_for = (os.getpid(), neighbours())
         weakref.finalize(self, engine.close)
         return engine
+
+
+@dataclass(frozen=True)
+class LoaderView:
+    """What a framework's adapter may ask of a loader, beyond its public methods."""
+
+    loader: Loader
+
+    @property
+    def has_collate_fn(self) -> bool:
+        return self.loader._options.collate_fn is not None
+
+    @property
+    def rank(self) -> int:
+        return self.loader._batching()[0]
+
+    @property
+    def stats(self) -> Stats:
+        """The counts of the current or last loop."""
+        return self.loader._reported.stats if self.loader._reported else Stats()
+
+    def next_loop(self) -> tuple[int, int]:
+        """Returns the epoch that the next loop will be, and the number of its steps."""
+        plan, step = copy.copy(self.loader)._begin_epoch()
+        return plan.epoch, plan.steps - step

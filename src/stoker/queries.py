@@ -11,19 +11,17 @@ from numpy.typing import NDArray
 
 from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
 from stoker.core.keys import Ints
-from stoker.engine.pipeline import Pipeline
 from stoker.engine.scan import evaluate, scan
 from stoker.graph.chain import Step
 from stoker.graph.node import Node
+from stoker.graph.pipeline import Pipeline
 from stoker.graph.subset import Choice
 from stoker.graph.union import Concat, Mix, Union
-from stoker.protocols.items import Items
-from stoker.protocols.transform import Context, Transform
+from stoker.protocols.transform import Transform
 from stoker.table.columns import Column, get_column, require_column
 from stoker.table.dense import dense
-from stoker.table.finish import WHOLE
-from stoker.table.flat import flatten, is_list, is_numeric, simplify, validity
-from stoker.table.values import as_arrow, is_picture, picture_array, plain, python_values
+from stoker.table.flat import flatten, is_list, is_numeric, simplify, unpacked, validity
+from stoker.table.values import as_arrow, is_picture, picture_array, python_values
 from stoker.transforms.encode import hashable
 from stoker.transforms.lengths import row_lengths, sequences
 from stoker.transforms.names import Select
@@ -33,47 +31,43 @@ def look_at(node: Node, row: int) -> Any:
     """One finished row, or None if a step drops it."""
     pipeline = Pipeline.of(node)
     try:
-        outcome = evaluate(pipeline, np.array([row]))
+        delivery = evaluate(pipeline, np.array([row]))
     finally:
         pipeline.release()
-    if outcome.faults:
-        raise outcome.faults[0].error()
-    data = outcome.rows.data
-    if not len(outcome.rows.slots):
+    if delivery.failures:
+        raise delivery.failures[0].error()
+    if not delivery.rows:
         return None
-    if isinstance(data, Items) and data.foreign:
-        return data.rows[0]
-    columns = outcome.rows.columns()
-    values = Items.of(columns, Context(np.array([row]))).rows[0]
-    if WHOLE in columns:
-        return values
-    return type(values)({name: picture_array(v) if is_picture(v) else v for name, v in values.items()})
+    made = delivery.batch.finished_rows()
+    if made.foreign:
+        return made.rows[0]
+    return type(made.rows[0])({n: picture_array(v) if is_picture(v) else v for n, v in made.rows[0].items()})
 
 
 def passing_rows(node: Node, test: Transform) -> Choice:
     """The rows that `test` does not drop, and those that fail before they reach it."""
     kept, errors = [np.zeros(0, np.int64)], {}
-    for outcome in scan(Step(node, test), frozenset(), "filter()"):
-        kept.append(outcome.rows.slots)
-        for fault in outcome.faults:
-            if fault.step is test:
-                raise fault.error()
-            errors[fault.position] = DataError(fault.record.cause)
-            errors[fault.position].__cause__ = fault.cause
+    for delivery in scan(Step(node, test), frozenset(), "filter()"):
+        kept.append(delivery.batch.slots)
+        for failure in delivery.failures:
+            if failure.step is test:
+                raise failure.error()
+            errors[failure.position] = DataError(failure.record.cause)
+            errors[failure.position].__cause__ = failure.cause
     return Choice(np.sort(np.concatenate([*kept, np.array(list(errors), np.int64)])), dict(errors))
 
 
 def column_parts(node: Node, column: str, asker: str) -> Iterator[tuple[Ints, Column]]:
     """Row numbers and their values. Bad rows are passed over: a loader reports them when it meets them."""
-    require_column(node.names(), column, asker)
-    first_fault, found = None, False
-    for outcome in scan(Step(node, Select((column,))), None):
-        first_fault = first_fault or next(iter(outcome.faults), None)
-        if len(outcome.rows.slots):
+    require_column(node.names, column, asker)
+    first_failure, found = None, False
+    for delivery in scan(Step(node, Select((column,))), None):
+        first_failure = first_failure or next(iter(delivery.failures), None)
+        if delivery.rows:
             found = True
-            yield outcome.rows.slots, get_column(outcome.rows.columns(), column, asker)
-    if first_fault and not found:
-        raise first_fault.error()
+            yield delivery.batch.slots, get_column(delivery.batch.named_columns(asker), column, asker)
+    if first_failure and not found:
+        raise first_failure.error()
 
 
 def distinct_values(node: Node, column: str) -> list[Any]:
@@ -94,7 +88,7 @@ def distinct_values(node: Node, column: str) -> list[Any]:
 
 def _every_row(node: Node) -> Node:
     """The rows that any epoch may draw, of which a mix's first has only some."""
-    if not node.redraws():
+    if not node.redraws:
         return node
     if isinstance(node, Union):
         parts = node.drawn_parts() if isinstance(node, Mix) else node.children
@@ -145,7 +139,7 @@ def lengths_of(node: Node, column: str, asker: str = "bucket_by") -> NDArray[np.
 
 
 def _lengths(name: str, column: Column, asker: str) -> NDArray[Any]:
-    column = plain(column)
+    column = unpacked(column)
     if isinstance(column, list) and all(isinstance(value, str | bytes | list | None) for value in column):
         return np.array([len(value or ()) for value in column])
     if isinstance(column, np.ndarray) and column.ndim == 1:

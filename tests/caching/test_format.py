@@ -14,8 +14,8 @@ from stoker.caching.catalog import description_of, list_caches
 from stoker.caching.index import Index
 from stoker.caching.journal import Writer
 from stoker.caching.objects import from_bytes
-from stoker.graph.work import Rows
-from stoker.protocols.items import Items
+from stoker.table.python_rows import PythonRows
+from stoker.table.table import Table
 from stoker.table.values import python_values
 from tests.caching.checks import assert_same
 
@@ -37,9 +37,11 @@ pytestmark = pytest.mark.skipif(journal.crc32c is None, reason="it has the nativ
 
 def write(folder):
     writer = Writer(folder, description_of("golden", 6, None))
-    writer.add(np.array([4, 0]), *forms.encode(Rows(Items(ITEMS, {"n": np.dtype("<f8")}), np.arange(2))))
+    writer.add(
+        np.array([4, 0]), *forms.encode(Table(PythonRows(ITEMS, {"n": np.dtype("<f8")}), np.arange(2)))
+    )
     writer.add(np.array([1]), None, np.zeros(0, np.uint8), np.zeros(2, np.int64))
-    writer.add(np.array([2, 3]), *forms.encode(Rows(COLUMNS, np.arange(2))))
+    writer.add(np.array([2, 3]), *forms.encode(Table(COLUMNS, np.arange(2))))
 
 
 def read(folder):

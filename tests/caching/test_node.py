@@ -16,7 +16,7 @@ import stoker
 from stoker import image
 from stoker.caching import journal
 from stoker.caching.catalog import clear_caches, list_caches
-from stoker.engine.pipeline import Pipeline
+from stoker.graph.pipeline import Pipeline
 from stoker.sources.tables.parquet import ParquetSource
 from tests.caching.checks import assert_same, column, epoch, noted, numbers
 

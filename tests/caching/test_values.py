@@ -21,8 +21,8 @@ import stoker
 from stoker import image
 from stoker.caching import forms
 from stoker.fetch import gather
-from stoker.graph.work import Rows
-from stoker.protocols.items import Items
+from stoker.table.python_rows import PythonRows
+from stoker.table.table import Table
 from tests.caching.checks import assert_same, epoch, numbers
 
 Point = collections.namedtuple("Point", "x y")
@@ -218,5 +218,5 @@ trees = st.recursive(
 @given(st.lists(st.fixed_dictionaries({"a": trees, "b": leaves}), min_size=1, max_size=3))
 def test_any_rows_survive_encoding(rows):
     slots = np.arange(len(rows))
-    form, data, offsets = forms.encode(Rows(Items(rows), slots))
+    form, data, offsets = forms.encode(Table(PythonRows(rows), slots))
     assert_same(forms.Encoded(form, data, offsets[:-1], slots).exactly(None).data.rows, rows)

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import stoker
-from stoker.engine.budget import Sizer
-from stoker.engine.pipeline import Pipeline
 from tests.layouts import loader, numbered
+from tests.tasks import tasks_of
 
 
 def exactly(value):
@@ -25,13 +24,13 @@ def exactly(value):
 
 def under_any_tasks(data, batch_size, **options):
     """The batches, which must be the same from a task for each row, for each batch, and for many."""
-    results, whole = [], Pipeline.of(data._node).whole_batches
+    results = []
     for batches, tasks in [(1, batch_size), (1, 1), (100, 1)]:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Sizer, "batches_in_a_group", lambda _, n=batches: n)
-            patch.setattr(Sizer, "tasks_in_a_batch", lambda s, rows, n=tasks: 1 if whole else min(n, rows))
-            with loader(data, batch_size, num_workers=1, executor="threads", **options) as each:
-                results.append(list(each))
+        with (
+            tasks_of(batches, tasks),
+            loader(data, batch_size, num_workers=1, executor="threads", **options) as each,
+        ):
+            results.append(list(each))
     assert exactly(results[0]) == exactly(results[1]) == exactly(results[2])
     return results[0]
 

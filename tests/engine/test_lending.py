@@ -1,7 +1,5 @@
 """In stored order, batches are views of what was read."""
 
-import time
-
 import lance
 import numpy as np
 import pyarrow as pa
@@ -30,7 +28,7 @@ TABLE = pa.table(
 def views(monkeypatch):
     """Small pieces are lent too. The list gains an entry for each loan."""
     taken, view = [], gather.Pieces.view
-    monkeypatch.setattr(window, "_LEAST_LENT_BYTES", 0)
+    monkeypatch.setattr(window, "_LEAST_VIEWED_BYTES", 0)
     monkeypatch.setattr(lance_source, "_BLOCK_BYTES", 50_000)
     monkeypatch.setattr(gather.Pieces, "view", lambda *given: taken.append(given[2]) or view(*given))
     return taken
@@ -92,22 +90,9 @@ def test_keeping_one_column_does_not_keep_the_others(tmp_path):
     assert sum(owner.nbytes for owner in owners.values()) < 1.1 * 8 * 400_000
 
 
-def test_the_planner_may_look_at_a_tail_while_it_is_copied(tmp_path, monkeypatch):
-    tail, zero_copy_until, tails = window.WindowBuffer.tail, span.Span.zero_copy_until, []
-
-    def slow_tail(*given):
-        tails.append(time.sleep(0.02))
-        return tail(*given)
-
-    def preempted(self, position):
-        if not self.held:
-            entries = iter(self.held.items())
-            time.sleep(0.1)
-            list(entries)
-        return zero_copy_until(self, position)
-
-    monkeypatch.setattr(window.WindowBuffer, "tail", slow_tail)
-    monkeypatch.setattr(span.Span, "zero_copy_until", preempted)
+def test_a_batch_that_runs_on_into_the_next_span_has_the_right_rows(tmp_path, monkeypatch):
+    tail, tails = span.Span.tail, []
+    monkeypatch.setattr(span.Span, "tail", lambda *given: tails.append(1) or tail(*given))
     pq.write_table(TABLE, tmp_path / "rows.parquet", row_group_size=700)
     loader = stoker.Loader(stoker.read_parquet(tmp_path), 64, output="numpy", memory="8MiB", num_workers=2)
     assert [n for batch in loader for n in check_and_spoil(batch)] == list(range(ROWS))

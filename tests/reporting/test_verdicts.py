@@ -11,11 +11,11 @@ from PIL import Image
 
 import stoker
 from stoker import image
-from stoker.engine.stats import Stats, Total
 from stoker.plan.epoch import Recipe
 from stoker.plan.layout import Layout
 from stoker.reporting import advice, costs, report_on
 from stoker.reporting.mixing import mixing_warning
+from stoker.runtime.stats import Stats, Total
 
 ROWS = 100
 
@@ -47,12 +47,12 @@ def judge(monkeypatch):
             monkeypatch.setattr(module, "medium_of", lambda node, name: medium)
         with stoker.Loader(dataset, 10, output="numpy", num_workers=0) as loader:
             next(iter(loader))
-            setup = loader._setup
+            setup = loader._reported.setup
         settings = dataclasses.replace(setup.options, **{"num_workers": None, **dict(options)})
         stats = Stats(**{"workers": 4, "latest": 10.0, "waited": 9.0, "steps": 10, "rows": ROWS, **counts})
         for number, seconds in enumerate(times):
-            placed = setup.pipeline.program.steps.get(number)
-            name, stage = setup.pipeline.step_name(number), placed.step.stage if placed else "storage"
+            step = getattr(setup.pipeline.nodes[number], "step", None)
+            name, stage = setup.pipeline.step_name(number), step.stage if step else "storage"
             stats.totals[number, name] = Total(name, stage, number, *seconds, rows=ROWS)
         return report_on(stats, dataclasses.replace(setup, options=settings))
 

@@ -9,7 +9,7 @@ import pytest
 from pyarrow import feather
 
 import stoker
-from stoker.core.buffers import read_buffers
+from stoker.core.buffers import Allowance, Outgrown, read_buffers
 from stoker.storage import local, plain_reads
 from tests.sources.reading import source_of
 from tests.storage.faulty_http import server
@@ -20,10 +20,6 @@ LARGE = 2 << 20
 #: Six large rows follow the small ones.
 VALUES = [bytes([row]) * (9000 if row < 58 else LARGE) for row in range(64)]
 ROWS = np.arange(58, 64)
-
-
-class Outgrown(BaseException):
-    pass
 
 
 def opened(kind, server, cache):
@@ -61,30 +57,19 @@ def test_a_read_that_outgrows_its_allowance_is_stopped_and_leaves_nothing(
         monkeypatch.setattr(local, "kernel", plain_reads)
     source = opened(kind, server, tmp_path / "cache")
     assert source.direct
-    columns, asked, allowance = source.schema.names[:1], [], [1 << 30]
-
-    def reserve(nbytes):
-        asked.append(nbytes)
-        if sum(asked) > allowance[0]:
-            raise Outgrown
-
-    def empty(shape, dtype):
-        reserve(np.prod(shape) * np.dtype(dtype).itemsize)
-        return np.empty(shape, dtype)
-
+    columns, allowance = source.schema.names[:1], Allowance()
     source.read(0, ROWS, columns)
-    monkeypatch.setattr(read_buffers, "reserve", reserve)
-    monkeypatch.setattr(read_buffers, "empty", empty)
-    assert not source.read(0, ROWS, columns).faults
-    assert 6 * LARGE <= sum(asked) < 13 * LARGE
+    # tracemalloc does not see the pool's memory.
+    monkeypatch.setattr(read_buffers.pool, "empty", np.empty)
+    with allowance:
+        assert not source.read(0, ROWS, columns).faults
+    assert 6 * LARGE <= allowance.taken < 13 * LARGE
 
-    asked.clear()
-    allowance[0] = 1.5 * LARGE
     gc.disable()
     tracemalloc.start()
     try:
         before = pa.total_allocated_bytes()
-        with pytest.raises(Outgrown):
+        with pytest.raises(Outgrown), Allowance(1.5 * LARGE):
             source.read(0, ROWS, columns)
         # The server runs in this process, so only what the reader allocated is counted.
         held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*faulty_http*")])

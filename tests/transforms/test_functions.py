@@ -171,6 +171,6 @@ def test_an_iterable_dataset_is_refused_with_the_way_forward():
 )
 def test_a_batch_that_is_lost_with_its_stand_ins_is_not_lost_in_silence(fails, message):
     data = numbered([8]).map(lambda row: None if row["x"] == 1 else row)
-    data = data.map_batches(lambda batch: fails() if len(batch["x"]) == 4 and 0 in batch["x"] else batch)
+    data = data.map_batches(lambda batch: fails() if len(batch["x"]) == 4 else batch)
     with pytest.raises(stoker.DataError, match=message):
         list(loader(data, 4, refill=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -15,29 +16,24 @@ from stoker.table.columns import Column, Columns
 _UNHURRIED_SECONDS, _UNHURRIED_STEPS = 0.0002, 4
 
 
+@dataclass(eq=False, slots=True)
 class WideBatch:
-    """Its tensors are made only just before the loop takes it.
+    """A batch whose tensors are made only just before the loop takes it.
 
     Made a group at a time, thousands would outlive a young collection. Python would then run a full one every
     few hundred steps, and with torch imported each of those stops all threads for tens of milliseconds.
     """
 
-    __slots__ = ("_arrays", "_convert", "_made", "_names", "_others", "_rows")
-
-    def __init__(
-        self,
-        others: Columns,
-        names: list[str],
-        arrays: list[Column],
-        rows: slice,
-        convert: Callable[[Any], Any],
-    ) -> None:
-        self._others, self._names, self._arrays, self._rows = others, names, arrays, rows
-        self._convert = convert
-        self._made: tuple[Columns, list[Any]] | None = None
+    #: The batch with its columns in order, and with placeholders for `names`, which are `rows` of `arrays`.
+    _others: Columns
+    _names: list[str]
+    _arrays: list[Column]
+    _rows: slice
+    _convert: Callable[[Any], Any]
+    _made: tuple[Columns, list[Any]] | None = None
 
     def made(self) -> tuple[Columns, list[Any]]:
-        """The batch and its tensors. Two threads may make them at once, and either's will do."""
+        """Returns the batch and its tensors. If two threads make them at once, either's will do."""
         if self._made is None:
             tensors = list(map(self._convert, map(itemgetter(self._rows), self._arrays)))
             batch = self._others.copy()

@@ -17,22 +17,18 @@ from numpy.typing import NDArray
 from stoker.caching import objects
 from stoker.caching.objects import dtype_name, dtype_named
 from stoker.caching.records import Draft, Records, bytes_of
-from stoker.core.errors import ConfigError, quoted
+from stoker.core.errors import quoted
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of
-from stoker.protocols.items import Row
-from stoker.table.columns import Column, Marked
-from stoker.table.finish import Objects
+from stoker.table.columns import Column, dotted
+from stoker.table.finish import Formats, TorchItems
 from stoker.table.flat import Flat, flatten, join_arrays, unpacked
-from stoker.table.values import Loose, as_array, numpy_column
+from stoker.table.python_rows import Row
+from stoker.table.values import as_array, column_of, numpy_column
 
 Field = dict[str, Any]
 
 _SCALARS: dict[type, str] = {bool: "|b1", int: "<i8", float: "<f8"}
-
-
-def _inside(outer: str, name: str) -> str:
-    return f"{outer}.{name}" if outer else name
 
 
 # Python values, as a user's function returned them.
@@ -44,7 +40,7 @@ def put_values(values: list[Any], draft: Draft, name: str) -> Field:
     if kinds <= {dict, Row} and len(kinds) == 1 and len(present) == len(values):
         names = list(values[0])
         if set(map(type, names)) == {str} and all(list(value) == names for value in values):
-            members = [[n, put_values([v[n] for v in values], draft, _inside(name, n))] for n in names]
+            members = [[n, put_values([v[n] for v in values], draft, dotted(name, n))] for n in names]
             return {"kind": "dicts", "dotted": Row in kinds, "members": members}
     if len(kinds) == 1:
         valid = np.array([value is not None for value in values])
@@ -180,22 +176,14 @@ def arrays_column(field: Field, records: Records, float_dtype: Any = np.float32)
 # Columns, as sources and built-in steps give them.
 
 
-def put_column(column: Column, draft: Draft, name: str) -> Field:
+def put_column(column: Column, draft: Draft, name: str, formats: Formats) -> Field:
     column = numpy_column(column) if isinstance(column, np.ndarray) else unpacked(column)
     if isinstance(column, dict):
-        members = [[n, put_column(member, draft, _inside(name, n))] for n, member in column.items()]
+        members = [[n, put_column(member, draft, dotted(name, n), formats)] for n, member in column.items()]
         return {"kind": "columns", "members": members}
-    if isinstance(column, Loose):
-        return {"kind": "loose", "floats": column.float_dtype, "of": put_values(column.column, draft, name)}
-    if isinstance(column, Objects):
-        return {"kind": "whole", "of": put_values(column.column, draft, name)}
-    if isinstance(column, Marked):
-        raise ConfigError(
-            f"cache() keeps single rows, but column {quoted([name])} is finished a batch at a time. Move the "
-            "step that makes it after cache()."
-        )
     if isinstance(column, list):
-        return put_values(column, draft, name)
+        field = put_values(column, draft, name)
+        return {"kind": "whole", "of": field} if name in formats else field
     valid = np.ones(draft.count, bool)
     if isinstance(column, np.ndarray):
         if column.ndim == 1:
@@ -231,11 +219,14 @@ def _schema_named(name: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(name)))
 
 
-def column_in(field: Field, records: Records) -> Column:
-    """What `put_column` was given."""
+def column_in(field: Field, records: Records, name: str, formats: Formats, strict: bool) -> Column:
+    """Returns what `put_column` was given, and adds to `formats`."""
     match field["kind"]:
         case "columns":
-            return {name: column_in(member, records) for name, member in field["members"]}
+            return {
+                n: column_in(member, records, dotted(name, n), formats, strict)
+                for n, member in field["members"]
+            }
         case "numbers":
             return records.head(field["head"], dtype_named(field["dtype"]))
         case "flat":
@@ -245,9 +236,11 @@ def column_in(field: Field, records: Records) -> Column:
             batches = (pa.ipc.read_record_batch(pa.py_buffer(bytes(row)), schema) for row in rows)
             return join_arrays([batch.column(0) for batch in batches])
         case "loose":
-            return Loose(values_of(field["of"], records), field["floats"])
+            # Only the first release wrote these: numbers of several types, or with None among them.
+            return column_of(values_of(field["of"], records), field["floats"], strict=strict)
         case "whole":
-            return Objects(values_of(field["of"], records))
+            formats[name] = TorchItems()
+            return values_of(field["of"], records)
     if field.get("as") == "array" and field["axes"] and holds_only_arrays(field, records):
         return arrays_column(field, records)
     return values_of(field, records)

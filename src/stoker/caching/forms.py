@@ -14,24 +14,31 @@ import numpy as np
 from stoker.caching import fields
 from stoker.caching.fields import Field
 from stoker.caching.records import Bytes, Draft, Records
+from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints
-from stoker.graph.work import Rows, merge
-from stoker.protocols.items import Items, typed_column
 from stoker.protocols.transform import Wanted, is_wanted
-from stoker.table.columns import Column, Columns
-from stoker.table.finish import WHOLE
+from stoker.table.columns import Column, Columns, NeedsBatch
+from stoker.table.finish import WHOLE, Formats, TorchItems
 from stoker.table.join import join
+from stoker.table.python_rows import PythonRows, typed_column
+from stoker.table.table import Table
 
 
-def encode(rows: Rows) -> tuple[str, Bytes, Ints]:
-    """The form of some rows, their records end to end, and the records' offsets."""
-    data, draft = rows.data, Draft(len(rows.slots))
+def encode(table: Table) -> tuple[str, Bytes, Ints]:
+    """Returns the form of some rows, their records end to end, and the records' offsets."""
+    data, draft = table.data, Draft(len(table))
+    for name, own in table.formats.items():
+        if not isinstance(own, TorchItems):
+            raise ConfigError(
+                f"cache() keeps single rows, but column {quoted([name])} is finished a batch at a time. Move "
+                "the step that makes it after cache()."
+            )
     form: dict[str, Any]
-    if isinstance(data, Items):
+    if isinstance(data, PythonRows):
         form = {"items": fields.put_values(data.rows, draft, ""), "foreign": data.foreign}
         form["dtypes"] = _dtype_names(data.dtypes)
     else:
-        form = {"columns": fields.put_column(data, draft, "")}
+        form = {"columns": fields.put_column(data, draft, "", table.formats)}
     form |= {"head": draft.width, "bodies": len(draft.bodies)}
     return json.dumps(form, separators=(",", ":")), *draft.records()
 
@@ -64,45 +71,41 @@ class Encoded:
         form = _parsed(self.form)
         return form, Records(self.data, self.starts, form["head"], form["bodies"])
 
-    def exactly(self, wanted: Wanted) -> Rows:
-        """The rows as they were encoded."""
+    def exactly(self, wanted: Wanted, *, strict: bool = False) -> Table:
+        """Returns the rows as they were encoded."""
         form, records = self.opened()
         if "items" in form:
             rows = fields.values_of(form["items"], records)
-            return Rows(Items(rows, _dtypes_named(form["dtypes"]), form["foreign"]), self.slots)
-        members = [member for member in form["columns"]["members"] if _is_used(member[0], wanted)]
-        return Rows({name: fields.column_in(field, records) for name, field in members}, self.slots)
+            return Table(PythonRows(rows, _dtypes_named(form["dtypes"]), form["foreign"]), self.slots)
+        used, formats = (
+            (member for member in form["columns"]["members"] if _is_used(member[0], wanted)),
+            Formats(),
+        )
+        columns = {name: fields.column_in(field, records, name, formats, strict) for name, field in used}
+        return Table(columns, self.slots, formats)
 
 
 def _is_used(name: str, wanted: Wanted) -> bool:
     return name == WHOLE or is_wanted(name, wanted)
 
 
-def together(parts: list[Rows]) -> Rows:
-    """As `merge`, but a function's rows stay the objects that it returned."""
-    parts = [part for part in parts if len(part.slots)] or parts[:1]
-    items = [part.data for part in parts if isinstance(part.data, Items)]
-    if len(parts) == 1 or len(items) < len(parts):
-        return merge(parts)
-    rows = list(chain.from_iterable(part.rows for part in items))
-    dtypes = {name: dtype for part in items for name, dtype in part.dtypes.items() if dtype is not None}
-    return _in_order(Items(rows, dtypes, items[0].foreign), [part.slots for part in parts])
+def as_columns(parts: Sequence[Encoded], wanted: Wanted) -> Table:
+    """Returns the columns that a function's rows turn into, without making those rows one by one first.
 
-
-def _in_order(data: Columns | Items, slots: list[Ints]) -> Rows:
-    rows = Rows(data, np.concatenate(slots))
-    return rows if len(slots) == 1 else rows.take(np.argsort(rows.slots))
-
-
-def as_columns(parts: Sequence[Encoded], wanted: Wanted) -> Rows:
-    """The columns that the rows would turn into, without making a function's rows one by one first."""
+    Raises NeedsBatch for any other records, and unless the rows are alike enough for any batch.
+    """
     opened = [part.opened() for part in parts]
-    if all("items" in form and not form["foreign"] for form, _ in opened):
-        dtypes = _dtypes_named({name: kind for form, _ in opened for name, kind in form["dtypes"].items()})
-        columns = _members([(form["items"], records) for form, records in opened], dtypes, wanted)
-        if columns is not None:
-            return _in_order(columns, [part.slots for part in parts])
-    return together([part.exactly(wanted) for part in parts])
+    if all(
+        "items" in form and not form["foreign"] and form["dtypes"] == opened[0][0]["dtypes"]
+        for form, _ in opened
+    ):
+        dtypes = _dtypes_named(opened[0][0]["dtypes"])
+        if (
+            columns := _members([(form["items"], records) for form, records in opened], dtypes, wanted)
+        ) is not None:
+            table = Table(columns, np.concatenate([part.slots for part in parts]))
+            return table if len(parts) == 1 else table.take(np.argsort(table.slots))
+    raise NeedsBatch
 
 
 def _members(parts: list[tuple[Field, Records]], dtype: Any, wanted: Wanted = None) -> Columns | None:
@@ -110,7 +113,7 @@ def _members(parts: list[tuple[Field, Records]], dtype: Any, wanted: Wanted = No
     if any(field["kind"] != "dicts" for field, _ in parts):
         return None
     members = [(dict(field["members"]), records) for field, records in parts]
-    if any(other.keys() != members[0][0].keys() for other, _ in members):
+    if any(list(other) != list(members[0][0]) for other, _ in members):
         return None
     floats = dtype if isinstance(dtype, np.dtype) and dtype.kind == "f" else None
     return {
@@ -127,8 +130,10 @@ def _column(parts: list[tuple[Field, Records]], dtype: Any) -> Column:
     if dtype is not object:
         if (columns := _members(parts, dtype)) is not None:
             return columns
-        kinds = {(field.get("as"), str(field.get("dtype"))) for field, _ in parts}
+        kinds = {(field.get("as"), str(field.get("dtype")), field.get("axes")) for field, _ in parts}
         if len(kinds) == 1 and all(fields.holds_only_arrays(*part) for part in parts):
             floats = dtype if isinstance(dtype, np.dtype) and dtype.kind == "f" else np.float32
             return join([fields.arrays_column(*part, floats) for part in parts])
-    return typed_column(list(chain.from_iterable(fields.values_of(*part) for part in parts)), dtype)
+    return typed_column(
+        list(chain.from_iterable(fields.values_of(*part) for part in parts)), dtype, strict=True
+    )

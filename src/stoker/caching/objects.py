@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.errors import ConfigError, printable
-from stoker.protocols.items import Row
+from stoker.table.python_rows import Row
 from stoker.table.values import as_array, is_picture
 
 _PLAIN = {type(None), bool, int, float, str}

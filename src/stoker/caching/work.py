@@ -2,80 +2,110 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from stoker.caching import forms
 from stoker.caching.forms import Encoded
 from stoker.caching.journal import Writer
+from stoker.caching.records import Bytes
+from stoker.core.clock import timed
 from stoker.core.errors import ConfigError, warn
 from stoker.core.keys import Ints
-from stoker.graph.work import Rows, TaskState, Timing, Work, timed
-from stoker.protocols.transform import Wanted
+from stoker.graph.chain import Apply, row_numbers
+from stoker.graph.node import ROW
+from stoker.graph.task import Op, Program, Task, Workplace
+from stoker.graph.union import Collect
+from stoker.protocols.transform import RowTransform, Wanted
+from stoker.table.columns import NeedsBatch
+from stoker.table.finish import Format
+from stoker.table.table import Table, concat
 
 NAME = "cache()"
 
 
 @dataclass(frozen=True)
-class Keeping(Work):
-    """Makes `rows`, which stand at `slots`, and writes down what became of each unless it failed."""
+class _Records(Format):
+    """Marks a column that tells where in `data` each row's record starts."""
 
-    node: int
+    form: str
+    data: Bytes
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return len(self.data)
+
+
+def table_of(records: Encoded) -> Table:
+    """Wraps records in a table, so that a task can carry them to its worker undecoded."""
+    return Table({ROW: records.starts}, records.slots, {ROW: _Records(records.form, records.data)})
+
+
+@dataclass
+class UseCache(Op):
+    """The task was loaded with the records that the cache held, and with the numbers of the other rows."""
+
     writer: Writer
-    rows: Ints
-    slots: Ints
-    parts: tuple[Work]
+    wanted: Wanted
 
-    def run(self, state: TaskState) -> Rows:
-        earlier = len(state.failures)
-        made = self.parts[0].run(state)
-        failed = [failure.slot for failure in state.failures[earlier:]]
-        with timed(state.timings, NAME, "storage", len(self.slots), self.node):
-            if len(made.slots) + len(set(failed)) < len(self.slots):
-                dropped = self.rows[~np.isin(self.slots, [*made.slots, *failed])]
-                self.writer.add(dropped, None, np.zeros(0, np.uint8), np.zeros(len(dropped) + 1, np.int64))
-            if len(made.slots):
-                self._keep(made)
-        return made
+    def run(self, task: Task, worker: Workplace) -> list[Table]:
+        loaded, made = task.tables.get(self.number, []), task.tables.get(self.inputs[0], [])
+        records = [
+            Encoded(held.form, held.data, row_numbers(table), table.slots)
+            for table in loaded
+            if isinstance(held := table.formats.get(ROW), _Records)
+        ]
+        missing = concat([table for table in loaded if not table.formats])
+        with timed(worker.timings, NAME, "storage", len(missing), self.number):
+            # Rows that a function will get, or that will meet other rows, must be the objects that were kept.
+            if not (made or task.is_piece or self._feeds_function(worker.program)) and records:
+                with contextlib.suppress(NeedsBatch):
+                    made, records = [forms.as_columns(records, self.wanted)], []
+            kept = [part.exactly(self.wanted, strict=task.strict) for part in records]
+            if len(missing) and self._is_writable:
+                self._keep_all(missing, task.tables.get(self.inputs[0], []), task)
+        return [*kept, *made]
 
-    def _keep(self, made: Rows) -> None:
+    @cached_property
+    def _is_writable(self) -> bool:
+        return self.writer.is_writable()
+
+    def _feeds_function(self, program: Program) -> bool:
+        number = self.number
+        for op in program.ops:
+            if number in op.inputs:
+                if not isinstance(op, Collect):
+                    return (
+                        isinstance(op.step, RowTransform)
+                        if isinstance(op, Apply)
+                        else isinstance(op, UseCache)
+                    )
+                number = op.number
+        return False
+
+    def _keep_all(self, missing: Table, made: list[Table], task: Task) -> None:
+        """Writes down what became of each missing row, unless it failed."""
+        rows, others = row_numbers(missing), [failure.slot for failure in task.failures]
+        is_dropped = ~np.isin(missing.slots, np.concatenate([others, *(table.slots for table in made)]))
+        if count := int(is_dropped.sum()):
+            self.writer.add(rows[is_dropped], None, np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
+        for table in made:
+            self._keep(table, rows[missing.slots.searchsorted(table.slots)])
+
+    def _keep(self, table: Table, rows: Ints) -> None:
         try:
-            encoded = forms.encode(made)
+            encoded = forms.encode(table)
         except ConfigError:
             raise
         except Exception as error:
             # An image that was opened lazily may turn out to be broken. The step that uses it fails its row.
-            if len(made.slots) == 1:
+            if len(table) == 1:
                 warn(f"{NAME} cannot keep a row ({type(error).__name__}), and computes it in every epoch.")
                 return
-            for row in range(len(made.slots)):
-                self._keep(made.take(np.array([row])))
+            for one in map(slice, range(len(table)), range(1, len(table) + 1)):
+                self._keep(table.take(one), rows[one])
             return
-        self.writer.add(self.rows[np.searchsorted(self.slots, made.slots)], *encoded)
-
-
-@dataclass(frozen=True)
-class Kept(Work):
-    """The rows that a cache held, with those that `parts`, if any, makes."""
-
-    records: tuple[Encoded, ...]
-    wanted: Wanted
-    #: Whether a user's function gets the rows next, and so must see the very objects that were kept.
-    exact: bool
-    read: Timing
-    parts: tuple[Work, ...] = ()
-
-    def run(self, state: TaskState) -> Rows:
-        made = [part.run(state) for part in self.parts]
-        made = [rows for rows in made if len(rows.slots)]
-        state.timings.append(self.read)
-        if not self.records:
-            return made[0] if made else Rows({}, np.zeros(0, np.int64))
-        with timed(state.timings, NAME, "storage", 0, self.read.node):
-            if made or self.exact:
-                return forms.together([*(part.exactly(None) for part in self.records), *made])
-            return forms.as_columns(self.records, self.wanted)
-
-    def size(self) -> int:
-        return super().size() + (len(self.records[0].data) if self.records else 0)
+        self.writer.add(rows, *encoded)

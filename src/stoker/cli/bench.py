@@ -96,7 +96,7 @@ that fits in memory comes from the page cache after the first epoch, which is th
 def _measure(
     loader: Loader, seconds: float, step: float, advance: Callable[[int, int], None]
 ) -> tuple[Report, Report, float | None]:
-    """The reports of the first epoch and of the last whole one, and the rate after the first."""
+    """Returns the reports of the first and the last whole epoch, and the rows a second after the first."""
     started, rows = time.perf_counter(), 0
     reports: list[Report] = []
     later_rows, later_seconds, is_over = 0, 0.0, False

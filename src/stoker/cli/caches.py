@@ -124,7 +124,7 @@ def _delete(paths: list[Path]) -> None:
 
 
 def _delete_remote(dataset: Path) -> None:
-    """Under the writers' lock, and with their ledger gone, so that a running loader counts what is left."""
+    """Deletes cached remote bytes and their ledger under the writers' lock, so running loaders recount."""
     from filelock import FileLock
 
     with FileLock(dataset.parent / "lock", timeout=30):

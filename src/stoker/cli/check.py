@@ -9,12 +9,12 @@ from functools import partial
 
 import typer
 
+from stoker.batch.on_error import LocatedFailure
 from stoker.cli.opening import Data
 from stoker.cli.survey import leaves, source_of, survey, unfit_count
 from stoker.cli.terminal import Json, counted, print_json, progress, say
 from stoker.core.errors import quoted
 from stoker.dataset import node_of
-from stoker.engine.group import Fault
 from stoker.engine.scan import scan
 from stoker.graph.chain import Step
 from stoker.image import Resize
@@ -81,16 +81,16 @@ epochs. This finds it now. It changes nothing, and exits with 1 if any row is ba
     nulls: Counter[str] = Counter()
     done, latest = 0, None
     with progress("Checking", total) as advance:
-        for outcome in scan(Step(node, DecodeAll(images)) if images else node, None):
-            for fault in outcome.faults:
-                if latest and _continues(latest, fault):
+        for delivery in scan(Step(node, DecodeAll(images)) if images else node, None):
+            for failure in delivery.failures:
+                if latest and _continues(latest, failure):
                     damage[-1].rows += 1
                 else:
-                    damage.append(Damage(fault.position, 1, fault.record.place, fault.record.cause))
-                latest = fault
-            for name, column in outcome.rows.columns().items():
+                    damage.append(Damage(failure.position, 1, failure.record.place, failure.record.cause))
+                latest = failure
+            for name, column in delivery.batch.to_columns()[0].items():
                 nulls += Counter({inner: unfit_count(leaf) for inner, leaf in leaves(name, column)})
-            done += len(outcome.rows.slots) + len(outcome.faults)
+            done += delivery.rows + len(delivery.failures)
             advance(done, done)
 
     bad = sum(one.rows for one in damage)
@@ -102,9 +102,9 @@ epochs. This finds it now. It changes nothing, and exits with 1 if any row is ba
     raise typer.Exit(1 if bad else 0)
 
 
-def _continues(before: Fault, fault: Fault) -> bool:
+def _continues(before: LocatedFailure, failure: LocatedFailure) -> bool:
     """A read that fails gives each of its rows the very same exception."""
-    return fault.cause is before.cause and fault.position == before.position + 1
+    return failure.cause is before.cause and failure.position == before.position + 1
 
 
 def _print(total: int, damage: list[Damage], images: list[str], nulls: Counter[str]) -> None:

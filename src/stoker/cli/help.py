@@ -9,7 +9,7 @@ from typer.core import TyperCommand, TyperGroup
 
 class _Plain:
     def get_params(self, ctx: Any) -> list[Any]:
-        """A flag takes no value, so its help should not show the type of one."""
+        """Hides the type of each flag in the help text, since a flag takes no value."""
         parameters: list[Any] = super().get_params(ctx)  # type: ignore[misc]
         for parameter in parameters:
             if getattr(parameter, "is_flag", False):

@@ -18,7 +18,7 @@ _KERNELS = ("files", "image", "parquet", "records", "rows", "tokens")
 
 
 def version_of(package: str) -> str | None:
-    """From the package's metadata, since importing torch alone takes seconds."""
+    """Returns a package's version from its metadata, since importing torch takes seconds."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

@@ -100,7 +100,7 @@ def _blocks(source: Source) -> str:
 
 
 def _type(column: Seen) -> str:
-    """Arrow's name, without the widths of offsets and the names of items, which change nothing in a batch."""
+    """Returns a column's Arrow type as text, without offset widths and item names, which do not matter."""
     if pa.types.is_null(column.type) and column.example is not None:
         return "array" if isinstance(column.example, np.ndarray) else "object"
     if isinstance(column.type, pa.FixedShapeTensorType):

@@ -48,7 +48,7 @@ _FLAGS = {
 
 @dataclass(frozen=True)
 class Data:
-    """What a command was told to read. Nothing is opened until `open`, so that it can refuse cheaply."""
+    """The path and the reader's options of a command. Nothing is read until `open` is called."""
 
     path: str | list[str]
     format: str | None
@@ -73,7 +73,7 @@ class Data:
         return None if self.format else declared_by_readme(self.path, self.options)
 
     def open(self) -> tuple[str, stoker.Dataset]:
-        """The format, and the dataset."""
+        """Returns the detected format and the dataset."""
         with busy("Opening"):
             kind, path = self.detected
             if self.declared:
@@ -192,7 +192,7 @@ def _pairs(given: list[str] | None, flag: str, example: str) -> dict[str, str] |
 
 
 def with_data(command: Callable[..., None]) -> Callable[..., None]:
-    """`command`, with the path and the reader's options in the place of its first parameter, a `Data`."""
+    """Wraps a command so that the path and the reader's options reach it as its first argument, a `Data`."""
     shared = inspect.signature(_data, eval_str=True).parameters
     path, *reading = shared.values()
     _, *own = inspect.signature(command, eval_str=True).parameters.values()
@@ -208,7 +208,7 @@ def with_data(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def as_flags(message: str) -> str:
-    """Adds how the options that a reader's message names are spelled here."""
+    """Appends to a reader's message the command-line spelling of the options that it names."""
     named = [name for name in _FLAGS if re.search(rf"(?<![\w/-]){name}=|`{name}`", message)]
     hints = [f"{name}= is {_FLAGS[name]}" for name in named]
     return f"{message} Here, {' and '.join(hints)}." if hints else message

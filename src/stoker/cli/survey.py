@@ -1,4 +1,4 @@
-"""What a sample of a source's rows tells of its columns, and the steps that they need to form batches."""
+"""Samples a source's rows to learn about its columns, and finds the steps that batching them needs."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.dataset import Dataset, node_of
-from stoker.graph.chain import Leaf
-from stoker.graph.work import read_rows
+from stoker.graph.chain import Leaf, read_rows
 from stoker.protocols.source import Source
 from stoker.readers.detect import format_of_bytes
 from stoker.showing.tiles import IMAGE_NAMES
@@ -30,7 +29,7 @@ _PYTHON_ROWS = 256
 
 @dataclass
 class Seen:
-    """One column, as far as it was sampled."""
+    """What the sample showed of one column."""
 
     name: str
     type: pa.DataType
@@ -56,7 +55,7 @@ class Seen:
         self.is_image |= 2 * sum(format_of_bytes(one[:512]) == "images" for one in files) > len(files)
 
 
-def leaves(name: str, column: Column) -> Iterator[tuple[str, Column]]:
+def leaves(name: str, column: Column) -> Iterator[tuple[str, Any]]:
     if isinstance(column := unpacked(column), dict):
         for inner, member in column.items():
             yield from leaves(f"{name}.{inner}", member)
@@ -65,9 +64,8 @@ def leaves(name: str, column: Column) -> Iterator[tuple[str, Column]]:
 
 
 def unfit_count(leaf: Column) -> int:
-    """How many rows hold a null that a tensor cannot."""
-    unfit = unfit_rows(leaf) if isinstance(leaf, pa.Array) and is_numeric(leaf.type) else None
-    return 0 if unfit is None else int(unfit.sum())
+    """Returns the number of rows with a null that a tensor cannot hold."""
+    return len(unfit_rows(leaf)) if isinstance(leaf, pa.Array) and is_numeric(leaf.type) else 0
 
 
 def _lengths(leaf: Column) -> set[int]:
@@ -83,7 +81,7 @@ def source_of(dataset: Dataset) -> Source:
 
 
 def survey(kind: str, source: Source) -> list[Seen]:
-    """Bad rows are passed over. Finding those is for `stoker check`."""
+    """Samples a source and describes its columns. It ignores bad rows, which `stoker check` finds."""
     seen = [Seen(one.name, one.type) for one in source.schema]
     with contextlib.ExitStack() as stack:
         stack.callback(source.release)

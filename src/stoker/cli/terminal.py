@@ -1,4 +1,4 @@
-"""What the commands print with. Text is never read as markup, and control characters never get through."""
+"""Prints the commands' output. Text is never read as markup, and control characters are escaped."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stoker.core.errors import printable
-from stoker.engine.progress import ProgressBar
+from stoker.reporting.progress import ProgressBar
 from stoker.reporting.wording import one_line
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for other programs.")]
@@ -26,7 +26,7 @@ def _console(stderr: bool = False) -> Console:
 
 
 def say(text: str = "", lead: str = "", style: str = "bold", indent: int = 0, stderr: bool = False) -> None:
-    """A line that starts with `lead`, in `style`. Only a terminal gets it wrapped, so a pipe can grep it."""
+    """Prints `lead` in `style`, and then `text`. It wraps only on a terminal, so a pipe gets one line."""
     console, lead = _console(stderr), printable(lead)
     lines = [lead + printable(text)]
     if console.is_terminal:
@@ -56,7 +56,7 @@ def print_facts(facts: dict[str, str]) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:
-    """On a terminal the widest columns are cut until it fits. Those in `right` are numbers."""
+    """Prints a table, aligning the columns in `right` to the right. A terminal gets wide columns cut."""
     console = _console()
     lines = [[printable(cell) for cell in row] for row in [header, *rows]]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
@@ -84,14 +84,14 @@ def counted(count: int, thing: str) -> str:
 
 @contextlib.contextmanager
 def busy(label: str) -> Iterator[None]:
-    """A spinner, on a terminal only."""
+    """Shows a spinner while the block runs, if the output is a terminal."""
     with _console(stderr=True).status(label) if sys.stderr.isatty() else contextlib.nullcontext():
         yield
 
 
 @contextlib.contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of how much is done and of the rows so far. It draws a bar on a terminal only."""
+    """Yields a function to call with the amount done and the rows so far. A terminal shows it as a bar."""
     if not sys.stderr.isatty():
         yield lambda done, rows: None
         return

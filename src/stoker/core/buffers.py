@@ -7,6 +7,8 @@ import math
 import mmap
 import threading
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,8 +43,7 @@ class BufferPool:
             return np.empty(shape, dtype)
         memory = self._take(size)
         self._lent += len(memory)
-        if self._lent > self._most_lent:
-            self._most_lent = self._lent
+        self._most_lent = max(self._most_lent, self._lent)
         # NumPy points every view at this array, so it lives exactly as long as any of them.
         lease: NDArray[Any] = np.ndarray(shape, dtype, memory)
         watch = weakref.ref(lease, self._give_back)
@@ -50,7 +51,7 @@ class BufferPool:
         return lease
 
     def close(self) -> None:
-        """From now on it keeps nothing."""
+        """Frees the idle memory and closes the cursors. Memory that comes back later is freed at once."""
         self.most_idle_bytes = self.most_bytes = 0
         self._trim(0)
         self.cursors.close()
@@ -94,17 +95,50 @@ class BufferPool:
                 pass
 
 
-class _ThreadsPool(threading.local):
-    """The pool of the run that this thread is working for, so that reads count in its budget."""
+class Outgrown(BaseException):
+    """A task needs more memory than its allowance. It is started again once the budget has room for that."""
+
+    def __init__(self, size: int, row_bytes: float) -> None:
+        super().__init__(size, row_bytes)
+        self.size, self.row_bytes = size, row_bytes
+
+
+@dataclass
+class Allowance:
+    """Counts the memory that a task takes. It is a context manager around the task's work on a thread."""
+
+    most: float = math.inf
+    taken: int = 0
+
+    def take(self, nbytes: int, row_bytes: float = 0.0) -> None:
+        """Announces memory that is about to be used. `row_bytes` is the size of one row, if that is known."""
+        self.taken += nbytes
+        if self.taken > self.most:
+            raise Outgrown(self.taken, row_bytes)
+
+    def __enter__(self) -> None:
+        read_buffers.allowances = (*read_buffers.allowances, self)
+
+    def __exit__(self, *exception: object) -> None:
+        read_buffers.allowances = read_buffers.allowances[:-1]
+
+
+class _ThreadsBuffers(threading.local):
+    """The pool of the run that this thread is working for, and the allowance of its task."""
 
     pool = BufferPool(0)
+    allowances: tuple[Allowance, ...] = (Allowance(),)
+
+    @property
+    def reserve(self) -> Callable[..., None]:
+        """The task's `Allowance.take`, for memory from another allocator. Any thread may be handed it."""
+        return self.allowances[-1].take
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        self.allowances[-1].take(math.prod(shape) * np.dtype(dtype).itemsize)
         return self.pool.empty(shape, dtype)
 
-    def reserve(self, nbytes: int) -> None:
-        """Announces memory that a read is about to take from another allocator, such as pyarrow's."""
 
-
-#: For sources.
-read_buffers = _ThreadsPool()
+Buffers = BufferPool | _ThreadsBuffers
+#: Sources and steps take their large arrays from here, so that the budget knows of them.
+read_buffers = _ThreadsBuffers()

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -14,8 +13,7 @@ _SHARE = 0.2
 _LEAST_BYTES = 32 << 20
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     owner: object
     key: Hashable
     first_row: int
@@ -44,12 +42,9 @@ class OpenCursors:
     def take(self, owner: object, key: Hashable, row: int) -> Any:
         """Removes and returns the cursor in this block that is nearest before `row`, or None."""
         # Two epochs, or two parts of a mix, may be at different places in one block.
-        behind = {
-            ticket: entry.first_row
-            for ticket, entry in self._entries.copy().items()
-            if entry.owner is owner and entry.key == key and entry.first_row <= row
-        }
-        entry = self._entries.pop(max(behind, key=behind.__getitem__, default=None), None)
+        own = {t: e.first_row for t, e in self._entries.copy().items() if e.owner is owner and e.key == key}
+        behind = (ticket for ticket in own if own[ticket] <= row)
+        entry = self._entries.pop(max(behind, key=own.__getitem__, default=None), None)
         return entry.cursor if entry else None
 
     def keep(self, owner: object, key: Hashable, first_row: int, cursor: Any, nbytes: int) -> None:
@@ -59,14 +54,10 @@ class OpenCursors:
         """
         if not self.most_bytes:
             return
-        older = {ticket: entry.nbytes for ticket, entry in self._entries.copy().items()}
+        older = list(self._entries)
         self._entries[object()] = _Entry(owner, key, first_row, cursor, nbytes)
-        excess = sum(older.values()) + nbytes - self.most_bytes
-        for ticket, size in older.items():
-            if excess <= 0:
-                break
-            self._entries.pop(ticket, None)
-            excess -= size
+        while older and self.nbytes > self.most_bytes:
+            self._entries.pop(older.pop(0), None)
 
     def clear(self, owner: object = None) -> None:
         """Closes the cursors of one owner, or else all, and gives their memory back to the system."""

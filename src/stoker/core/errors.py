@@ -39,11 +39,8 @@ def is_shortage(error: BaseException) -> bool:
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
         seen.add(id(link))
-        if (
-            isinstance(link, MemoryError)
-            or (isinstance(link, OSError) and link.errno in _SHORTAGES)
-            or (isinstance(link, OSError | RuntimeError | ValueError) and _SHORTAGE_TEXT.search(str(link)))
-        ):
+        says_so = isinstance(link, OSError | RuntimeError | ValueError) and _SHORTAGE_TEXT.search(str(link))
+        if says_so or isinstance(link, MemoryError) or getattr(link, "errno", None) in _SHORTAGES:
             return True
         link = link.__cause__
     return False
@@ -54,12 +51,12 @@ def warn(message: str) -> None:
 
 
 def printable(text: object) -> str:
-    """`text` with its control characters escaped, so that a file name cannot steer a terminal."""
+    """Returns `text` with its control characters escaped, so that a file name cannot steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def quoted(names: Iterable[object], most: int = 12) -> str:
-    """`"a", "b" and 3 more`, for messages."""
+    """Formats names for a message, as in `"a", "b" and 3 more`."""
     every = list(names)
     shown = ", ".join(f'"{printable(name)}"' for name in every[:most])
     return f"{shown} and {len(every) - most} more" if len(every) > most else shown or "none"
@@ -69,13 +66,12 @@ def missing_column(name: str, present: Iterable[str], asker: str) -> ConfigError
     names = list(present)
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {quoted(close)}?" if close else ""
-    return ConfigError(
-        f"{asker}: there is no column {quoted([name])}. The columns are {quoted(names)}.{hint}"
-    )
+    missing = f"{asker}: there is no column {quoted([name])}."
+    return ConfigError(f"{missing} The columns are {quoted(names)}.{hint}")
 
 
 def describe(error: BaseException) -> str:
-    """The cause of a failure as a message shows it. Stoker's own errors need no type name."""
+    """Returns an error's text for a message, led by its type unless it is one of Stoker's own."""
     if isinstance(error, StokerError):
         return str(error)
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -22,13 +22,13 @@ _STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def derive(*parts: int | str) -> int:
-    """One key from several. The parts are hashed together, so (1, 2) and (2, 1) have nothing in common."""
+    """Hashes several parts into one key. Their order matters: (1, 2) and (2, 1) give unrelated keys."""
     text = "\0".join(part if isinstance(part, str) else f"#{int(part)}" for part in parts)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def digest(*parts: object) -> str:
-    """A short stable name for bytes-like values, and for anything else by its `repr`."""
+    """Returns a short, stable hash. Bytes-like values count by their contents, and others by `repr`."""
     state = hashlib.blake2b(digest_size=16)
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -44,7 +44,7 @@ def key_parts(name: str, owner: object, *attributes: str) -> KeyParts:
 
 
 def _scramble(x: Keys) -> Keys:
-    """SplitMix64's output function, in place."""
+    """Applies SplitMix64's output function to `x`, in place."""
     x ^= x >> np.uint64(30)
     x *= np.uint64(0xBF58476D1CE4E5B9)
     x ^= x >> np.uint64(27)
@@ -54,7 +54,7 @@ def _scramble(x: Keys) -> Keys:
 
 
 def keys_for(key: int, numbers: NDArray[Any]) -> Keys:
-    """An independent key for each number."""
+    """Returns an independent key for each of `numbers`."""
     x = numbers.astype(np.uint64)
     x *= _STEP
     x += np.uint64(key)
@@ -62,6 +62,6 @@ def keys_for(key: int, numbers: NDArray[Any]) -> Keys:
 
 
 def uniform(keys: Keys, count: int, first: int = 0) -> NDArray[np.float64]:
-    """Draws `first` to `first + count` of each key's stream, in [0, 1), shaped (keys, count)."""
+    """Returns `count` draws from [0, 1) for each key, from draw `first` on, shaped (keys, count)."""
     steps = np.arange(first + 1, first + count + 1, dtype=np.uint64) * _STEP
     return (_scramble(keys[:, None] + steps) >> np.uint64(11)) * 2.0**-53

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def native_module(name: str) -> Any:
-    """What `native/<name>` builds, or None where it was not built."""
+    """Returns the module that `native/<name>` builds, or None if it was not built."""
     try:
         return importlib.import_module(f"stoker._{name}")
     except ImportError:

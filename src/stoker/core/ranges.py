@@ -8,13 +8,13 @@ from stoker.core.keys import Ints
 
 
 def bounds_of(sizes: Ints) -> Ints:
-    """Where each of several consecutive pieces starts, and where the last one ends."""
+    """Returns where each of several consecutive pieces starts, followed by where the last one ends."""
     bounds = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=bounds[1:])
     return bounds
 
 
 def expand(starts: Ints, sizes: Ints) -> Ints:
-    """The numbers in several ranges, one range after another."""
+    """Returns the numbers in several ranges, one range after another."""
     bounds = bounds_of(sizes)
     return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], sizes)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +17,7 @@ _current = threading.local()
 
 
 class RowScope:
-    """Open while a step calls a user's function. The step calls `move_to` before each row."""
+    """Tells `rng()` which row a user's function is working on. A step calls `move_to` before each row."""
 
     def __init__(self, context: Context, salt: int = 0) -> None:
         self.context = context
@@ -50,14 +48,6 @@ class RowScope:
             key = derive(self.context.key, int(self.context.ids[self.index]), self._salt)
             self._generator = (self.index, np.random.Generator(np.random.PCG64(key)))
         return self._generator[1]
-
-
-@contextlib.contextmanager
-def row_scope(context: Context, index: int, salt: int = 0) -> Iterator[None]:
-    """The scope of one row. A step that opens it twice for a row passes different salts."""
-    with RowScope(context, salt) as scope:
-        scope.move_to(index)
-        yield
 
 
 def rng() -> np.random.Generator:

@@ -11,7 +11,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECA
 
 
 def parse_bytes(size: object, option: str) -> int:
-    """A number of bytes, or text such as "512MiB" or "2 GB"."""
+    """Returns the number of bytes in `size`, which is a number or text such as "512MiB" or "2 GB"."""
     count = 0.0
     if isinstance(size, numbers.Real) and not isinstance(size, bool):
         count = float(size)

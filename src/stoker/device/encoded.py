@@ -25,8 +25,9 @@ from stoker.image.geometry import Flip, Move, Size
 from stoker.image.map_image import MapImage, _gathered, _rows_of
 from stoker.image.pixels import Array, require_within
 from stoker.protocols.transform import Context
-from stoker.table.columns import Columns, Marked, get_column, with_column
+from stoker.table.columns import Columns, get_column, with_column
 from stoker.table.dense import uneven_error
+from stoker.table.finish import Format
 
 #: In coded data, 0xFF is followed by 0 or by a restart's number. Anything else ends the scan.
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")
@@ -62,12 +63,12 @@ class Undecoded(list[EncodedJpeg | Array]):
 
 
 @dataclass(frozen=True)
-class _ForDevice(Marked):
-    def finish(self, name: str) -> Undecoded:
-        for index, row in enumerate(self.column):
-            if row.shape != self.column[0].shape:
-                raise uneven_error(name, self.column[0].shape, row.shape, index)
-        return Undecoded(self.column)
+class _ForDevice(Format):
+    def finish(self, name: str, column: Any) -> Undecoded:
+        for index, row in enumerate(column):
+            if row.shape != column[0].shape:
+                raise uneven_error(name, column[0].shape, row.shape, index)
+        return Undecoded(column)
 
 
 class DeviceImage(MapImage):
@@ -103,9 +104,9 @@ class DeviceImage(MapImage):
         images, *masks = (
             _rows_of(get_column(columns, name, self.name)) for name in (self.column, *self.masks)
         )
-        rows, *masks = self._row_by_row(images, masks, context)
-        columns = with_column(columns, self.output, _ForDevice(rows))
-        for name, mask in zip(self.masks, masks, strict=True):
+        rows, *labels = self._row_by_row(images, masks, context)
+        columns, context.formats[self.output] = with_column(columns, self.output, rows), _ForDevice()
+        for name, mask in zip(self.masks, labels, strict=True):
             columns = with_column(columns, name, _gathered(mask, name, context))
         return context.survivors(columns)
 

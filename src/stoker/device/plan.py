@@ -85,7 +85,7 @@ def _before(step: Transform, fate: _Fate, name: str) -> str | None:
     if isinstance(step, Select):
         return fate(name) if is_wanted(name, step.names) else _UNUSED
     if isinstance(step, Rename):
-        return fate(step._new(name))
+        return fate(step.renamed(name))
     if step.writes is None or is_wanted(name, step.needs(frozenset(step.writes))):
         return None
     return _UNUSED if any(overlaps(name, written) for written in step.writes) else fate(name)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from stoker.batch.group import Group
 from stoker.core.buffers import BufferPool
 from stoker.core.errors import ConfigError, warn
 from stoker.core.sizes import format_bytes
-from stoker.engine.pipeline import Pipeline
+from stoker.graph.pipeline import Pipeline
 from stoker.plan.layout import ROW_OVERHEAD
+from stoker.runtime.resources import Resources
 
-#: The shares of the budget. What admission leaves free is for blocks being decoded, and for rows that turn
-#: out larger than those before them.
-ADMITTED, READ_AHEAD, SCRATCH = 0.8, 0.6, 0.2
+#: The shares of the budget for all that is admitted, and for spans alone. What admission leaves free is for
+#: blocks being decoded, and for rows that turn out larger than those before them.
+ADMITTED, READ_AHEAD = 0.8, 0.6
 #: Long enough to hide a task's Python, short enough to keep every core busy at an epoch's start and end.
 TASK_SECONDS = 0.04
 #: A batch that the caller keeps holds on to the buffers of the batches made with it.
@@ -33,6 +35,10 @@ class Budget:
     def charge(self, size: int) -> None:
         self.used += size
         self._buffers.most_idle_bytes = max(min(self.memory - self.used, self.memory // 16), 0)
+
+    def most_for(self, expected: int) -> float:
+        """Returns how far a group may outgrow what was expected. Admission leaves room for that."""
+        return 1.15 * expected + self.memory / 128
 
     def warn_if_oversized(self, size: int) -> None:
         if size > self.memory and not self._warned:
@@ -58,24 +64,32 @@ def check_window(pipeline: Pipeline, window_rows: int, memory: int) -> None:
 class Sizer:
     """Learns what a row costs. Task sizes never change what is in a batch, so they may follow timing."""
 
-    def __init__(self, pipeline: Pipeline, batch_size: int, workers: int, memory: int) -> None:
-        self._pipeline, self._batch_size, self._workers, self._memory = pipeline, batch_size, workers, memory
+    def __init__(self, resources: Resources, batch_size: int) -> None:
+        self.resources, self._batch_size = resources, batch_size
+        self._workers, self._memory = resources.workers, resources.settings.memory
+        pipeline = resources.pipeline
         self.row_bytes = pipeline.held_row_bytes + pipeline.direct_row_bytes + ROW_OVERHEAD
         self._row_seconds = 0.0
         self._most_batches = self._batches = 1
         #: How many tasks are made ahead of the loop.
-        self.depth = 2 * workers + 4
+        self.depth = 2 * self._workers + 4
 
     @property
     def has_learned(self) -> bool:
         return self._row_seconds > 0
 
-    def learn(self, rows: int, size: int, seconds: float) -> None:
-        row_bytes, row_seconds = size / rows + ROW_OVERHEAD, max(seconds / rows, 1e-12)
+    def learn(self, group: Group) -> int:
+        """Takes in what a finished group has cost, and returns the most bytes that it has held."""
+        cost, rows = group.cost, len(group.positions)
+        passes_through = self.resources.pipeline.only_batches and group.pieces == 1
+        size = cost.output_bytes + (0 if passes_through else sum(cost.input_bytes))
+        row_bytes = max(size, sum(cost.allocated_bytes)) / rows + ROW_OVERHEAD
+        row_seconds = max(sum(cost.seconds) / rows, 1e-12)
         # Quick to expect more bytes, and slow to expect fewer.
         self.row_bytes = max(row_bytes, 0.9 * self.row_bytes + 0.1 * row_bytes if self.has_learned else 0)
         self._row_seconds = min(row_seconds * 2, 0.7 * self._row_seconds + 0.3 * row_seconds)
         self._most_batches = min(max(self._most_batches, 4 * rows // self._batch_size), GROUP_BATCHES)
+        return size
 
     def batches_in_a_group(self) -> int:
         if not self.has_learned:
@@ -88,12 +102,12 @@ class Sizer:
             self._batches = count
         return self._batches
 
-    def tasks_in_a_batch(self, rows: int) -> int:
-        if self._pipeline.whole_batches:
+    def tasks_in_a_batch(self, rows: int, least: int = 1) -> int:
+        if not self.resources.splits:
             return 1
         if not self.has_learned:
             return min(self._workers, rows)
         by_time = round(rows * self._row_seconds / TASK_SECONDS / 1.25)
         # Where the budget holds only a few batches, those must still fill every core.
         by_room = int(self._workers * rows * self.row_bytes * 2 / self._memory) if by_time else 0
-        return max(1, min(max(by_time, min(by_room, self._workers)), rows))
+        return min(max(least, by_time, min(by_room, self._workers)), rows)

@@ -1,69 +1,129 @@
-"""What a loader owns between epochs: its executor, and the run that has read on into the next epoch."""
+"""The engine's one entry. Loaders, scans, `dataset[i]` and `stoker.DataLoader` all go through it."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import Future
+from functools import cached_property
 
-from stoker.engine.group import Epoch
-from stoker.engine.pipeline import Pipeline
-from stoker.engine.resources import Settings
+import numpy as np
+import pyarrow as pa
+
+from stoker.batch.batcher import make_batches
+from stoker.batch.deliver import Delivery
+from stoker.batch.group import Epoch, Group
+from stoker.core.keys import Ints
+from stoker.engine.budget import Sizer
 from stoker.engine.run import Run
-from stoker.engine.stats import Stats
-from stoker.plan.epoch import EpochPlan, Leg
+from stoker.executors.threads import start
+from stoker.graph.pipeline import Pipeline
+from stoker.plan.batches import Batching
+from stoker.plan.epoch import EpochPlan, Leg, Recipe
 from stoker.protocols.executor import Executor
+from stoker.runtime.resources import Resources, RunSettings
+from stoker.runtime.stats import Stats
 
 
 class Engine:
-    """It does not refer to the loader, so that dropping the loader can close it."""
+    """Runs a pipeline: through a plan with `run`, or on rows of the caller's choice with `submit`.
+
+    It does not refer to its loader, so that dropping the loader can close it.
+    """
 
     def __init__(
-        self, pipeline: Pipeline, settings: Settings, make_executor: Callable[[], Executor | None]
+        self,
+        pipeline: Pipeline,
+        settings: RunSettings,
+        make_executor: Callable[[], Executor | None] = lambda: None,
     ) -> None:
         self.pipeline, self._settings, self._make_executor = pipeline, settings, make_executor
-        self._executor: Executor | None = None
-        self._has_executor = False
         self._runs: set[Run] = set()
-        self._spare: Run | None = None
+        #: The run, if any, that has finished an epoch and reads on into the next.
+        self._spare: list[Run] = []
         self._pid = os.getpid()
 
-    def run_for(self, plan: EpochPlan, first_step: int) -> Run:
-        spare, self._spare = self._spare, None
-        if spare is not None:
-            ahead = spare.epoch.plan
+    @cached_property
+    def _executor(self) -> Executor | None:
+        return self._make_executor()
+
+    def run(self, plan: EpochPlan, first_step: int = 0, *, reads_on: bool = False) -> Run:
+        """Returns a run through the plan, to `keep` or `discard`. With `reads_on`, later epochs follow."""
+        with contextlib.suppress(IndexError):
+            ahead = (spare := self._spare.pop()).epoch.plan
             if (ahead.epoch, ahead.legs, ahead.rank) == (plan.epoch, plan.legs, plan.rank):
                 return spare
             self.discard(spare)
-        if not self._has_executor:
-            self._executor, self._has_executor = self._make_executor(), True
-        workers = self._executor.workers if self._executor else max(self._settings.workers, 1)
-        first = Epoch(plan, first_step, Stats(plan.epoch, workers))
-        run = Run(self.pipeline, self._settings, self._executor, first, partial(_following, workers))
-        self._runs.add(run)
+        resources = Resources(self.pipeline, self._settings, self._executor)
+        epoch = Epoch(plan, first_step, Stats(plan.epoch, resources.workers))
+        self._runs.add(run := Run(resources, epoch, reads_on, self._on_idle))
         return run
 
     def keep(self, run: Run) -> None:
-        """Keeps a run that has finished an epoch, in case the next loop wants the next one."""
-        if self._spare is not None:
-            self.discard(self._spare)
-        self._spare = run
+        """Keeps a run that has finished an epoch for a while, in case the next loop wants the next one."""
+        if self._settings.workers and not self._spare:
+            self._spare.append(run)
+        else:
+            self.discard(run)
+
+    def _on_idle(self, run: Run) -> None:
+        """A loader that nobody loops over gives back what it has read ahead."""
+        with contextlib.suppress(ValueError):
+            self._spare.remove(run)
+            self.discard(run)
+            # Arrow's allocator and glibc's both keep what has been freed until they are asked.
+            pa.default_memory_pool().release_unused()
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)
 
     def discard(self, run: Run) -> None:
-        self._runs.discard(run)
         run.close()
+        self._runs.discard(run)
+
+    @cached_property
+    def _on_request(self) -> Sizer:
+        return Sizer(Resources(self.pipeline, self._settings, self._executor), 1)
+
+    def submit(
+        self, rows: Ints, ids: Ints, epoch: Epoch | None = None, least_pieces: int = 1
+    ) -> Future[Delivery]:
+        """Starts to make some rows as one batch. `ids` and `epoch` fix the draws. Slots index `rows`."""
+        sizer = self._on_request
+        pieces = sizer.tasks_in_a_batch(len(rows), least_pieces)
+        group = Group(sizer.resources, epoch or self.epoch(0, 0), 0, np.array([0, len(rows)]), [], pieces)
+        group.turn.set_result(None)
+
+        async def make() -> Delivery:
+            group.spans = [await group.read_span(0, rows, ids)]
+            [delivery] = await make_batches(group)
+            sizer.learn(group)
+            return delivery
+
+        return start(make())
+
+    def epoch(self, seed: int, number: int) -> Epoch:
+        """Returns an epoch for `submit`."""
+        recipe = Recipe(self.pipeline.root.layout(), seed)
+        epoch = Epoch(EpochPlan(recipe, number, (Leg(Batching(1, 1, drop_last=False)),), 0), 0, Stats())
+        epoch.begun.set_result(None)
+        return epoch
+
+    def batches_to_submit(self, rows: int) -> int:
+        """Returns how many batches of this size keep every core busy, as far as the budget allows."""
+        sizer = self._on_request
+        fitting = self._settings.memory / 2 / (rows * sizer.row_bytes)
+        return int(min(-(-sizer.depth // sizer.tasks_in_a_batch(rows)), fitting + 1))
 
     def close(self) -> None:
+        """Stops all threads and workers. The next `run` or `submit` starts them again."""
         if os.getpid() != self._pid:
             return
-        executor, self._executor, self._has_executor, self._spare = self._executor, None, False, None
+        self._spare.clear()
         for run in self._runs.copy():
             self.discard(run)
-        if executor:
+        if sizer := vars(self).pop("_on_request", None):
+            sizer.resources.close()
+        if executor := vars(self).pop("_executor", None):
             executor.close()
-
-
-def _following(workers: int, epoch: Epoch) -> Epoch:
-    plan = epoch.plan
-    following = EpochPlan(plan.recipe, plan.epoch + 1, (Leg(plan.batching),), plan.rank)
-    return Epoch(following, 0, Stats(following.epoch, workers))

@@ -7,85 +7,82 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from functools import partial
-from queue import Empty
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from stoker.batch.batcher import Delivery
+from stoker.batch.deliver import Delivery
+from stoker.batch.group import Epoch
 from stoker.batch.wide import Handover, WideBatch
+from stoker.core.clock import Timing, timed
 from stoker.core.errors import ConfigError, WorkerError, warn
-from stoker.engine.group import Epoch, Group
-from stoker.engine.pipeline import Pipeline
-from stoker.engine.resources import Resources, Settings
 from stoker.engine.scheduler import Scheduler
-from stoker.executors.threads import start
-from stoker.graph.work import Timing, timed
-from stoker.protocols.executor import Executor
+from stoker.runtime.resources import Resources
 
 T = TypeVar("T")
 
 #: Without a timeout, a wait of this many seconds gets a warning.
 PATIENCE = 60.0
-_CLOSE_SECONDS = 1.0
+#: Between two loops, what has been read ahead is kept this long. It is enough to save a checkpoint.
+IDLE_SECONDS = 3.0
 #: The loader is well ahead once this many groups in a row were ready before the loop asked.
 _WELL_AHEAD = 16
 
 
 class Run:
-    """Goes through `first`, and reads on into the epochs that `following` gives, until it is closed."""
+    """Goes through an epoch, and with `reads_on` through the later ones, until it is closed."""
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        settings: Settings,
-        executor: Executor | None,
-        first: Epoch,
-        following: Callable[[Epoch], Epoch] | None = None,
+        self, resources: Resources, epoch: Epoch, reads_on: bool, on_idle: Callable[[Run], None]
     ) -> None:
-        self._resources = Resources(pipeline, settings, executor)
+        self._resources, self._on_idle = resources, on_idle
         #: The epoch that `deliveries` goes through next.
-        self.epoch = first
-        self._chain = _Chain(first, following)
-        self._scheduler = Scheduler(self._resources, self._chain.epochs(), first.plan.batching.batch_size)
-        self._pid = os.getpid()
-        self._punctual = 0
-        self._handover = Handover(self._resources.tensors)
+        self.epoch = epoch
+        self._scheduler = Scheduler(resources, epoch, reads_on)
+        self._handover = Handover(resources.tensors)
+        self._pid, self._punctual = os.getpid(), 0
         #: Under `one_ahead`, since when the caller has waited. Only that counts as waiting, or to a timeout.
         self._wanted_since = 0.0
-        self._thread: threading.Thread | None = None
-        if settings.workers:
-            self._thread = threading.Thread(target=self._plan, name="stoker-plan", daemon=True)
-            self._thread.start()
+        #: What has ended the scheduler's thread. The loop raises it.
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._schedule, name="stoker-plan", daemon=True)
 
-    def _plan(self) -> None:
-        while not self._resources.stopped:
-            self._resources.priority.adopt()
-            self._scheduler.inbox.get()()
-            self._scheduler.advance()
+    def _schedule(self) -> None:
+        try:
+            while not self._resources.stopped:
+                self._resources.priority.adopt()
+                try:
+                    self._scheduler.inbox.get(timeout=IDLE_SECONDS)()
+                except Empty:
+                    self._on_idle(self)
+                self._scheduler.advance()
+        except BaseException as error:
+            self._error = error
 
     def deliveries(self) -> Iterator[Delivery]:
-        """The steps of `epoch`, which moves on to the next one as the last step is handed over."""
-        epoch, scheduler = self.epoch, self._scheduler
+        """Yields the steps of `epoch`, which moves on to the next one as the last step is handed over."""
+        epoch, scheduler, inline = self.epoch, self._scheduler, not self._resources.settings.workers
         scheduler.inbox.put(partial(scheduler.begin, epoch))
+        if not inline and self._thread.ident is None:
+            self._thread.start()
         step = epoch.first_step
         while step < epoch.plan.steps:
-            asked = time.perf_counter()
-            if self._thread is None:
+            asked, result = time.perf_counter(), epoch.result_at(step)
+            if inline:
                 scheduler.advance()
-            group = self._wait(lambda seconds: scheduler.outbox.get(timeout=seconds), asked)
-            if not isinstance(group, Group):
-                raise group
-            steps = self._steps_of(group, asked)
-            epoch.stats.waited_for_reads += max(group.loaded_at - max(asked, self._wanted_since), 0)
+            self._punctual = self._punctual + 1 if result.qsize() else 0
+            self._resources.priority.ahead = self._punctual >= _WELL_AHEAD
+            group, steps = self._wait(result, asked)
+            epoch.results.pop(step, None)
+            epoch.stats.waited_for_reads += max(group.cost.loaded_at - max(asked, self._wanted_since), 0)
             step += len(group.bounds) - 1
-            del group
+            steps.reverse()
             while len(steps) > 1:
                 yield self._take(steps)
                 self._check_open()
-            scheduler.inbox.put(scheduler.consumed)
+            scheduler.inbox.put(partial(scheduler.consumed, group))
             if step == epoch.plan.steps:
-                self.epoch = self._chain.after(epoch) or epoch
+                self.epoch = epoch.following()
             yield self._take(steps)
 
     def _take(self, steps: list[Delivery]) -> Delivery:
@@ -95,96 +92,70 @@ class Run:
         return Delivery(self._handover.take(step.batch, steps and steps[-1].batch), *step[1:])
 
     def one_ahead(self, send: Callable[[Any], T], receive: Callable[[T], Any]) -> Iterator[Delivery]:
-        """`deliveries`, each batch going to `send` on another thread while the caller has the last one."""
-        epoch, deliveries = self.epoch, self.deliveries()
+        """Like `deliveries`, but each batch goes to `send` on another thread, one step ahead."""
+        epoch, deliveries, threaded = self.epoch, self.deliveries(), self._resources.settings.workers
+        mailbox: SimpleQueue[Delivery | BaseException] = SimpleQueue()
 
-        async def fetch() -> Delivery:
-            if self._thread is not None:
-                await self._resources.ahead
-            delivery = next(deliveries)
-            timings: list[Timing] = []
-            with timed(timings, "device", "transform", delivery.rows):
-                batch = send(delivery.batch) if delivery.rows else None
-            epoch.stats.add(timings)
-            return delivery._replace(batch=batch)
+        def fetch() -> None:
+            try:
+                delivery, timings = next(deliveries), list[Timing]()
+                with timed(timings, "device", "transform", delivery.rows):
+                    batch = send(delivery.batch) if delivery.rows else None
+                epoch.stats.add(timings)
+                mailbox.put(delivery._replace(batch=batch))
+            except BaseException as error:
+                mailbox.put(error)
 
-        upcoming = None
-        for left in reversed(range(epoch.plan.steps - epoch.first_step)):
+        for step in range(epoch.first_step, epoch.plan.steps):
             self._wanted_since = time.perf_counter()
-            self._check_open()
-            upcoming = upcoming or start(fetch())
-            while not futures.wait([upcoming], 0.25).done:
-                self._check_open()
-            delivery = upcoming.result()
+            if step == epoch.first_step or not threaded:
+                self._resources.ahead.post(fetch)
+            delivery = self._wait(mailbox, math.inf)
             self._wanted_since = math.inf
-            upcoming = start(fetch()) if left and self._thread is not None else None
+            if step + 1 < epoch.plan.steps and threaded:
+                self._resources.ahead.post(fetch)
             yield delivery._replace(batch=receive(delivery.batch)) if delivery.rows else delivery
 
-    def _steps_of(self, group: Group, asked: float) -> list[Delivery]:
-        self._punctual = self._punctual + 1 if group.result.done() else 0
-        self._resources.priority.ahead = self._punctual >= _WELL_AHEAD
-        self._wait(group.result.exception, asked)
-        steps: list[Delivery] = group.result.result()
-        steps.reverse()
-        return steps
-
-    def _wait(self, wait: Callable[[float], T], since: float) -> T:
+    def _wait(self, mailbox: SimpleQueue[Any], since: float) -> Any:
+        """Returns what comes into the mailbox, or raises it."""
         resources, warned = self._resources, False
-        limit = resources.settings.timeout or PATIENCE
+        timeout, executor = resources.settings.timeout, resources.executor
         while True:
             self._check_open()
-            resources.loop_waits = True
+            if mailbox.empty() and os.getpid() != self._pid:
+                raise ConfigError("This loop began before a fork, which stops its threads. Start a new loop.")
+            resources.loop_waits += since < math.inf
             try:
-                return wait(min(limit / 4, 0.25))
-            except (Empty, futures.TimeoutError):
+                outcome = mailbox.get(timeout=min((timeout or PATIENCE) / 4, 0.25))
+                break
+            except Empty:
                 pass
             finally:
-                resources.loop_waits = False
-            if resources.settings.timeout and resources.executor and resources.executor.is_starting():
-                since = time.perf_counter()
-            if time.perf_counter() - max(since, self._wanted_since) > limit and not warned:
-                step = resources.slowest_step() or "a step"
-                message = f"no batch has come for {limit:g} s: {step} is still running."
-                if resources.settings.timeout:
-                    raise WorkerError(
-                        f"{message[0].upper()}{message[1:]} If it is just slow, raise `timeout`."
-                    )
-                warn(f"{message} To make a hang an error, pass `timeout`.")
-                warned = True
+                resources.loop_waits -= since < math.inf
+            if timeout and executor and executor.is_starting():
+                since = max(since, time.perf_counter())
+            if time.perf_counter() - max(since, self._wanted_since) > (timeout or PATIENCE) and not warned:
+                step, warned = resources.slowest_step() or "a step", True
+                message = f"batch has come for {timeout or PATIENCE:g} s: {step} is still running."
+                if timeout:
+                    raise WorkerError(f"No {message} If it is just slow, raise `timeout`.")
+                warn(f"no {message} To make a hang an error, pass `timeout`.")
+        self._check_open()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
 
     def _check_open(self) -> None:
         if self._resources.stopped:
             raise ConfigError("The loader was closed during this loop. Start a new loop to use it again.")
+        if self._error is not None:
+            raise self._error
 
     def close(self) -> None:
-        """May be called from any thread, and by the garbage collector."""
-        if self._resources.stopped or os.getpid() != self._pid:
-            return
-        threads = self._resources.close()
-        self._scheduler.inbox.put(lambda: None)
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        for thread in [self._thread, *threads]:
-            if thread is not None and thread is not threading.current_thread():
-                thread.join(max(deadline - time.monotonic(), 0))
-        self._scheduler.forget()
-        self._resources.pipeline.release()
-
-
-class _Chain:
-    """The epochs in turn, each made once for both the scheduler and the loop."""
-
-    def __init__(self, first: Epoch, following: Callable[[Epoch], Epoch] | None) -> None:
-        self._first, self._following = [first], following
-        self._lock = threading.Lock()
-
-    def after(self, epoch: Epoch) -> Epoch | None:
-        with self._lock:
-            if epoch.next is None and self._following is not None:
-                epoch.next = self._following(epoch)
-        return epoch.next
-
-    def epochs(self) -> Iterator[Epoch]:
-        epoch: Epoch | None = self._first.pop()
-        while epoch is not None:
-            yield epoch
-            epoch = self.after(epoch)
+        """May be called from any thread, by the garbage collector, and again after an interruption."""
+        if os.getpid() == self._pid:
+            self._resources.stopped = True
+            self._scheduler.inbox.put(lambda: None)
+            self._resources.close(self._thread)
+            self._scheduler.forget()
+            self._resources.pipeline.release()

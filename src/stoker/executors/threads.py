@@ -34,20 +34,23 @@ class _Driver:
     def __init__(self, routine: Coroutine[Resumer, None, Any], future: Future[Any]) -> None:
         self._routine, self._future = routine, future
 
-    def resume(self, _: object = None) -> None:
+    def resume(self, _: object = None, error: Exception | None = None) -> None:
         self._pinned: _Driver | None = None
         try:
-            resumer = self._routine.send(None)
+            resumer = self._routine.throw(error) if error else self._routine.send(None)
         except StopIteration as stop:
             self._future.set_result(stop.value)
-        except BaseException as error:
-            self._future.set_exception(error)
+        except BaseException as raised:
+            self._future.set_exception(raised)
         else:
             # A wait that is abandoned is a cycle, and the collector may close an inner coroutine first. Were
             # that to free the outer one, it would close the inner one again, and Python would print an error.
             if isinstance(getattr(resumer, "__self__", None), Future):
                 self._pinned = self
-            resumer(self.resume)
+            try:
+                resumer(self.resume)
+            except Exception as refused:  # a pool could not start a thread
+                self.resume(error=refused)
 
 
 @coroutine
@@ -91,8 +94,8 @@ class ThreadPool(Pool):
         yield self.post
 
     def post(self, call: Callable[[], object]) -> None:
-        self._queue.put(call)
         self._count(1)
+        self._queue.put(call)
 
     def _count(self, change: int) -> None:
         with self._lock:
@@ -114,6 +117,8 @@ class ThreadPool(Pool):
                 if len(self._threads) > self.limit and not self._closed:
                     self._threads.remove(threading.current_thread())
                     return
+        # An interruption may have kept a thread off the list, so each passes the word on to the next.
+        self._queue.put(None)
 
     def _run(self, call: Callable[[], object]) -> None:
         call()
@@ -121,8 +126,7 @@ class ThreadPool(Pool):
     def close(self) -> list[threading.Thread]:
         with self._lock:
             self._closed = True
-        for _ in self._threads:
-            self._queue.put(None)
+        self._queue.put(None)
         return self._threads
 
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from stoker.core.clock import Timing, timed
 from stoker.core.keys import Ints
-from stoker.engine.budget import SCRATCH
-from stoker.engine.resources import Resources, ThreadMonitor
-from stoker.engine.stats import Stats
 from stoker.executors.threads import IoPool, finished, start
 from stoker.fetch.span import Span
 from stoker.fetch.window import BlockRead, WindowBuffer
-from stoker.graph.work import Program, Timing, read_rows, timed
+from stoker.graph.chain import read_rows
+from stoker.graph.task import Program
 from stoker.protocols.executor import Monitor
 from stoker.protocols.source import Stored
+from stoker.runtime.resources import Resources, ThreadMonitor
+from stoker.runtime.stats import Stats
+
+#: The share of the budget for blocks that are being decoded.
+SCRATCH = 0.2
 
 
 @dataclass(frozen=True)
@@ -43,56 +45,34 @@ class BlockReader:
         self._resources = resources
         #: The latest read of each block that is being read.
         self._under_way: dict[tuple[int, int], Future[None]] = {}
-        #: The latest reads on other machines. No pool limits these, so each waits for an earlier one.
-        self._remote: deque[Future[None]] = deque()
 
     def read(self, span: Span, stats: Stats) -> None:
         """Starts the reads, and sets `span.ready`."""
         reads = [(held, read) for held in span.held.values() for read in held.reads]
         if reads and isinstance(pool := self._resources.blocks, IoPool):
-            largest = max(held.row_bytes * len(read.rows) for held, read in reads)
+            largest = max(read.expected_bytes for _, read in reads)
             pool.keep_below(max(1, min(int(SCRATCH * self._resources.settings.memory / (largest + 1)), 64)))
         self._under_way = {key: read for key, read in list(self._under_way.items()) if not read.done()}
         futures = []
         for held, read in reads:
             key = (held.leaf.number, read.block)
-            futures.append(start(self._read(held, read, self._under_way.get(key), self._ahead(), stats)))
+            futures.append(start(self._read(held, read, key, stats)))
             self._under_way[key] = futures[-1]
-            if self._resources.reads_remotely:
-                self._remote.append(futures[-1])
         span.ready = start(self._seal(span, futures))
 
-    def _ahead(self) -> list[Future[None]]:
-        """The reads that must end before another starts, to keep blocks in flight within their share."""
-        pool = self._resources.blocks
-        most = min(2 * self._resources.workers, pool.most) if isinstance(pool, IoPool) else 1
-        return [self._remote.popleft() for _ in range(len(self._remote) - most + 1)]
-
-    async def _read(
-        self,
-        held: WindowBuffer,
-        read: BlockRead,
-        before: Future[None] | None,
-        ahead: list[Future[None]],
-        stats: Stats,
-    ) -> None:
+    async def _read(self, held: WindowBuffer, read: BlockRead, key: tuple[int, int], stats: Stats) -> None:
         resources = self._resources
-        for other in ahead:
-            with contextlib.suppress(Exception):
-                await finished(other)
-        if before is not None:
+        if before := self._under_way.get(key):
             # The pieces of one block are read in turn, since a source may be streaming it.
             await finished(before)
         await resources.blocks
         job = BlockJob(held.leaf.number, read.block, read.rows, held.leaf.columns)
-        if resources.reads_remotely:
-            stored, timings = await finished(resources.submit(job))
-            await resources.blocks
-        else:
-            with ThreadMonitor(resources) as monitor:
-                stored, timings = job.run(resources.pipeline.program, monitor)
-        with timed(timings, "batching", "transform", 0):
-            held.put(read, stored, SCRATCH * resources.settings.memory, resources.buffers)
+        with ThreadMonitor(resources) as monitor:
+            # This thread waits even for a read on another machine, so that the pool limits those too.
+            remote = resources.submit(job).result() if resources.reads_remotely else None
+            stored, timings = remote or job.run(resources.pipeline.program, monitor)
+            with timed(timings, "batching", "transform", 0):
+                held.put(read, stored, SCRATCH * resources.settings.memory)
         stats.add_block(timings)
 
     async def _seal(self, span: Span, reads: list[Future[None]]) -> None:
@@ -100,18 +80,3 @@ class BlockReader:
             await finished(read)
         for held in span.held.values():
             held.seal()
-
-    def keep_tail(self, span: Span, position: int) -> Span:
-        """A copy of the end of `span`, so that a batch which runs on into the next does not hold both."""
-        tail = span.tail(position)
-        tail.ready = start(self._copy(span, tail))
-        return tail
-
-    async def _copy(self, span: Span, tail: Span) -> None:
-        await finished(span.ready)
-        await self._resources.cpu
-        for number, held in span.held.items():
-            if number in tail.routes:
-                skipped = len(span.routes[number].values) - len(tail.routes[number].values)
-                # A new dict, since the scheduler may be going through the old one.
-                tail.held = tail.held | {number: held.tail(skipped, self._resources.buffers)}

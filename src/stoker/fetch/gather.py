@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from itertools import starmap
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.buffers import BufferPool
+from stoker.core.buffers import Buffers
 from stoker.core.keys import Ints
 from stoker.core.native import native_module
 from stoker.core.ranges import bounds_of
-from stoker.table.columns import Column, Columns, own_copy, size_in_bytes, take_rows
+from stoker.table.columns import Column, Columns, own_copy, take_rows, writable
 from stoker.table.flat import Flat, flatten, unpacked
 from stoker.table.join import join
 
@@ -24,7 +24,7 @@ Gatherer = getattr(native_module("rows"), "Gatherer", None)
 #: A column's name, after those of the structs around it.
 Path = tuple[str, ...]
 #: Rows of one block, each column converted once: to an array or a `Flat` where its type allows.
-Piece = dict[Path, Flat | Column]
+Piece = dict[Path, "Flat | Column"]
 
 
 def piece_of(columns: Columns) -> Piece:
@@ -45,7 +45,7 @@ def columns_of(piece: Piece, *, for_batches: bool = False) -> Columns:
     """With `for_batches`, no step will see the columns, so lists of one size may become one array."""
     columns: Columns = {}
     for path, column in piece.items():
-        inner = columns
+        inner: Any = columns
         for name in path[:-1]:
             inner = inner.setdefault(name, {})
         if isinstance(column, Flat):
@@ -61,19 +61,6 @@ def _even(flat: Flat) -> Flat:
     if sizes.min() < sizes.max():
         return flat
     return Flat(flat.values.reshape(len(sizes), sizes[0], *flat.values.shape[1:]))
-
-
-def _column(column: Flat | Column) -> Column:
-    return column.column() if isinstance(column, Flat) else column
-
-
-def piece_bytes(piece: Piece) -> int:
-    return sum(
-        column.values.nbytes + (0 if column.offsets is None else column.offsets.nbytes)
-        if isinstance(column, Flat)
-        else size_in_bytes(column)
-        for column in piece.values()
-    )
 
 
 def _form(column: Flat | Column | None) -> object:
@@ -101,8 +88,8 @@ class Pieces:
             parts: list[Any] = [piece.get(path) for piece in pieces]
             forms = set(map(_form, parts))
             if self._native is None or len(forms) > 1 or None in forms:
-                filled = zip(parts, sizes, strict=True)
-                self._joined[path] = join([pa.nulls(n) if p is None else _column(p) for p, n in filled])
+                filled = (pa.nulls(n) if p is None else p for p, n in zip(parts, sizes, strict=True))
+                self._joined[path] = join([p.column() if isinstance(p, Flat) else p for p in filled])
             elif all(isinstance(part, np.ndarray) for part in parts):
                 self._columns.append((path, len(self._forms), False, None))
                 self._add(parts, [])
@@ -127,9 +114,9 @@ class Pieces:
         """Neighbouring rows without a copy, unless some column had to be joined."""
         if not self._pieces:
             return None
-        return {path: column[rows] for path, column in self._pieces[piece].items()}
+        return {path: cast(Any, column)[rows] for path, column in self._pieces[piece].items()}
 
-    def take(self, piece: Ints, slot: Ints, buffers: BufferPool, *, together: bool = False) -> Piece:
+    def take(self, piece: Ints, slot: Ints, buffers: Buffers, *, together: bool = False) -> Piece:
         """New copies of some rows. With `together`, all columns share one buffer."""
         taken: Piece = dict.fromkeys(self._paths)
         if self._joined:
@@ -153,19 +140,15 @@ class Pieces:
         return taken
 
 
-def take_ranges(
-    parts: Sequence[Flat], part: Ints, slot: Ints, buffers: BufferPool
-) -> tuple[NDArray[Any], Ints]:
+def take_ranges(parts: Sequence[Flat], part: Ints, slot: Ints, buffers: Buffers) -> tuple[NDArray[Any], Ints]:
     """Rows of varying length, from `parts` of one type, end to end in a writable array, and their offsets."""
     sizes = [len(each.offsets) - 1 for each in parts if each.offsets is not None]
     taken = Pieces([{(): each} for each in parts], sizes).take(part, slot, buffers)[()]
-    flat = taken if isinstance(taken, Flat) else flatten(taken)
-    assert flat is not None
-    assert flat.offsets is not None
-    return flat.values if flat.values.flags.writeable else flat.values.copy(), flat.offsets
+    flat: Any = taken if isinstance(taken, Flat) else flatten(taken)
+    return writable(flat.values), flat.offsets
 
 
-def _carve(shapes: list[tuple[tuple[int, ...], np.dtype[Any]]], buffers: BufferPool) -> list[NDArray[Any]]:
+def _carve(shapes: list[tuple[tuple[int, ...], np.dtype[Any]]], buffers: Buffers) -> list[NDArray[Any]]:
     sizes = [-(-math.prod(shape) * dtype.itemsize // 64) * 64 for shape, dtype in shapes]
     starts = bounds_of(np.array(sizes)).tolist()
     memory = buffers.empty((starts[-1],), np.uint8)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.core.buffers import BufferPool
+from stoker.core.buffers import read_buffers
 from stoker.core.keys import Ints
 from stoker.fetch.division import divide, take_turns
-from stoker.fetch.gather import Piece, Pieces, columns_of, piece_bytes, piece_of
+from stoker.fetch.gather import Piece, Pieces, columns_of, piece_of
 from stoker.graph.chain import Leaf
 from stoker.protocols.source import Stored
+from stoker.table.columns import size_in_bytes
 
-#: Rows are lent only out of pieces of these sizes. Smaller ones would make tasks too short, and a batch that
+#: Views are taken only of pieces of these sizes. Smaller ones would make tasks too short, and a batch that
 #: the caller keeps holds on to its column of the piece.
-_LEAST_LENT_BYTES, _MOST_LENT_BYTES = 8 << 20, 64 << 20
+_LEAST_VIEWED_BYTES, _MOST_VIEWED_BYTES = 8 << 20, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -28,44 +30,44 @@ class BlockRead:
     rows: Ints
     #: Indices into `rows` in the order of their use, if the piece is to be put in that order.
     picks: Ints | None
+    expected_bytes: float
 
 
 class WindowBuffer:
-    """Its row i is at `slot[i]` of piece `piece[i]`.
+    """Holds rows in the order of their use: row i is at `slot[i]` of the piece `piece[i]` of a block.
 
-    With `zero_copy`, no row is taken twice. Rows in stored order may then be handed out without a copy.
+    With `zero_copy`, no row is taken twice. Rows in stored order may then be handed out as views.
     """
 
     def __init__(self, leaf: Leaf, rows: Ints, zero_copy: bool = False) -> None:
         self.leaf = leaf
-        self.row_bytes = leaf.source.bytes_per_row(leaf.columns)
         bounds = leaf.layout().bounds
         joined = leaf.source.joined_blocks(leaf.columns) if zero_copy else None
         division = divide(rows, bounds if joined is None else bounds[joined])
         self._piece, self._slot = division.piece, division.slot
         # Narrow values picked at random from a whole window would each miss the cache. Put in the order of
         # their use while the block is still in it, they are later read front to back.
-        narrow = not division.in_order and self.row_bytes < 128 * len(leaf.columns)
+        narrow = not division.in_order and leaf.source.bytes_per_row(leaf.columns) < 128 * len(leaf.columns)
         picks = take_turns(division) if narrow else [None] * len(division.blocks)
         blocks = division.blocks if joined is None else joined[division.blocks]
-        parts = zip(blocks.tolist(), np.split(division.rows, division.ends[1:-1]), picks, strict=True)
+        sizes = np.diff(division.ends) * leaf.block_row_bytes[blocks]
+        parts = zip(blocks.tolist(), np.split(division.rows, division.ends[1:-1]), picks, sizes, strict=True)
         self.reads = [BlockRead(index, *part) for index, part in enumerate(parts)]
-        sizes = np.diff(division.ends) * self.row_bytes
-        #: Whether each piece may be lent, and the held row at which it ends.
-        self._lent = (
-            (sizes >= _LEAST_LENT_BYTES) & (sizes <= _MOST_LENT_BYTES) & zero_copy & division.in_order
-        )
+        #: How many blocks it reads, and its bytes: as expected until it is sealed, and then as measured.
+        self.blocks, self.size = len(blocks), int(sizes.sum())
+        #: Whether each piece may be handed out as views, and the row at which it ends.
+        fits = (sizes >= _LEAST_VIEWED_BYTES) & (sizes <= _MOST_VIEWED_BYTES)
+        self._viewed = fits & (zero_copy and division.in_order)
         self._ends = division.ends[1:]
         self._pieces: list[tuple[Piece, int] | None] = [None] * len(self.reads)
         self._faults: dict[int, Exception] = {}
         self._table: Pieces | None = None
-        self.size = 0
 
-    def put(self, read: BlockRead, stored: Stored, spare: float, buffers: BufferPool) -> None:
+    def put(self, read: BlockRead, stored: Stored, spare: float) -> None:
         """Keeps what a read returned. `spare` is the room that it has for a second copy."""
         picks, count = read.picks, len(read.rows)
         if not stored.fresh:
-            self._lent[read.index] = False
+            self._viewed[read.index] = False
         if stored.faults:
             uses = np.flatnonzero(self._piece == read.index)
             at = self._slot[uses] if picks is None else picks
@@ -75,52 +77,49 @@ class WindowBuffer:
         if len(stored.faults) == count:
             return
         piece = piece_of(stored.columns)
-        if picks is not None and self.row_bytes * len(picks) <= spare:
-            piece = Pieces([piece], [count]).take(np.zeros_like(picks), picks, buffers, together=True)
-            count = len(picks)
+        if picks is not None and read.expected_bytes * len(picks) / count <= spare:
+            pieces, count = Pieces([piece], [count]), len(picks)
+            piece = pieces.take(np.zeros_like(picks), picks, read_buffers.pool, together=True)
         elif picks is not None:
             self._slot[self._piece == read.index] = picks
         self._pieces[read.index] = (piece, count)
 
     def zero_copy_until(self, use: int) -> int | None:
-        """The held row at which the piece with the row `use` ends, if it is one to lend."""
+        """Returns the row at which the piece with the row `use` ends, if it is handed out as views."""
         index = self._piece[use]
-        return int(self._ends[index]) if self._lent[index] else None
+        return int(self._ends[index]) if self._viewed[index] else None
 
     def seal(self) -> None:
         """Called once every read has been put."""
         self.reads = []
         good = [entry for entry in self._pieces if entry is not None]
-        self.size = sum(piece_bytes(piece) for piece, _ in good)
+        self.size = sum(size_in_bytes(piece) for piece, _ in good)
         if good:
             # No row points into a piece that failed whole, so any other can stand in its place.
             self._table = Pieces(*zip(*(entry or good[0] for entry in self._pieces), strict=True))
         self._pieces = []
 
-    def take(self, uses: Ints, buffers: BufferPool) -> tuple[Piece, dict[int, Exception]]:
-        """The good ones among ascending held rows, and the faults of the others by their index in `uses`."""
+    def take(self, uses: Ints) -> tuple[Piece, dict[int, Exception]]:
+        """Returns the good ones among some rows, and the errors of the others by their index in `uses`."""
         faults: dict[int, Exception] = {}
         if self._faults:
             faults = {at: self._faults[use] for at, use in enumerate(uses.tolist()) if use in self._faults}
             uses = np.delete(uses, list(faults))
         if self._table is None:
             return {}, faults
-        if (
-            len(uses)
-            and uses[-1] - uses[0] == len(uses) - 1
-            and uses[-1] < (self.zero_copy_until(uses[0]) or 0)
-        ):
+        are_neighbours = len(uses) and uses[-1] - uses[0] == len(uses) - 1
+        if are_neighbours and uses[-1] < (self.zero_copy_until(uses[0]) or 0):
             start = int(self._slot[uses[0]])
             if view := self._table.view(int(self._piece[uses[0]]), slice(start, start + len(uses))):
                 return view, faults
-        return self._table.take(self._piece[uses], self._slot[uses], buffers), faults
+        return self._table.take(self._piece[uses], self._slot[uses], read_buffers), faults
 
-    def tail(self, start: int, buffers: BufferPool) -> WindowBuffer:
-        """A copy of the rows from `start` on, which lets the rest go."""
+    def tail(self, start: int) -> WindowBuffer:
+        """Returns a copy of the rows from `start` on, so that the rest can be freed."""
         count = len(self._slot) - start
-        tail = object.__new__(WindowBuffer)
-        vars(tail).update(vars(self), _lent=np.zeros_like(self._lent))
-        piece, faults = tail.take(np.arange(start, start + count), buffers)
+        tail = copy.copy(self)
+        tail._viewed = np.zeros_like(self._viewed)
+        piece, faults = tail.take(np.arange(start, start + count))
         good = np.ones(count, bool)
         good[list(faults)] = False
         tail._piece, tail._slot = np.zeros(count, np.int64), np.cumsum(good) - 1

@@ -1,203 +1,191 @@
-"""The Node protocol, and what nodes are given while they are bound, routed and loaded.
-
-A dataset's tree is first *bound*: copied, numbered, and narrowed to the columns in use. Some thousands of
-planned rows at a time are then *routed* down to the sources. A task *loads* its part of those into `Work`.
-"""
+"""The Node protocol. A dataset is a tree of nodes, and each node maps its row numbers to its children's."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.core.clock import Timing
 from stoker.core.keys import Ints
-from stoker.graph.work import Program, Work
+from stoker.graph.task import Op, Task
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout
 from stoker.protocols.transform import Names, Types, Wanted
+from stoker.table.table import Table
 
 T = TypeVar("T")
-N = TypeVar("N", bound="Node")
+Mask = NDArray[np.bool_]
+#: The only column of a table that holds row numbers, for an op to read or to add.
+ROW = "row"
 
 
-class Lazy(Generic[T]):
-    """A value that is computed when first needed, and shared by all copies of a node."""
-
-    def __init__(self, compute: Callable[[], T]) -> None:
-        self._compute = compute
-        self._value: list[T] = []
-
-    def get(self) -> T:
-        if not self._value:
-            self._value = [self._compute()]
-        return self._value[0]
-
-    @property
-    def known(self) -> bool:
-        return bool(self._value)
+class RowsMoved(Exception):
+    """`Node.load` no longer has rows that the node had said it `answers`, so they must be routed again."""
 
 
-@dataclass(frozen=True)
-class Route:
-    """What routing noted at one node: a value for each position that reached it."""
+class Branch(NamedTuple):
+    """Some of a node's rows, as one of its children numbers them."""
 
-    positions: Ints
-    values: Ints
-
-
-Routes = dict[int, Route]
-
-
-class Feed(Protocol):
-    """A task's view of the routed rows. A slot is one of the task's rows."""
-
-    def values(self, node: Node, slots: Ints) -> Ints:
-        """What `node` noted for these rows."""
-
-    def held(self, node: Node, slots: Ints) -> Work:
-        """These rows of a source whose blocks were read ahead."""
-
-    def now(self, work: Work) -> Work:
-        """Runs `work` on this I/O thread, unless workers do their own reading."""
-
-
-@dataclass
-class Binder:
-    program: Program = field(default_factory=Program)
-    nodes: list[Node] = field(default_factory=list)
-    #: Counts the steps that may draw random numbers.
-    places: int = 0
-
-    def add(self, node: N, **changes: Any) -> N:
-        """A numbered copy of `node`, which keeps what that has already worked out."""
-        bound = object.__new__(type(node))
-        vars(bound).update(vars(node), number=len(self.nodes), **changes)
-        self.nodes.append(bound)
-        return bound
+    child: Node
+    #: Which of the node's rows they are.
+    indices: Ints | slice
+    rows: Ints
+    draw: Draw
 
 
 class Node(ABC):
-    children: tuple[Node, ...] = ()
-    #: Its index among the nodes of a bound tree.
-    number: int = -1
-    #: Whether loading it waits for storage.
-    reads: bool = False
+    """No pass over a tree is recursive, since one that is built in a loop may be thousands of nodes deep."""
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    #: The names and the stored types of its columns, as far as they are known, and what `label` numbers.
+    names: Names
+    types: Types
+    classes: Sequence[str] | None
+    #: Whether its rows are a torch-style dataset's items. See `PythonRows.foreign`.
+    foreign = False
+    #: Whether its length takes a pass over the data, and the call, such as "cache()", that keeps its rows.
+    scans = False
+    freezes: str | None = None
+    # `bind` sets the rest, on a copy. The nodes of its subtree are numbered from `first` to `number`.
+    first = number = -1
+    #: Whether it has something to `load` into a task, and whether making its rows waits for storage.
+    loads = reads = False
 
-    @abstractmethod
-    def describe(self) -> str:
-        """The calls that made it."""
-
-    @abstractmethod
-    def layout(self) -> Layout: ...
-
-    @abstractmethod
-    def fingerprint(self) -> str:
-        """Names the stored rows and their numbering, but not the steps, which may change at a resume."""
-
-    @abstractmethod
-    def key_parts(self) -> tuple[str, object]:
-        """Returns the name and the settings that `cache()` hashes of this node. They are a stored format."""
-
-    @abstractmethod
-    def names(self) -> Names: ...
-
-    @abstractmethod
-    def types(self) -> Types: ...
-
-    @abstractmethod
-    def classes(self) -> Sequence[str] | None: ...
-
-    @abstractmethod
-    def bind(self, binder: Binder, wanted: Wanted, frozen_by: str | None) -> Node: ...
-
-    @abstractmethod
-    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
-        """Sends its rows, which stand at ascending `positions` of the plan, down to the sources."""
-
-    @abstractmethod
-    def load(self, slots: Ints, feed: Feed) -> Work: ...
-
-    def length_is_known(self) -> bool:
-        """Whether `len` answers without reading."""
-        return all(child.length_is_known() for child in self.children)
-
-    def redraws(self) -> bool:
-        """Whether a row number stands for other stored rows in other epochs."""
-        return any(child.redraws() for child in self.children)
-
-    def lanes(self) -> Callable[[Ints, Draw], Ints] | None:
-        """See `Recipe.lanes`."""
-        return None
-
-    def is_foreign(self) -> bool:
-        """Whether its rows are a torch-style dataset's items. See `Items.foreign`."""
-        return False
-
-    def is_filling(self) -> bool:
-        """Whether tasks under way change what later ones must do, so that epochs should not overlap."""
-        return False
-
-    def read_bytes(self) -> float:
-        """The size of a row that it reads itself, and not through a source."""
-        return 0.0
-
-    def release(self) -> None:  # noqa: B027
-        """Closes what a run has left open."""
-
-    def walk(self) -> Iterator[Node]:
-        for child in self.children:
-            yield from child.walk()
-        yield self
-
-    def places(self, column: str | None, routes: Callable[[Node], int | None]) -> Iterator[str]:
-        """Where a row is stored, given what each node noted for it."""
-        for child in self.children:
-            yield from child.places(column, routes)
-
-
-class Wrapper(Node):
-    """A node with one child, which it is like in whatever it does not override."""
-
-    def __init__(self, child: Node) -> None:
-        self.children = (child,)
+    def __init__(self, *children: Node) -> None:
+        """A node starts out like its first child."""
+        self.children = children
+        #: Whether a row number stands for other stored rows in other epochs.
+        self.redraws: bool = any(child.redraws for child in children)
+        #: What has been worked out when it was first needed. All copies of the node share it.
+        self._known: dict[str, Any] = {}
+        if children:
+            self.names, self.types, self.classes = children[0].names, children[0].types, children[0].classes
+            self.foreign = all(child.foreign for child in children)
 
     @property
     def child(self) -> Node:
         return self.children[0]
 
     def __len__(self) -> int:
-        return len(self.child)
+        return self.layout().rows
 
     def layout(self) -> Layout:
-        return self.child.layout()
+        return self._work_out("layout", lambda node: node._layout())
 
     def fingerprint(self) -> str:
+        """Names the stored rows and their numbering, but not the steps, which may change at a resume."""
+        return self._work_out("fingerprint", lambda node: node._fingerprint())
+
+    def describe(self) -> str:
+        """Returns the calls that made it."""
+        texts: list[str] = []
+        for node in self.walk():
+            first = len(texts) - len(node.children)
+            texts[first:] = [node._describe(*texts[first:])]
+        return texts[0]
+
+    def length_is_known(self) -> bool:
+        """Whether `len` answers without reading."""
+        return not any(node.scans for node in self.walk(lambda node: "layout" in node._known))
+
+    def walk(self, skip: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
+        """Yields the nodes of the tree, each after its children, without the subtrees to `skip`."""
+        nodes, stack = [], [self]
+        while stack:
+            if not skip(node := stack.pop()):
+                nodes.append(node)
+                stack += node.children
+        return reversed(nodes)
+
+    def _work_out(self, fact: str, compute: Callable[[Node], T]) -> T:
+        if fact not in self._known:
+            for node in self.walk(lambda node: fact in node._known):
+                if fact not in node._known:
+                    node._known[fact] = compute(node)
+        return self._known[fact]
+
+    def _check_now(self) -> None:
+        """Refuses bad arguments when the node is made, unless that would take a pass over the data."""
+        if self.length_is_known():
+            self.layout()
+
+    def _layout(self) -> Layout:
+        return self.child.layout()
+
+    def _fingerprint(self) -> str:
         return self.child.fingerprint()
 
-    def names(self) -> Names:
-        return self.child.names()
+    @abstractmethod
+    def _describe(self, *children: str) -> str: ...
 
-    def types(self) -> Types:
-        return self.child.types()
+    @abstractmethod
+    def key_parts(self) -> tuple[str, object]:
+        """Returns the name and the settings that `cache()` hashes of this node. They are a stored format."""
 
-    def classes(self) -> Sequence[str] | None:
-        return self.child.classes()
+    def needs(self, wanted: Wanted) -> list[Wanted]:
+        """Returns the columns of each child that it takes to produce `wanted`."""
+        return [wanted] * len(self.children)
 
-    def lanes(self) -> Callable[[Ints, Draw], Ints] | None:
-        return self.child.lanes()
+    def bind(self, wanted: Wanted) -> Op | None:
+        """Narrows a copy of the node to the columns in use. Returns the op that makes its rows, if any."""
+        return None
 
-    def is_foreign(self) -> bool:
-        return self.child.is_foreign()
+    def branches(self, rows: Ints, draw: Draw) -> Iterator[Branch]:
+        """Says which rows of which children some of its rows are made of."""
+        return (Branch(child, slice(None), rows, draw) for child in self.children)
 
-    def bind(self, binder: Binder, wanted: Wanted, frozen_by: str | None) -> Node:
-        return binder.add(self, children=(self.child.bind(binder, wanted, frozen_by),))
+    def answers(self, rows: Ints) -> Mask | None:
+        """Says which rows it will `load` by itself, so that its children need not make them."""
+        return None
 
-    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
-        self.child.route(rows, positions, draw, routes)
+    def load(self, task: Task, rows: Ints, slots: Ints, answered: Mask, timings: list[Timing]) -> None:
+        """Gives a task what this node's op needs for the rows at `slots`."""
+        task.keep(self.number, [Table({ROW: rows}, slots)])
 
-    def load(self, slots: Ints, feed: Feed) -> Work:
-        return self.child.load(slots, feed)
+    def lanes(self, rows: Ints, draw: Draw) -> Ints | None:
+        """Of a node that draws its own rows: a number for each, equal for those that may trade places."""
+        if not self.redraws or len(self.children) > 1:
+            return None
+        [(child, _, rows, draw)] = self.branches(rows, draw)
+        return child.lanes(rows, draw)
+
+    def origins(self, column: str | None) -> list[tuple[Node, str | None]]:
+        """Returns the children that a column may come from, with its name there."""
+        return [(child, column) for child in self.children]
+
+    def is_filling(self) -> bool:
+        """Whether tasks under way change what later ones must do, so that epochs should not overlap."""
+        return False
+
+    def read_bytes(self) -> float:
+        """Returns the size of a row that tasks read here, as far as metadata tells."""
+        return 0.0
+
+
+class Route(NamedTuple):
+    """The rows that reached one node, and their ascending positions in the plan."""
+
+    positions: Ints
+    rows: Ints
+    answered: Mask | None = None
+
+
+def route(root: Node, rows: Ints, start: int, draw: Draw, *, to_sources: bool = False) -> dict[int, Route]:
+    """Sends the rows from position `start` down a bound tree. Returns what reached each node that loads.
+
+    With `to_sources`, even the rows that a node answers itself go on down, to learn where they are stored.
+    """
+    routes, stack = {}, [(root, rows, np.arange(start, start + len(rows)), draw)]
+    while stack:
+        node, rows, positions, draw = stack.pop()
+        answered = None if to_sources else node.answers(rows)
+        if node.loads:
+            routes[node.number] = Route(positions, rows, answered)
+        if answered is not None:
+            rows, positions, draw = rows[~answered], positions[~answered], Draw()
+        if len(rows):
+            stack += [(b.child, b.rows, positions[b.indices], b.draw) for b in node.branches(rows, draw)]
+    return dict(reversed(routes.items()))

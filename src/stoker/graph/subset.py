@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
+from stoker.core.clock import Timing
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, derive, digest
-from stoker.graph.node import Feed, Lazy, Node, Route, Routes, Wrapper
-from stoker.graph.work import Failure, Loaded, Merged, Rows, Work
+from stoker.graph.node import Branch, Mask, Node
+from stoker.graph.task import Failure, Task
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout
 from stoker.plan.permutation import shuffled
+from stoker.protocols.transform import Wanted
 
 
 @dataclass(frozen=True)
@@ -26,68 +28,48 @@ class Choice:
     errors: dict[int, BaseException] = field(default_factory=dict)
 
 
-class Subset(Wrapper):
+class Subset(Node):
     def __init__(self, child: Node, name: str, choose: Callable[[], Choice], *, scans: bool = False) -> None:
         super().__init__(child)
-        self._name, self._scans = name, scans
-        self._choice = Lazy(choose)
-        self._layout = Lazy(self._make_layout)
-        if self.length_is_known():
-            self._choice.get()
+        self._name, self._choose, self.scans = name, choose, scans
+        self._check_now()
 
-    def __len__(self) -> int:
-        rows = self._choice.get().rows
-        return rows if isinstance(rows, int) else len(rows)
+    @property
+    def _choice(self) -> Choice:
+        self.layout()
+        return self._known["choice"]
 
-    def length_is_known(self) -> bool:
-        return self._choice.known or (not self._scans and super().length_is_known())
-
-    def describe(self) -> str:
-        return f"{self.child.describe()}.{self._name}"
-
-    def layout(self) -> Layout:
-        return self._layout.get()
-
-    def _make_layout(self) -> Layout:
-        whole, rows = self.child.layout(), self._choice.get().rows
+    def _layout(self) -> Layout:
+        choice = self._known["choice"] = self._choose()
+        whole, rows = self.child.layout(), choice.rows
         if isinstance(rows, int) and whole.listing is None:
             return replace(whole, blocks=np.diff(np.minimum(whole.bounds, rows)))
         return whole.subset(np.arange(rows) if isinstance(rows, int) else rows)
 
-    def fingerprint(self) -> str:
-        return digest(self.child.fingerprint(), self._choice.get().rows)
+    def _describe(self, *children: str) -> str:
+        return f"{children[0]}.{self._name}"
 
-    def child_rows(self, rows: Ints) -> Ints:
-        chosen = self._choice.get().rows
-        return rows if isinstance(chosen, int) else chosen[rows]
-
-    def lanes(self) -> Callable[[Ints, Draw], Ints] | None:
-        inner = self.child.lanes()
-        return None if inner is None else partial(self._lanes, inner)
-
-    def _lanes(self, inner: Callable[[Ints, Draw], Ints], rows: Ints, draw: Draw) -> Ints:
-        return inner(self.child_rows(rows), draw)
-
-    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
-        rows = self.child_rows(rows)
-        if self._choice.get().errors:
-            routes[self.number] = Route(positions, rows)
-        self.child.route(rows, positions, draw, routes)
-
-    def load(self, slots: Ints, feed: Feed) -> Work:
-        errors = self._choice.get().errors
-        if not errors:
-            return self.child.load(slots, feed)
-        rows = feed.values(self, slots)
-        bad = np.fromiter(map(errors.__contains__, rows.tolist()), bool, len(rows))
-        pairs = zip(slots[bad].tolist(), rows[bad].tolist(), strict=True)
-        failed = Loaded(
-            Rows({}, slots[:0]), tuple(Failure(at, self.number, errors[row]) for at, row in pairs)
-        )
-        return failed if bad.all() else Merged((self.child.load(slots[~bad], feed), failed))
+    def _fingerprint(self) -> str:
+        return digest(self.child.fingerprint(), self._choice.rows)
 
     def key_parts(self) -> tuple[str, object]:
         return "Subset", None
+
+    def bind(self, wanted: Wanted) -> None:
+        self.loads = bool(self._choice.errors)
+
+    def _child_rows(self, rows: Ints) -> Ints:
+        return rows if isinstance(chosen := self._choice.rows, int) else chosen[rows]
+
+    def branches(self, rows: Ints, draw: Draw) -> Iterator[Branch]:
+        yield Branch(self.child, slice(None), self._child_rows(rows), draw)
+
+    def answers(self, rows: Ints) -> Mask | None:
+        return np.isin(self._child_rows(rows), list(self._choice.errors)) if self.loads else None
+
+    def load(self, task: Task, rows: Ints, slots: Ints, answered: Mask, timings: list[Timing]) -> None:
+        bad = zip(slots[answered].tolist(), self._child_rows(rows[answered]).tolist(), strict=True)
+        task.failures += [Failure(slot, self.number, self._choice.errors[row]) for slot, row in bad]
 
 
 def take(child: Node, which: object) -> Subset:
@@ -122,7 +104,7 @@ def split(child: Node, fractions: tuple[float, ...], seed: int) -> list[Subset]:
         raise ConfigError(f"{call}: the shares must add up to 1, as in split(0.9, 0.1).")
     if not isinstance(seed, int | np.integer):
         raise ConfigError(f"{call}: seed={seed!r} must be a whole number.")
-    if child.redraws():
+    if child.redraws:
         raise ConfigError("The rows of a mix or an unaligned zip change by epoch. Split its parts instead.")
     edges = [0.0, *np.cumsum(fractions[:-1]).tolist(), 1.0]
     return [

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, derive, digest
 from stoker.core.ranges import bounds_of
-from stoker.graph.node import Binder, Feed, Lazy, Node, Route, Routes
-from stoker.graph.work import AsColumns, Merged, Work
+from stoker.graph.node import Branch, Node
+from stoker.graph.task import Op, Task, Workplace
 from stoker.plan.epoch import Draw
 from stoker.plan.interleave import Interleave
 from stoker.plan.layout import Layout, one_after_another
 from stoker.plan.windows import draw_in_passes
-from stoker.protocols.transform import Names, Types, Wanted
+from stoker.protocols.transform import Wanted
+from stoker.table.table import Table
 
 
 def _by_part(parts: Ints) -> Iterator[tuple[int, Ints]]:
@@ -28,15 +28,15 @@ def _by_part(parts: Ints) -> Iterator[tuple[int, Ints]]:
 
 class Union(Node):
     def __init__(self, call: str, parts: Sequence[Node]) -> None:
-        self.children = tuple(parts)
-        named = [(index, names) for index, part in enumerate(parts) if (names := part.names()) is not None]
+        super().__init__(*parts)
+        named = [(index, names) for index, part in enumerate(parts) if (names := part.names) is not None]
         for index, names in named[1:]:
             if set(names) != set(named[0][1]):
                 raise ConfigError(
                     f"{call}: part {named[0][0]} has the columns {quoted(named[0][1])}, but part {index} has "
                     f"{quoted(names)}. Make them agree with .select() and .rename()."
                 )
-        labelled = [list(classes) for part in parts if _has_labels(part) and (classes := part.classes())]
+        labelled = [list(classes) for part in parts if _has_labels(part) and (classes := part.classes)]
         longest = max(labelled, key=len, default=[])
         for classes in labelled:
             if classes != longest[: len(classes)]:
@@ -44,48 +44,31 @@ class Union(Node):
                     f"{call}: the parts number their classes differently ({quoted(longest, 4)} against "
                     f"{quoted(classes, 4)}). Open them all with the same classes=[...]."
                 )
-        self._classes = longest or None
-        self._foreign = [part.is_foreign() for part in parts]
+        self.classes, self.names = longest or None, self.names if len(named) == len(parts) else None
+        self.types = {n: kind for n, kind in self.types.items() if all(p.types.get(n) == kind for p in parts)}
 
-    def is_foreign(self) -> bool:
-        return all(self._foreign)
+    def bind(self, wanted: Wanted) -> Op:
+        return Collect([child.foreign and not self.foreign for child in self.children])
 
-    def names(self) -> Names:
-        names = [child.names() for child in self.children]
-        return None if None in names else names[0]
 
-    def types(self) -> Types:
-        first, *others = (child.types() for child in self.children)
-        return {name: kind for name, kind in first.items() if all(o.get(name) == kind for o in others)}
+@dataclass
+class Collect(Op):
+    """Hands on the parts' tables side by side. They are merged once a step needs that."""
 
-    def classes(self) -> Sequence[str] | None:
-        return self._classes
+    #: Which parts are torch-style datasets among other data. Their dicts become columns like the others'.
+    converts: list[bool]
 
-    def bind(self, binder: Binder, wanted: Wanted, frozen_by: str | None) -> Node:
-        return binder.add(self, children=tuple(c.bind(binder, wanted, frozen_by) for c in self.children))
-
-    @abstractmethod
-    def branches(self, rows: Ints, draw: Draw) -> Iterator[tuple[int, Ints, Ints, Draw]]:
-        """For each part in use: its index, which of `rows` it gives, its numbers for them, and its draw."""
-
-    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
-        parts = np.empty_like(rows)
-        for part, indices, part_rows, part_draw in self.branches(rows, draw):
-            parts[indices] = part
-            self.children[part].route(part_rows, positions[indices], part_draw, routes)
-        routes[self.number] = Route(positions, parts)
-
-    def load(self, slots: Ints, feed: Feed) -> Work:
-        parts = _by_part(feed.values(self, slots))
-        return Merged(tuple(self._load_part(part, slots[indices], feed) for part, indices in parts))
-
-    def _load_part(self, part: int, slots: Ints, feed: Feed) -> Work:
-        work = self.children[part].load(slots, feed)
-        return AsColumns((work,)) if self._foreign[part] and not self.is_foreign() else work
+    def run(self, task: Task, worker: Workplace) -> list[Table]:
+        asker = "A concat or mix of from_dataset() with other data"
+        return [
+            Table(table.named_columns(asker, strict=task.strict), table.slots) if converts else table
+            for node, converts in zip(self.inputs, self.converts, strict=True)
+            for table in task.tables.get(node, ())
+        ]
 
 
 def _has_labels(node: Node) -> bool:
-    return "label" in (node.names() or ())
+    return "label" in (node.names or ())
 
 
 def _epochs(draw: Draw, indices: Ints) -> int | Ints:
@@ -95,31 +78,29 @@ def _epochs(draw: Draw, indices: Ints) -> int | Ints:
 class Concat(Union):
     def __init__(self, parts: Sequence[Node]) -> None:
         super().__init__("concat", parts)
-        self._bounds = Lazy(self._measure)
 
-    def _measure(self) -> Ints:
-        return bounds_of(np.array([len(child) for child in self.children]))
+    def _describe(self, *children: str) -> str:
+        return f"concat([{', '.join(children)}])"
 
-    def __len__(self) -> int:
-        return int(self._bounds.get()[-1])
-
-    def describe(self) -> str:
-        return f"concat([{', '.join(child.describe() for child in self.children)}])"
-
-    def layout(self) -> Layout:
+    def _layout(self) -> Layout:
+        self._known["bounds"] = bounds_of(np.array([len(child) for child in self.children]))
         return one_after_another([child.layout() for child in self.children])
 
-    def fingerprint(self) -> str:
+    def _fingerprint(self) -> str:
         return digest("concat", *(child.fingerprint() for child in self.children))
-
-    def branches(self, rows: Ints, draw: Draw) -> Iterator[tuple[int, Ints, Ints, Draw]]:
-        bounds = self._bounds.get()
-        for part, indices in _by_part(np.searchsorted(bounds, rows, side="right") - 1):
-            key = None if draw.key is None else derive(draw.key, "concat", part)
-            yield part, indices, rows[indices] - bounds[part], Draw(_epochs(draw, indices), key, draw.window)
 
     def key_parts(self) -> tuple[str, object]:
         return "Concat", None
+
+    def lanes(self, rows: Ints, draw: Draw) -> None:
+        return None
+
+    def branches(self, rows: Ints, draw: Draw) -> Iterator[Branch]:
+        bounds = self._known["bounds"]
+        for part, indices in _by_part(np.searchsorted(bounds, rows, side="right") - 1):
+            key = None if draw.key is None else derive(draw.key, "concat", part)
+            inner = Draw(_epochs(draw, indices), key, draw.window)
+            yield Branch(self.children[part], indices, rows[indices] - bounds[part], inner)
 
 
 class Mix(Union):
@@ -127,36 +108,26 @@ class Mix(Union):
 
     def __init__(self, parts: Sequence[Node], weights: Sequence[float], length: int | None) -> None:
         super().__init__("mix", parts)
-        self._interleave, self._asked = Interleave(weights), length
-        self._length = Lazy(self._measure)
-        if self.length_is_known():
-            len(self)
+        self._interleave, self._asked, self.redraws = Interleave(weights), length, True
+        self._check_now()
 
-    def _measure(self) -> int:
-        sizes = [len(child) for child in self.children]
-        for part, (size, weight) in enumerate(zip(sizes, self._interleave.weights, strict=True)):
-            if weight and not size:
-                raise ConfigError(f"mix: part {part} has no rows. Leave it out, or give it the weight 0.")
-        return self._asked or self._interleave.length_until_one_is_used(sizes)
+    def _describe(self, *children: str) -> str:
+        return f"mix([{', '.join(children)}], [{', '.join(f'{w:.3g}' for w in self._interleave.weights)}])"
 
-    def __len__(self) -> int:
-        return self._length.get()
-
-    def describe(self) -> str:
-        weights = ", ".join(f"{weight:.3g}" for weight in self._interleave.weights)
-        return f"mix([{', '.join(child.describe() for child in self.children)}], [{weights}])"
-
-    def layout(self) -> Layout:
+    def _layout(self) -> Layout:
         parts = list(zip((child.layout() for child in self.children), self._interleave.weights, strict=True))
+        for part, (layout, weight) in enumerate(parts):
+            if weight and not layout.rows:
+                raise ConfigError(f"mix: part {part} has no rows. Leave it out, or give it the weight 0.")
+        length = self._asked or self._interleave.length_until_one_is_used(list(map(len, self.children)))
         row_bytes = sum(layout.row_bytes * weight for layout, weight in parts if not layout.direct)
-        return Layout(np.array([len(self)]), row_bytes, all(layout.direct for layout, _ in parts))
+        return Layout(np.array([length]), row_bytes, all(layout.direct for layout, _ in parts))
 
-    def fingerprint(self) -> str:
-        parts = (child.fingerprint() for child in self.children)
-        return digest("mix", self._interleave.weights, len(self), *parts)
+    def _fingerprint(self) -> str:
+        return digest("mix", self._interleave.weights, len(self), *(c.fingerprint() for c in self.children))
 
-    def redraws(self) -> bool:
-        return True
+    def key_parts(self) -> tuple[str, object]:
+        return "Mix", None
 
     def drawn_parts(self) -> list[Node]:
         return [part for part, weight in zip(self.children, self._interleave.weights, strict=True) if weight]
@@ -169,24 +140,23 @@ class Mix(Union):
             drawn = _epochs(draw, indices) * counts[part] + before[indices]
             yield part, indices, *np.divmod(drawn, len(self.children[part]))
 
-    def lanes(self) -> Callable[[Ints, Draw], Ints] | None:
-        return self._lanes
-
-    def _lanes(self, rows: Ints, draw: Draw) -> Ints:
+    def lanes(self, rows: Ints, draw: Draw) -> Ints:
         lanes = np.empty_like(rows)
         for part, indices, passes, _ in self._draws(rows, draw):
             lanes[indices] = passes * len(self.children) + part
         return lanes
 
-    def branches(self, rows: Ints, draw: Draw) -> Iterator[tuple[int, Ints, Ints, Draw]]:
+    def branches(self, rows: Ints, draw: Draw) -> Iterator[Branch]:
         for part, indices, passes, places in self._draws(rows, draw):
             child, inner = self.children[part], replace(draw, epoch=passes)
             if draw.key is not None:
                 key, window = derive(draw.key, "mix", part), int(draw.window * self._interleave.weights[part])
                 inner = Draw(passes, key, max(window, 1))
-                if child.lanes() is None:
+                if not has_lanes(child):
                     places = draw_in_passes(child.layout(), inner.window, key, passes, places)
-            yield part, indices, places, inner
+            yield Branch(child, indices, places, inner)
 
-    def key_parts(self) -> tuple[str, object]:
-        return "Mix", None
+
+def has_lanes(node: Node) -> bool:
+    """Whether it draws and shuffles its own rows, as a mix does. See `Node.lanes`."""
+    return node.lanes(np.zeros(1, np.int64), Draw()) is not None

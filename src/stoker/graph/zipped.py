@@ -2,99 +2,101 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, derive, digest
-from stoker.graph.node import Binder, Feed, Node, Routes
-from stoker.graph.work import Work, Zipped
+from stoker.graph.node import Branch, Node
+from stoker.graph.task import Op, Task, Workplace
 from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout, side_by_side
 from stoker.plan.windows import draw_in_passes
-from stoker.protocols.transform import Names, Types, Wanted
+from stoker.protocols.transform import Wanted
+from stoker.table.columns import Columns
+from stoker.table.finish import WHOLE, Formats
+from stoker.table.table import Table, concat
 
 
 class Zip(Node):
     def __init__(self, parts: dict[str, Node], aligned: bool) -> None:
-        self.keys, self.children, self.aligned = tuple(parts), tuple(parts.values()), aligned
-        if self.length_is_known():
-            len(self)
+        super().__init__(*parts.values())
+        self.keys, self.aligned, self.foreign = tuple(parts), aligned, False
+        self.redraws = self.redraws or not aligned
+        names = tuple(f"{key}.{name}" for key, part in parts.items() for name in part.names or ())
+        self.names = None if any(part.names is None for part in parts.values()) else names
+        self.types = {f"{key}.{n}": kind for key, part in parts.items() for n, kind in part.types.items()}
+        classes = {tuple(part.classes) for part in parts.values() if part.classes is not None}
+        self.classes = list(classes.pop()) if len(classes) == 1 else None
+        self._check_now()
 
-    def _parts(self) -> Iterator[tuple[str, Node]]:
-        return zip(self.keys, self.children, strict=True)
+    def _describe(self, *children: str) -> str:
+        parts = ", ".join(f"{quoted([key])}: {text}" for key, text in zip(self.keys, children, strict=True))
+        return f"zip({{{parts}}}{'' if self.aligned else ', aligned=False'})"
 
-    def __len__(self) -> int:
+    def _layout(self) -> Layout:
         lengths = [len(child) for child in self.children]
         if self.aligned and min(lengths) != max(lengths):
-            sizes = ", ".join(f"{quoted([key])} has {len(child):,}" for key, child in self._parts())
+            sizes = ", ".join(f"{quoted([key])} has {n:,}" for key, n in zip(self.keys, lengths, strict=True))
             raise ConfigError(
                 f"zip: aligned parts must be equally long, but {sizes} rows. "
                 "If their rows need not match, pass aligned=False."
             )
-        return min(lengths)
-
-    def describe(self) -> str:
-        parts = ", ".join(f"{quoted([key])}: {child.describe()}" for key, child in self._parts())
-        return f"zip({{{parts}}}{'' if self.aligned else ', aligned=False'})"
-
-    def layout(self) -> Layout:
         layout = side_by_side([child.layout() for child in self.children])
-        own = Layout(np.array([len(self)]), layout.row_bytes, layout.direct)
-        return layout if self.aligned else own
+        return layout if self.aligned else Layout(np.array([min(lengths)]), layout.row_bytes, layout.direct)
 
-    def fingerprint(self) -> str:
+    def _fingerprint(self) -> str:
         return digest("zip", self.aligned, *(child.fingerprint() for child in self.children))
-
-    def names(self) -> Names:
-        parts = [(key, child.names()) for key, child in self._parts()]
-        if any(names is None for _, names in parts):
-            return None
-        return tuple(f"{key}.{name}" for key, names in parts for name in names or ())
-
-    def types(self) -> Types:
-        return {f"{key}.{name}": kind for key, child in self._parts() for name, kind in child.types().items()}
-
-    def classes(self) -> Sequence[str] | None:
-        known = {tuple(classes) for child in self.children if (classes := child.classes()) is not None}
-        return list(known.pop()) if len(known) == 1 else None
-
-    def redraws(self) -> bool:
-        return not self.aligned or super().redraws()
-
-    def lanes(self) -> Callable[[Ints, Draw], Ints] | None:
-        return None if self.aligned else _one_lane
-
-    def bind(self, binder: Binder, wanted: Wanted, frozen_by: str | None) -> Node:
-        children = tuple(child.bind(binder, _inside(key, wanted), frozen_by) for key, child in self._parts())
-        return binder.add(self, children=children)
-
-    def route(self, rows: Ints, positions: Ints, draw: Draw, routes: Routes) -> None:
-        for part, child in enumerate(self.children):
-            if self.aligned or draw.key is None:
-                child.route(rows, positions, draw, routes)
-                continue
-            key, passes = derive(draw.key, "zip", part), np.broadcast_to(draw.epoch, rows.shape)
-            drawn = draw_in_passes(child.layout(), draw.window, key, passes, rows)
-            child.route(drawn, positions, replace(draw, key=key), routes)
-
-    def load(self, slots: Ints, feed: Feed) -> Work:
-        return Zipped(self.keys, tuple(child.load(slots, feed) for child in self.children))
-
-    def places(self, column: str | None, routes: Callable[[Node], int | None]) -> Iterator[str]:
-        for key, child in self._parts():
-            if column and column.startswith(f"{key}."):
-                return child.places(column[len(key) + 1 :], routes)
-        return super().places(None, routes)
 
     def key_parts(self) -> tuple[str, object]:
         return "Zip", self.keys
 
+    def lanes(self, rows: Ints, draw: Draw) -> Ints | None:
+        return None if self.aligned else np.zeros_like(rows)
 
-def _one_lane(rows: Ints, draw: Draw) -> Ints:
-    return np.zeros_like(rows)
+    def needs(self, wanted: Wanted) -> list[Wanted]:
+        return [_inside(key, wanted) for key in self.keys]
+
+    def bind(self, wanted: Wanted) -> Op:
+        return SideBySide(self.keys)
+
+    def branches(self, rows: Ints, draw: Draw) -> Iterator[Branch]:
+        for part, child in enumerate(self.children):
+            if self.aligned or draw.key is None:
+                yield Branch(child, slice(None), rows, draw)
+                continue
+            key, passes = derive(draw.key, "zip", part), np.broadcast_to(draw.epoch, rows.shape)
+            drawn = draw_in_passes(child.layout(), draw.window, key, passes, rows)
+            yield Branch(child, slice(None), drawn, replace(draw, key=key))
+
+    def origins(self, column: str | None) -> list[tuple[Node, str | None]]:
+        for key, child in zip(self.keys, self.children, strict=True):
+            if column and column.startswith(f"{key}."):
+                return [(child, column[len(key) + 1 :])]
+        return super().origins(None)
+
+
+@dataclass
+class SideBySide(Op):
+    """Makes a struct of each part. A row is lost if any part has lost it."""
+
+    keys: tuple[str, ...]
+
+    def run(self, task: Task, worker: Workplace) -> list[Table]:
+        parts = [concat(task.tables.get(node, []), strict=task.strict) for node in self.inputs]
+        slots = parts[0].slots
+        if task.failures or task.dropped:
+            slots = reduce(np.intersect1d, (part.slots for part in parts))
+            parts = [part.take(part.slots.searchsorted(slots)) for part in parts]
+        columns, formats = Columns(), Formats()
+        for key, part in zip(self.keys, parts if len(slots) else (), strict=False):
+            inner, own = part.to_columns(strict=task.strict)
+            columns |= {key: inner.get(WHOLE, inner)} if inner else {}
+            formats |= {key if name == WHOLE else f"{key}.{name}": form for name, form in own.items()}
+        return [Table(columns, slots, formats)]
 
 
 def _inside(key: str, wanted: Wanted) -> Wanted:

@@ -76,7 +76,7 @@ def draw_key() -> int:
 def apply(step: MapImage, image: Any) -> Any:
     """Returns the step's result for one image as a tensor, or raises that image's error."""
     context = Context(_ONE_ROW, draw_key() if step.random or step.user_code else 0)
-    column = step({"image": [image]}, context)["image"]
+    column: Any = step({"image": [image]}, context)["image"]
     if error := context.lost.get(0):
         raise error
     return to_tensor(column[0])

@@ -130,7 +130,7 @@ class Fused:
         return key_parts("Fused", self, "decoder", "steps", "first_draw", "conversion", "to_tensor")
 
 
-def value_at(column: Column, row: int) -> Any:
+def value_at(column: Any, row: int) -> Any:
     return column[row].as_py() if isinstance(column, ARROW) else column[row]
 
 

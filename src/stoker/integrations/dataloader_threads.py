@@ -1,19 +1,16 @@
 """The iterator of a `stoker.DataLoader` whose images are made on Stoker's threads.
 
 The sampler and the user's functions run in the loop's thread, so that they draw from the global generators
-at the same moments in every run. Each batch that the sampler gives becomes one group of the engine.
+at the same moments in every run. Each batch that the sampler gives is submitted to the engine.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
 import random
-import threading
-import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
@@ -24,25 +21,21 @@ from torch.utils import data
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
+from stoker.batch.deliver import Delivery
+from stoker.batch.on_error import LocatedFailure
 from stoker.core.errors import printable
 from stoker.core.keys import Ints, derive
-from stoker.engine.budget import Sizer
-from stoker.engine.group import Epoch, Fault, Group
-from stoker.engine.pipeline import Pipeline
-from stoker.engine.resources import Resources, Settings
-from stoker.engine.stats import Stats
+from stoker.engine.engine import Engine
 from stoker.executors.cores import share_of_cores
-from stoker.executors.threads import start
-from stoker.fetch.span import Span
+from stoker.executors.threads import finished, start
 from stoker.graph.chain import Leaf, Step
+from stoker.graph.pipeline import Pipeline
 from stoker.integrations.image_folder import NativeFolder
-from stoker.plan.batches import Batching
-from stoker.plan.epoch import Draw, EpochPlan, Leg, Recipe
+from stoker.runtime.resources import RunSettings
 from stoker.table.columns import Column
 from stoker.table.to_torch import to_tensor
 
 _MEMORY = 1 << 30
-_CLOSE_SECONDS = 1.0
 #: Samplers that have made all of their draws by the time that they give their first index.
 _DRAWN_AT_ONCE = (
     data.SequentialSampler,
@@ -57,16 +50,16 @@ class _Made:
     images: Column
     #: The images as one tensor, if they agree in size.
     stacked: torch.Tensor | None
-    faults: list[Fault]
+    faults: Sequence[LocatedFailure]
 
 
 @dataclass(frozen=True)
 class _Order:
-    """A batch that the sampler has given. Without a group, the dataset's own code makes it."""
+    """A batch that the sampler has given. Without `made`, the dataset's own code makes it."""
 
     index: Any
     rows: Ints | None = None
-    group: Group | None = None
+    made: futures.Future[_Made] | None = None
 
 
 class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
@@ -75,7 +68,6 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
     def __init__(self, loader: Any, folder: NativeFolder) -> None:
         super().__init__(loader)
         self._folder = folder
-        self._pipeline = Pipeline.of(Step(Leaf(folder.files), folder.step))
         #: How many batches torch would take from the sampler ahead of the loop.
         self._depth = loader.num_workers * (loader.prefetch_factor or 0)
         self._stacks = self._auto_collation and self._collate_fn is data.default_collate
@@ -83,7 +75,10 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
             self._dataset_kind, self._dataset, self._auto_collation, self._collate_fn, self._drop_last
         )
         self._cores = share_of_cores()
-        self._sizer = Sizer(self._pipeline, loader.batch_size or 1, self._cores, _MEMORY)
+        self._engine = Engine(
+            Pipeline.of(Step(Leaf(folder.files), folder.step)), RunSettings(_MEMORY, self._cores)
+        )
+        weakref.finalize(self, self._engine.close)
         self._epochs = 0
         self._begin()
         if self._num_workers:
@@ -94,15 +89,12 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """The next epoch under `persistent_workers`."""
         super()._reset(loader, first_iter)
-        self._close()
+        self._engine.close()
         self._begin()
         self._pull(ahead=self._depth)
 
     def _begin(self) -> None:
-        self._resources = Resources(self._pipeline, Settings(_MEMORY, self._cores), None)
-        self._close = weakref.finalize(self, _close, self._resources, os.getpid())
-        recipe = Recipe(self._pipeline.root.layout(), self._base_seed)
-        self._epoch = Epoch(EpochPlan(recipe, self._epochs, (Leg(Batching(1, 1, False)),), 0), 0, Stats())
+        self._epoch = self._engine.epoch(self._base_seed, self._epochs)
         self._epochs += 1
         self._orders: deque[_Order] = deque()
         self._pulled = self._position = self._delivered = 0
@@ -123,11 +115,9 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
     def _wants_more(self) -> bool:
         if self._pulled >= self._harmless:
             return False
-        groups = [order.group for order in self._orders if order.group]
-        return len(self._orders) < 2 or (
-            len(self._orders) < self._sizer.depth
-            and sum(group.tasks for group in groups) < self._sizer.depth
-            and sum(group.rows for group in groups) * self._sizer.row_bytes < _MEMORY / 2
+        latest = self._orders[-1].rows if self._orders else None
+        return len(self._orders) < max(
+            2, 0 if latest is None else self._engine.batches_to_submit(len(latest))
         )
 
     def _order(self, index: Any) -> _Order:
@@ -139,28 +129,20 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
         # Draws follow the position in the epoch, so a row that comes twice is cropped in two ways.
         ids = np.arange(self._position, self._position + len(rows))
         self._position += len(rows)
-        span = Span.routed(self._pipeline, 0, rows, ids, Draw())
-        tasks = self._sizer.tasks_in_a_batch(len(rows))
-        if not self._harmless:
-            tasks = max(tasks, min(-(-self._cores // (self._depth or 1)), len(rows)))
-        group = Group(self._resources, self._epoch, self._pulled, np.array([0, len(rows)]), [span], tasks, 0)
-        for gate in (span.ready, group.turn, group.epoch_turn):
-            gate.set_result(None)
-        group.result = start(_make(group, self._sizer, self._stacks and self._pin_memory))
-        return _Order(index, rows, group)
+        pieces = 1 if self._harmless else -(-self._cores // (self._depth or 1))
+        delivery = self._engine.submit(rows, ids, self._epoch, least_pieces=pieces)
+        return _Order(index, rows, start(_make(delivery, self._stacks and self._pin_memory)))
 
     def _next_data(self) -> Any:
         self._pull(ahead=1)
         if not self._orders:
-            self._close()
+            self._engine.close()
             raise StopIteration
         order, made = self._orders[0], None
-        if order.group:
-            if not futures.wait([order.group.result], self._timeout or None).done:
+        if order.made:
+            if not futures.wait([order.made], self._timeout or None).done:
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
-            made = order.group.result.result()
-            # The group and its future refer to each other, which would keep the batch's buffer from reuse.
-            order.group.result = futures.Future()
+            made = order.made.result()
         self._orders.popleft()
         self._delivered += 1
         self._pull(ahead=self._depth)
@@ -177,7 +159,7 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
         items = self._folder.items(order.rows, made.images)
         return self._collate_fn(items if self._auto_collation else items[0])
 
-    def _fetched_as_written(self, order: _Order, faults: list[Fault]) -> Any:
+    def _fetched_as_written(self, order: _Order, faults: Sequence[LocatedFailure]) -> Any:
         """The dataset's own code has the last word on a bad row, so scripts catch what they caught."""
         try:
             return self._as_written.fetch(order.index)
@@ -194,12 +176,11 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
         return _seeded(derive(self._base_seed, self._epochs, self._delivered))
 
 
-async def _make(group: Group, sizer: Sizer, pins: bool) -> _Made:
-    outcome = await group.make()
-    sizer.learn(group.rows, group.size(outcome)[0], sum(group.seconds))
-    images = outcome.rows.columns().get("image")
+async def _make(submitted: futures.Future[Delivery], pins: bool) -> _Made:
+    delivery = await finished(submitted)
+    images = delivery.batch.to_columns()[0].get("image")
     stacked = to_tensor(images) if isinstance(images, np.ndarray) else None
-    return _Made(images, stacked.pin_memory() if pins and stacked is not None else stacked, outcome.faults)
+    return _Made(images, stacked.pin_memory() if pins and stacked is not None else stacked, delivery.failures)
 
 
 def _harmless_pulls(index_sampler: Any) -> int:
@@ -230,11 +211,3 @@ def _seeded(key: int) -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
         generator.set_state(states[2])
-
-
-def _close(resources: Resources, pid: int) -> None:
-    if os.getpid() == pid:
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        for thread in resources.close():
-            if thread is not threading.current_thread():
-                thread.join(max(deadline - time.monotonic(), 0))

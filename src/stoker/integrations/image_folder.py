@@ -24,7 +24,6 @@ from stoker.integrations.fast_transform import longest_run, steps_in
 from stoker.protocols.source import Source, Stored
 from stoker.storage import local
 from stoker.storage.names import pack_names
-from stoker.table.columns import Column
 from stoker.table.to_torch import to_tensor
 
 _TORCHVISION, _TIMM = "torchvision.datasets.folder", "timm.data.dataset"
@@ -75,7 +74,7 @@ class NativeFolder:
         targets = [target for _, target in map(self.files.samples.__getitem__, rows.tolist())]
         return targets if self.target_transform is None else [self.target_transform(t) for t in targets]
 
-    def items(self, rows: Ints, images: Column) -> list[tuple[Any, Any]]:
+    def items(self, rows: Ints, images: Any) -> list[tuple[Any, Any]]:
         """Returns what the dataset would for each of `rows`."""
         tensors = (to_tensor(image).as_subclass(self.kind) for image in images)
         return list(zip(tensors, self.targets(rows), strict=True))

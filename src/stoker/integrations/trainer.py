@@ -21,7 +21,7 @@ except ModuleNotFoundError as error:
 from stoker.core.errors import ConfigError, describe, printable, warn
 from stoker.dataset import Dataset
 from stoker.integrations.trainer_feed import EvaluationFeed, TrainerFeed
-from stoker.loader import Loader
+from stoker.loader import Loader, LoaderView
 
 #: The file in each checkpoint folder.
 STATE_FILE = "stoker_loader.json"
@@ -87,7 +87,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         collator = None if self.data_collator is transformers.default_data_collator else self.data_collator
         if isinstance(data, Loader):
             automatic = type(collator) is transformers.DataCollatorWithPadding and self.processing_class
-            if collator and not automatic and not data._options.collate_fn:
+            if collator and not automatic and not LoaderView(data).has_collate_fn:
                 warn("`data_collator` is not applied to a loader. Pass it to the loader as `collate_fn`.")
             return data
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
@@ -164,11 +164,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"({describe(error)}). Set ignore_data_skip=True to start the checkpoint's epoch again."
             ) from error
         loader.load_state_dict(state)
-        plan, step = copy.copy(loader)._begin_epoch()
-        left, accumulation = plan.steps - step, self.args.gradient_accumulation_steps
+        (epoch, left), accumulation = LoaderView(loader).next_loop(), self.args.gradient_accumulation_steps
         if pace != self._pace(loader):
-            lead = global_step + -(-left // accumulation) - (plan.epoch + 1) * updates
-        return _Resumption(plan.epoch, (len(loader) - left) // accumulation * accumulation, lead)
+            lead = global_step + -(-left // accumulation) - (epoch + 1) * updates
+        return _Resumption(epoch, (len(loader) - left) // accumulation * accumulation, lead)
 
     def _pace(self, loader: Loader) -> list[int]:
         return [len(loader), self.args.gradient_accumulation_steps]

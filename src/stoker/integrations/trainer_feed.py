@@ -10,7 +10,7 @@ import torch
 from accelerate.utils import recursively_apply
 
 from stoker.core.errors import ConfigError, quoted
-from stoker.loader import Loader
+from stoker.loader import Loader, LoaderView
 
 
 class TrainerFeed:
@@ -28,7 +28,7 @@ class TrainerFeed:
             yield self._inputs(batch)
 
     def _inputs(self, batch: Any) -> Any:
-        if not isinstance(batch, Mapping) or self.loader._options.collate_fn:
+        if not isinstance(batch, Mapping) or LoaderView(self.loader).has_collate_fn:
             return batch
         inputs = {name: v for name, v in batch.items() if self._accepted is None or name in self._accepted}
         if not inputs:
@@ -64,8 +64,8 @@ class EvaluationFeed(TrainerFeed):
         return sum(map(sum, self._counts))
 
     def __iter__(self) -> Iterator[Any]:
-        ranks = self._from_all(self.loader._batching()[0])
-        self._speaks = ranks.index(self.loader._batching()[0]) == self._accelerator.process_index
+        ranks = self._from_all(LoaderView(self.loader).rank)
+        self._speaks = ranks.index(LoaderView(self.loader).rank) == self._accelerator.process_index
         self._counts = []
         self._accelerator.gradient_state._add_dataloader(self)
         try:
@@ -84,7 +84,7 @@ class EvaluationFeed(TrainerFeed):
     def _steps(self) -> Iterator[tuple[Any, int, int]]:
         rows = repeated = 0
         for inputs in super().__iter__():
-            stats = self.loader._stats
+            stats = LoaderView(self.loader).stats
             yield inputs, stats.rows - rows, stats.repeated - repeated
             rows, repeated = stats.rows, stats.repeated
 

@@ -10,46 +10,37 @@ import numpy as np
 from stoker.core.errors import ConfigError
 from stoker.engine.budget import check_window
 from stoker.engine.engine import Engine
-from stoker.engine.pipeline import Pipeline, Settle
-from stoker.engine.resources import Settings
 from stoker.executors.choose import choose_executor
 from stoker.executors.cores import share_of_cores
 from stoker.graph.chain import Step
 from stoker.graph.node import Node
-from stoker.loading.collate import Collate
+from stoker.graph.pipeline import Pipeline
+from stoker.loading.last_step import Collate, Settle
 from stoker.loading.options import Options
 from stoker.plan.epoch import Recipe
+from stoker.runtime.resources import RunSettings
 from stoker.table.columns import BFLOAT16
 from stoker.table.finish import Uncollated
 
 
 def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> Engine:
-    last = Collate(options.collate_fn, options.output == "torch") if options.collate_fn else Settle()
+    last = Collate(options.collate_fn, tensors=options.output == "torch") if options.collate_fn else Settle()
     pipeline = Pipeline.of(Step(node, last))
     if recipe.shuffle:
         check_window(pipeline, min(recipe.window, -(-recipe.layout.rows // world_size)), options.memory)
-    deliver, deliver_array = _as_numpy, np.asarray
+    deliver: tuple[Any, Any] = _as_numpy, np.asarray
     if options.output == "torch":
         from stoker.table import to_torch
 
-        deliver, deliver_array = to_torch.to_tensors, to_torch.from_numpy
+        deliver = to_torch.to_tensors, to_torch.from_numpy
     workers = share_of_cores() if options.num_workers is None else options.num_workers
-    settings = Settings(
-        options.memory,
-        workers,
-        options.on_error == "skip",
-        bool(options.refill),
-        options.timeout or None,
-        deliver,
-        deliver_array,
-        # Rows that a cluster has sent in blocks need not go back to it just to be batched.
-        options.executor == "processes"
-        or (options.executor == "ray" and (pipeline.reads or not pipeline.only_batches)),
-    )
-    asked = options.num_workers is not None
-    make_executor = partial(
-        choose_executor, options.executor, pipeline.program, pipeline.user_code, workers, asked
-    )
+    skip, timeout = options.on_error == "skip", options.timeout or None
+    # Rows that a cluster has sent in blocks need not go back to it just to be batched.
+    on_ray = options.executor == "ray" and (pipeline.reads or not pipeline.only_batches)
+    remote = on_ray or options.executor == "processes"
+    settings = RunSettings(options.memory, workers, skip, options.refill, timeout, *deliver, remote)
+    asked, user_code = options.num_workers is not None, pipeline.user_code
+    make_executor = partial(choose_executor, options.executor, pipeline.program, user_code, workers, asked)
     return Engine(pipeline, settings, make_executor)
 
 

@@ -58,9 +58,7 @@ class Options:
         if (self.rank is None) != (self.world_size is None) and self.world_size != 1:
             raise ConfigError("Pass both `rank` and `world_size`, or neither to have them found.")
         if self.rank is not None and self.world_size is not None and self.rank >= self.world_size:
-            raise ConfigError(
-                f"rank={self.rank} must be below world_size={self.world_size}: ranks count from 0."
-            )
+            raise ConfigError(f"rank={self.rank} must be below world_size={self.world_size}, from 0.")
         return replace(
             self,
             batch_size=whole_number("batch_size", self.batch_size, least=1),
@@ -74,14 +72,10 @@ class Options:
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or (least is not None and value < least)
-    ):
-        raise ConfigError(
-            f"{name}={value!r} must be a whole number{'' if least is None else f' from {least}'}."
-        )
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_whole or (least is not None and value < least):
+        limit = "" if least is None else f" from {least}"
+        raise ConfigError(f"{name}={value!r} must be a whole number{limit}.")
     return int(value)
 
 

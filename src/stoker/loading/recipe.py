@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core.errors import ConfigError, quoted
+from stoker.core.errors import ConfigError, quoted, warn
 from stoker.core.keys import Ints, digest
-from stoker.engine.scan import scanning_on
-from stoker.graph.chain import Step
-from stoker.graph.node import Node, Wrapper
-from stoker.graph.subset import Subset
-from stoker.graph.union import Union
+from stoker.graph.chain import Leaf, Step
+from stoker.graph.node import Node
+from stoker.graph.union import has_lanes
+from stoker.graph.zipped import Zip
 from stoker.loading.options import Options
 from stoker.plan.epoch import Draw, Recipe
 from stoker.queries import balancing_weights, lengths_of, numbers_of
 
 
 def recipe_for(node: Node, options: Options) -> Recipe:
-    with scanning_on(options.executor, options.num_workers):
-        return _recipe(node, options)
-
-
-def _recipe(node: Node, options: Options) -> Recipe:
+    """Call it under `scanning_on`, since it may take a pass over the data."""
     if not len(node):
         raise ConfigError(f"{node.describe()} has no rows. Check its path, and any filter, take or split.")
-    if node.redraws() and (options.weights is not None or options.fixed_shares):
+    if node.redraws and (options.weights is not None or options.fixed_shares):
         raise ConfigError(
             f"`{'fixed_shares' if options.fixed_shares else 'weights'}` cannot be combined with a mix or an "
             "unaligned zip, which draws its own rows in each epoch. Leave it out, or use stoker.concat."
@@ -41,8 +34,8 @@ def _recipe(node: Node, options: Options) -> Recipe:
         options.shuffle_window,
         options.fixed_shares,
         None if options.weights is None else _weights(node, options.weights),
-        None if options.bucket_by is None else _lengths(node, options.bucket_by),
-        node.lanes(),
+        None if options.bucket_by is None else _Lengths(node, options.bucket_by),
+        cast(Any, node.lanes) if has_lanes(node) else None,
     )
 
 
@@ -50,7 +43,16 @@ def identity_of(node: Node, recipe: Recipe, options: Options) -> dict[str, Any]:
     """What a checkpoint must agree on. The window and the blocks count only where they shape the order."""
     layout = recipe.layout
     windowed = not layout.direct and (recipe.shuffle or options.bucket_by is not None)
+    # A mix shuffles each part by its blocks, and data in order is bucketed a window at a time.
+    order: list[object] = []
+    if isinstance(recipe.lengths, _Lengths):
+        order += [recipe.window if layout.direct and not recipe.shuffle else None]
+        order += recipe.lengths.measured.values()
+    if node.redraws and recipe.shuffle:
+        layouts = (leaf.layout() for leaf in node.walk() if isinstance(leaf, Leaf))
+        order += [None if each.direct else digest(each.blocks) for each in layouts]
     return {
+        **({"order": digest(*order)} if order else {}),
         "rows": layout.rows,
         "seed": recipe.seed,
         "shuffle": recipe.shuffle,
@@ -64,7 +66,8 @@ def identity_of(node: Node, recipe: Recipe, options: Options) -> dict[str, Any]:
 
 def _weights(node: Node, given: Any) -> NDArray[np.float64]:
     if isinstance(given, str):
-        balanced = given == "balanced" and given not in (node.names() or ())
+        balanced = given == "balanced" and given not in (node.names or ())
+        _warn_of_functions(node, "weights", "label" if balanced else given)
         weights = balancing_weights(node, "label") if balanced else numbers_of(node, given, "weights")
     else:
         try:
@@ -72,45 +75,54 @@ def _weights(node: Node, given: Any) -> NDArray[np.float64]:
         except (TypeError, ValueError) as error:
             raise ConfigError(f'`weights` must be a column, numbers or "balanced" ({error}).') from error
     if weights.shape != (len(node),):
-        raise ConfigError(
-            f"`weights` has shape {weights.shape}, but needs one for each of {len(node):,} rows."
-        )
-    if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
-        raise ConfigError(
-            f"`weights` must be finite and not negative, but row {bad[0]} has {weights[bad[0]]}."
-        )
+        raise ConfigError(f"`weights` has shape {weights.shape}, not one for each of {len(node):,} rows.")
+    for row in np.flatnonzero(~np.isfinite(weights) | (weights < 0)):
+        raise ConfigError(f"`weights` must be finite and not negative, but row {row} has {weights[row]}.")
     if not weights.any():
         raise ConfigError("`weights` are all 0, so no row can be drawn.")
     return weights
 
 
-def _lengths(node: Node, column: str) -> Callable[[Ints, Draw], Ints]:
-    """A mix draws other rows in each epoch, so its parts are measured, and asked through it."""
-    if not node.redraws():
-        return partial(_look_up, lengths_of(node, column))
-    if isinstance(node, Union):
-        return partial(_ask_parts, node, [_lengths(child, column) for child in node.children])
-    if isinstance(node, Subset):
-        return partial(_ask_child, node, _lengths(node.child, column))
-    if isinstance(node, Wrapper) and not (
-        isinstance(node, Step) and column not in (node.child.names() or [column])
-    ):
-        return _lengths(node.child, column)
-    raise ConfigError(
-        f"bucket_by: {quoted([column])} must come from the parts of a mix, or from an aligned zip."
-    )
+def _warn_of_functions(node: Node, option: str, column: str) -> None:
+    """Warns when a stored column can only be had by running a function on all rows first."""
+    function = None
+    while node.children and node.names is None and not node.freezes:
+        if isinstance(node, Step) and node.step.user_code and node.step.writes is None:
+            if not getattr(node.step, "merge", False):
+                return
+            function = node.step.name
+        node = node.child
+    if function and column in (node.names or ()):
+        warn(
+            f"`{option}` needs column {quoted([column])} of every row before the first batch, and {function} "
+            "may change it, so that runs on the whole dataset first and again in each epoch. Put "
+            ".cache() after it, so that it runs only once."
+        )
 
 
-def _look_up(lengths: NDArray[Any], rows: Ints, draw: Draw) -> Ints:
-    return lengths[rows]
+class _Lengths:
+    """The lengths to bucket by. A mix draws other rows in each epoch, so its parts are measured instead."""
 
+    def __init__(self, node: Node, column: str) -> None:
+        self._root, stack = node, [node]
+        self.measured: dict[Node, NDArray[np.uint32]] = {}
+        while stack:
+            if not (node := stack.pop()).redraws:
+                _warn_of_functions(node, "bucket_by", column)
+                self.measured[node] = lengths_of(node, column)
+            elif isinstance(node, Zip) or column not in (node.child.names or [column]):
+                raise ConfigError(
+                    f"bucket_by: {quoted([column])} must exist before any mix or unaligned zip."
+                )
+            else:
+                stack += node.children
 
-def _ask_child(node: Subset, lengths: Callable[[Ints, Draw], Ints], rows: Ints, draw: Draw) -> Ints:
-    return lengths(node.child_rows(rows), draw)
-
-
-def _ask_parts(node: Union, parts: list[Callable[[Ints, Draw], Ints]], rows: Ints, draw: Draw) -> Ints:
-    lengths = np.empty_like(rows)
-    for part, indices, part_rows, part_draw in node.branches(rows, draw):
-        lengths[indices] = parts[part](part_rows, part_draw)
-    return lengths
+    def __call__(self, rows: Ints, draw: Draw) -> Ints:
+        lengths, stack = np.empty_like(rows), [(self._root, np.arange(len(rows)), rows, draw)]
+        while stack:
+            node, places, rows, draw = stack.pop()
+            if node in self.measured:
+                lengths[places] = self.measured[node][rows]
+            else:
+                stack += [(b.child, places[b.indices], b.rows, b.draw) for b in node.branches(rows, draw)]
+        return lengths

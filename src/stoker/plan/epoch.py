@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.keys import Ints, derive
 from stoker.plan.batches import Batching
-from stoker.plan.buckets import Bucketed
+from stoker.plan.buckets import bucketed
 from stoker.plan.layout import Layout
-from stoker.plan.orders import FullShuffle, InOrder, LaneShuffle, Order, Remainder
+from stoker.plan.legs import Remainder, ThroughLegs
+from stoker.plan.orders import FullShuffle, InOrder, LaneShuffle, Order
 from stoker.plan.weights import draw_weighted
 from stoker.plan.windows import WindowShuffle
 
@@ -75,10 +77,16 @@ class EpochPlan:
     def shuffles_fully(self) -> bool:
         return isinstance(self._order, FullShuffle)
 
-    @cached_property
-    def cuts(self) -> Ints:
-        """The positions at which windows start, and `end`."""
-        return np.unique(np.append(np.minimum(self._order.cuts(self.rank), self.end), self.end))
+    def window_at(self, position: int) -> tuple[int, int]:
+        """Returns the positions at which the window that holds `position` starts and stops."""
+        if position >= self.share:
+            return self.share, self.end
+        _, start, stop = self._order.window_at(self.rank, position)
+        return start, min(stop, self.end)
+
+    def following(self) -> EpochPlan:
+        """Returns the plan of the whole next epoch."""
+        return EpochPlan(self.recipe, self.epoch + 1, (Leg(self.batching),), self.rank)
 
     def bounds(self, first: int, last: int) -> Ints:
         """The positions at which the steps from `first` to `last`, both included, start."""
@@ -103,15 +111,15 @@ class EpochPlan:
 
     @cached_property
     def _order(self) -> Order:
-        order = self._first_order(self.legs[0].batching.world_size)
-        for index, leg in enumerate(self.legs):
-            if index:
-                order = Remainder(order, _done(order.total, self.legs[index - 1]), leg.batching.world_size)
-            if self.recipe.lengths:
-                lengths = partial(_at, self.recipe.lengths, self.draw)
-                key = derive(self.key, index) if self.recipe.shuffle else None
-                order = Bucketed(order, leg.batching.batch_size, lengths, key)
-        return order
+        first, remainders = self._first_order(self.legs[0].batching.world_size), list[Remainder]()
+        for leg, following in pairwise(self.legs):
+            total = remainders[-1].total if remainders else first.total
+            shares = _shares(total, leg.batching.world_size)
+            remainders.append(Remainder(shares, _done(total, leg), following.batching.world_size))
+        reorder = (
+            partial(_bucket, self.recipe, self.legs, self.key, self.draw) if self.recipe.lengths else None
+        )
+        return ThroughLegs(first, remainders, reorder) if remainders or reorder else first
 
     def _first_order(self, world_size: int) -> Order:
         recipe = self.recipe
@@ -133,6 +141,16 @@ def rows_left(total: int, legs: tuple[Leg, ...]) -> int:
     for leg in legs:
         total -= int(_done(total, leg).sum())
     return total
+
+
+def _bucket(
+    recipe: Recipe, legs: tuple[Leg, ...], key: int, draw: Draw, leg: int, start: int, rows: Ints
+) -> Ints:
+    assert recipe.lengths is not None
+    size = legs[leg].batching.batch_size
+    return bucketed(
+        rows, recipe.lengths(rows, draw), start, size, derive(key, leg) if recipe.shuffle else None
+    )
 
 
 def _at(measure: Callable[[Ints, Draw], Ints], draw: Draw, rows: Ints) -> Ints:

@@ -34,9 +34,12 @@ class Interleave:
         parts, draws = np.empty_like(positions), np.empty_like(positions)
         open_ = np.arange(len(positions))
         for part, share in enumerate(self._shares):
-            scaled = 2 * share.numerator * positions + share.denominator
+            # Whole periods are counted apart, or the products of a long mix would overflow.
+            periods, within = np.divmod(positions, share.denominator)
+            scaled = 2 * share.numerator * within + share.denominator
             before = scaled // (2 * share.denominator)
             mine = (scaled + 2 * share.numerator) // (2 * share.denominator) > before
+            before += periods * share.numerator
             parts[open_[mine]], draws[open_[mine]] = part, before[mine]
             open_, positions = open_[~mine], (positions - before)[~mine]
         return parts, draws

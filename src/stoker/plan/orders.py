@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stoker.core.keys import Ints, derive
 from stoker.core.ranges import bounds_of
@@ -18,8 +17,22 @@ from stoker.plan.permutation import permute, shuffled
 DIRECT_WINDOW = 1 << 16
 
 
-class Order(ABC):
-    """A position counts from the start of a rank's share. Shares differ in size by one row at most."""
+class Window(NamedTuple):
+    """The positions of a share whose rows are read and shuffled together."""
+
+    #: It counts a rank's windows, and is part of the key that shuffles this one.
+    number: int
+    start: int
+    stop: int
+
+    @staticmethod
+    def between(cuts: Ints, position: int) -> Window:
+        number = int(np.searchsorted(cuts, position, side="right")) - 1
+        return Window(number, int(cuts[number]), int(cuts[number + 1]))
+
+
+class Shares:
+    """`total` rows, divided among the ranks. Shares differ in size by one row at most."""
 
     def __init__(self, total: int, world_size: int) -> None:
         self.total = total
@@ -32,42 +45,41 @@ class Order(ABC):
     def size(self, rank: int) -> int:
         return self.start(rank + 1) - self.start(rank)
 
+
+class Order(Shares, ABC):
+    """Says which row stands at each position. A position counts from the start of a rank's share."""
+
     @abstractmethod
-    def cuts(self, rank: int) -> Ints:
-        """The positions at which windows start, and the share's end."""
+    def window_at(self, rank: int, position: int) -> Window: ...
 
     @abstractmethod
     def rows(self, rank: int, start: int, stop: int) -> Ints:
-        """The rows at some positions, of which there is at least one."""
+        """Returns the rows at some positions, of which there is at least one."""
 
-    def _even_cuts(self, rank: int, window: int) -> Ints:
-        return bounds_of(split_evenly(np.array([self.size(rank)]), window))
-
-
-def overlapping(cuts: Ints, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """Each piece between `cuts` that meets [start, stop), and the part of it that does."""
-    first, last = np.searchsorted(cuts, [start, stop - 1], side="right") - 1
-    for piece in range(first, last + 1):
-        begin, end = int(cuts[piece]), int(cuts[piece + 1])
-        if end > begin:
-            yield piece, max(start, begin) - begin, min(stop, end) - begin
+    def _even_window(self, rank: int, position: int, most: int) -> Window:
+        """Divides the share into nearly equal windows by arithmetic, since a mix may have billions."""
+        windows = Shares(self.size(rank), -(-self.size(rank) // most))
+        each, extra = divmod(windows.total, windows.world_size)
+        number = max(position // (each + 1), (position - extra) // each)
+        return Window(number, windows.start(number), windows.start(number + 1))
 
 
 class Windowed(Order):
     """An order that is worked out a window at a time."""
 
-    _latest: tuple[tuple[int, int], Ints] | None = None
+    _latest: tuple[int, Window, Ints] | None = None
 
     @abstractmethod
-    def window(self, rank: int, index: int) -> Ints: ...
+    def window_rows(self, rank: int, window: Window) -> Ints: ...
 
     def rows(self, rank: int, start: int, stop: int) -> Ints:
         parts = []
-        for index, begin, end in overlapping(self.cuts(rank), start, stop):
-            latest = self._latest
-            if latest is None or latest[0] != (rank, index):
-                latest = self._latest = ((rank, index), self.window(rank, index))
-            parts.append(latest[1][begin:end])
+        while start < stop:
+            window, latest = self.window_at(rank, start), self._latest
+            if latest is None or latest[:2] != (rank, window):
+                latest = self._latest = (rank, window, self.window_rows(rank, window))
+            parts.append(latest[2][start - window.start : stop - window.start])
+            start = window.stop
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
@@ -75,13 +87,19 @@ class InOrder(Order):
     def __init__(self, layout: Layout, world_size: int) -> None:
         super().__init__(layout.rows, world_size)
         self._layout = layout
+        self._cuts: dict[int, Ints] = {}
 
-    def cuts(self, rank: int) -> Ints:
+    def window_at(self, rank: int, position: int) -> Window:
         layout, window = self._layout, self._layout.default_window()
         if layout.direct or layout.listing is not None:
-            return self._even_cuts(rank, DIRECT_WINDOW if layout.direct else window)
-        cuts = np.unique(np.clip(layout.bounds - self.start(rank), 0, self.size(rank)))
-        return bounds_of(split_evenly(np.diff(thin_out(cuts, window // 32 + 1)), window // 4 + 1))
+            return self._even_window(rank, position, DIRECT_WINDOW if layout.direct else window)
+        if len(layout.blocks) == 1:
+            return self._even_window(rank, position, window // 4 + 1)
+        if rank not in self._cuts:
+            cuts = np.unique(np.clip(layout.bounds - self.start(rank), 0, self.size(rank)))
+            sizes = np.diff(thin_out(cuts, window // 32 + 1))
+            self._cuts[rank] = bounds_of(split_evenly(sizes, window // 4 + 1))
+        return Window.between(self._cuts[rank], position)
 
     def rows(self, rank: int, start: int, stop: int) -> Ints:
         return np.arange(self.start(rank) + start, self.start(rank) + stop)
@@ -95,8 +113,8 @@ class FullShuffle(Order):
         self._window = DIRECT_WINDOW if layout.direct else layout.rows
         self._key, self._share_key = key, share_key
 
-    def cuts(self, rank: int) -> Ints:
-        return self._even_cuts(rank, self._window)
+    def window_at(self, rank: int, position: int) -> Window:
+        return self._even_window(rank, position, self._window)
 
     def rows(self, rank: int, start: int, stop: int) -> Ints:
         positions = np.arange(start, stop)
@@ -115,36 +133,13 @@ class LaneShuffle(Windowed):
         super().__init__(total, world_size)
         self._key, self._window, self._lanes = key, window, lanes
 
-    def cuts(self, rank: int) -> Ints:
-        return self._even_cuts(rank, self._window)
+    def window_at(self, rank: int, position: int) -> Window:
+        return self._even_window(rank, position, self._window)
 
-    def window(self, rank: int, index: int) -> Ints:
-        rows = np.arange(*self.cuts(rank)[index : index + 2]) + self.start(rank)
+    def window_rows(self, rank: int, window: Window) -> Ints:
+        rows = np.arange(window.start, window.stop) + self.start(rank)
         lanes = self._lanes(rows)
-        mixed = shuffled(len(rows), derive(self._key, rank, index))
+        mixed = shuffled(len(rows), derive(self._key, rank, window.number))
         result = np.empty_like(rows)
         result[np.argsort(lanes, kind="stable")] = rows[mixed[np.argsort(lanes[mixed], kind="stable")]]
         return result
-
-
-class Remainder(Order):
-    """What the ranks of an interrupted order had not reached, dealt out again to `world_size` ranks."""
-
-    def __init__(self, before: Order, done: Ints, world_size: int) -> None:
-        self._before, self._done = before, done
-        self._bounds = bounds_of(np.array([before.size(rank) for rank in range(len(done))]) - done)
-        super().__init__(int(self._bounds[-1]), world_size)
-
-    def _origins(self, rank: int, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        first = self.start(rank)
-        for old_rank, begin, end in overlapping(self._bounds, first + start, first + stop):
-            yield old_rank, int(self._done[old_rank]) + begin, int(self._done[old_rank]) + end
-
-    def cuts(self, rank: int) -> Ints:
-        sizes: list[NDArray[Any]] = [np.zeros(0, np.int64)]
-        for old_rank, begin, end in self._origins(rank, 0, self.size(rank)) if self.size(rank) else ():
-            sizes.append(np.diff(np.unique(np.clip(self._before.cuts(old_rank), begin, end))))
-        return bounds_of(np.concatenate(sizes))
-
-    def rows(self, rank: int, start: int, stop: int) -> Ints:
-        return np.concatenate([self._before.rows(*origin) for origin in self._origins(rank, start, stop)])

@@ -46,15 +46,17 @@ def restore(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Position:
         )
     try:
         for name, value in identity.items():
-            if state[name] != value:
+            # The first release did not write "order", so its states are taken at their word.
+            if (state.get(name, value) if name == "order" else state[name]) != value:
                 raise ConfigError(_mismatch(name, state[name], value))
-        legs: tuple[Leg, ...] = ()
+        legs, left = list[Leg](), identity["rows"]
         for leg in state["progress"]:
             batching = Batching(_count(leg["world_size"], 1), _count(leg["batch_size"], 1), leg["drop_last"])
-            if _count(leg["steps"], 1) > batching.steps(rows_left(identity["rows"], legs)):
+            if _count(leg["steps"], 1) > batching.steps(left):
                 raise TypeError(f"step {leg['steps']} is past the epoch's end")
-            legs += (Leg(batching, leg["steps"]),)
-        return Position(_count(state["epoch"], 0), legs)
+            legs.append(Leg(batching, leg["steps"]))
+            left = rows_left(left, (legs[-1],))
+        return Position(_count(state["epoch"], 0), tuple(legs))
     except (KeyError, TypeError) as error:
         raise ConfigError(
             f"The loader's state is damaged ({error!r}). Load an earlier checkpoint."
@@ -73,4 +75,7 @@ def _mismatch(name: str, saved: object, current: object) -> str:
         return f"The state is from other data: it had {saved} rows, and this has {current}. Use that, {anew}."
     if name == "data":
         return f"The state is from other data, or another subset of it. Use the same data, {anew}."
+    if name == "order":
+        cause = "the lengths that bucket_by sorts by, or the way that a part of a mix is stored, have changed"
+        return f"The state's epoch had another order: {cause}. Undo that, {anew}."
     return f"The state was saved with {name}={saved!r}, but this loader has {current!r}. Match it, {anew}."

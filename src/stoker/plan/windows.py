@@ -9,7 +9,7 @@ import numpy as np
 from stoker.core.keys import Ints, Keys, derive, keys_for
 from stoker.core.ranges import bounds_of, expand
 from stoker.plan.layout import Layout, split_evenly
-from stoker.plan.orders import Windowed
+from stoker.plan.orders import Window, Windowed
 from stoker.plan.permutation import fractions, permute, shuffled
 
 #: A block may trade places with those this far from it, as a share of one round of the deal. Without it the
@@ -81,13 +81,12 @@ class WindowShuffle(Windowed):
         windows = split_evenly(totals, most if sizes.max() <= most else self._window)
         return BlockSequence(starts[order], bounds_of(sizes[order])), bounds_of(windows)
 
-    def cuts(self, rank: int) -> Ints:
-        return self._share(rank)[1] if self.size(rank) else np.zeros(1, np.int64)
+    def window_at(self, rank: int, position: int) -> Window:
+        return Window.between(self._share(rank)[1], position)
 
-    def window(self, rank: int, index: int) -> Ints:
-        run, cuts = self._share(rank)
-        rows = expand(*run.pieces(cuts[index], cuts[index + 1]))
-        rows = rows[shuffled(len(rows), derive(self._key, "rows", rank, index))]
+    def window_rows(self, rank: int, window: Window) -> Ints:
+        rows = expand(*self._share(rank)[0].pieces(window.start, window.stop))
+        rows = rows[shuffled(len(rows), derive(self._key, "rows", rank, window.number))]
         return rows if self._listing is None else self._listing[rows]
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from stoker.core.buffers import BufferPool
-from stoker.protocols.transform import Allocate, Context, allocate_fresh
+from stoker.protocols.transform import Allocate, Context
 
 
 class Monitor:
@@ -20,8 +20,9 @@ class Monitor:
     def enter(self, step: int, slots: Any) -> None:
         """Step number `step` is starting on the job's rows at `slots`."""
 
-    def allocator(self, step: int) -> Allocate:
-        return allocate_fresh
+    def allocator(self, step: int) -> Allocate | None:
+        """Returns what gives a step its part of a batch that several jobs fill, if this is one of them."""
+        return None
 
 
 class Job(Protocol):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,9 +10,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+from stoker.core.buffers import read_buffers
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, KeyParts, Keys, keys_for
 from stoker.table.columns import Columns, overlaps, take_rows
+from stoker.table.finish import Formats
+from stoker.table.table import Table
 
 #: Column names in order, or None where a user's function has made them unknown.
 Names = tuple[str, ...] | None
@@ -21,12 +23,8 @@ Names = tuple[str, ...] | None
 Wanted = frozenset[str] | None
 #: The stored type of each column that no step has changed.
 Types = dict[str, pa.DataType]
-#: (column, rows, shape of a row, dtype) to an uninitialised array.
+#: Takes a column's name, a number of rows, the shape of a row and a dtype. Returns an uninitialised array.
 Allocate = Callable[[str, int, tuple[int, ...], DTypeLike], NDArray[Any]]
-
-
-def allocate_fresh(column: str, rows: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    return np.empty((rows, *shape), dtype)
 
 
 @dataclass
@@ -37,13 +35,17 @@ class Context:
     ids: Ints
     #: Fixed by the seed, the epoch and the step's place in the pipeline.
     key: int = 0
-    #: The batch that each row belongs to, ascending. Meaningful to steps that ask for `whole_batches`.
-    batches: Ints | None = None
-    allocator: Allocate = allocate_fresh
+    allocator: Allocate | None = None
     #: Names the `filter` or `cache` that will freeze this step's result, so that it must not be random.
     frozen_by: str | None = None
     #: Told each row's index before a user's function gets it. Worker processes use it.
     on_row: Callable[[Context, int], None] | None = None
+    #: Whether the rows are more or less than one batch. See `NeedsBatch`.
+    strict: bool = False
+    #: Whether a user's function came before, so that the columns' types follow from the values at hand.
+    untyped: bool = False
+    #: How some columns will be finished for their batch. A step may add to it and remove from it.
+    formats: Formats = field(default_factory=dict)
     #: The rows given up so far, by index: the error, or None for a row dropped on purpose.
     lost: dict[int, BaseException | None] = field(default_factory=dict)
     #: For the report: the wall and CPU time spent in each foreign function that the step holds, by name.
@@ -53,15 +55,17 @@ class Context:
         return len(self.ids)
 
     def keys(self) -> Keys:
-        """A random key for each row, for `stoker.core.keys.uniform`."""
+        """Returns a random key for each row, for `stoker.core.keys.uniform`."""
         return keys_for(self.key, self.ids)
 
     def allocate(self, column: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        """An uninitialised array with a `shape` for each row. Where it can be, it is the batch's own."""
+        """Returns an uninitialised array with a `shape` for each row. It may be the batch's own."""
+        if self.allocator is None:
+            return read_buffers.empty((len(self), *shape), dtype)
         return self.allocator(column, len(self), shape, dtype)
 
     def fail(self, index: int, error: BaseException) -> None:
-        """Gives up a bad row. The error states the cause and the fix; the engine adds the place.
+        """Gives up a bad row. The error states the cause and the fix, and the engine adds the place.
 
         A ConfigError is no fault of the row, and is raised.
         """
@@ -69,28 +73,16 @@ class Context:
             raise error
         self.lost[index] = error
 
-    def fail_batch(self, rows: slice, error: BaseException) -> None:
-        for index in range(rows.start, rows.stop):
-            self.fail(index, error)
-
-    def drop(self, index: int) -> None:
-        self.lost[index] = None
-
-    def kept(self) -> Ints:
-        """The indices of the rows that have not been given up."""
-        return np.delete(np.arange(len(self)), list(self.lost))
-
-    def batch_slices(self) -> list[slice]:
-        """The rows of each batch."""
-        inner = [] if self.batches is None else (np.flatnonzero(np.diff(self.batches)) + 1).tolist()
-        return [slice(a, b) for a, b in zip([0, *inner], [*inner, len(self)], strict=True)]
+    def kept(self) -> Ints | slice:
+        """Returns the indices of the rows that have not been given up."""
+        return np.delete(np.arange(len(self)), list(self.lost)) if self.lost else slice(None)
 
     def survivors(self, columns: Columns) -> Columns:
-        """Full-length `columns` without the rows that were given up."""
+        """Returns full-length `columns` without the rows that were given up."""
         return take_rows(columns, self.kept()) if self.lost else columns
 
 
-class Transform(ABC):
+class Transform:
     """A pure, picklable step. It runs on any thread or process, and never writes into its input."""
 
     #: How reports and errors call the step: `map_image(RandomResizedCrop, Normalize)`.
@@ -101,47 +93,63 @@ class Transform(ABC):
     random: bool = False
     #: Whether it runs Python for every row, and so belongs in a worker process.
     user_code: bool = False
-    #: Whether a task must hold whole batches.
-    whole_batches: bool = False
-    #: Whether the types that it gives follow from those that it gets. After a user's function these follow
-    #: from the values at hand, so it is then run on each batch by itself.
-    follows_types: bool = False
-    #: Whether the size of its rows depends on their batch, so that later functions need `whole_batches`.
-    pads_to_batch: bool = False
-    #: Whether the rows of a torch-style dataset reach it as one column of objects, even if they are dicts.
-    takes_foreign_rows: bool = False
+    #: How it depends on batches: it is "given" exactly one; the "types" of its result follow from its input,
+    #: which after a function differ from batch to batch; or it "pads" rows, which later functions will see.
+    batch: Literal["given", "types", "pads"] | None = None
     #: The column that it reads, if just one: after a `zip`, that tells which part's file was bad.
     column: str | None = None
     #: The columns that it adds or replaces, if that is all it does: it is left out when none is used.
     writes: tuple[str, ...] | None = None
 
-    @abstractmethod
+    @property
+    def is_costly(self) -> bool:
+        return self.user_code or self.stage != "transform"
+
     def __call__(self, columns: Columns, context: Context) -> Columns:
         """Returns the rows that it did not give up. It is given at least one.
 
-        A ConfigError stops the loader; any other exception fails every row.
+        A ConfigError stops the loader. After any other exception, the engine looks for the row to blame.
         """
+        raise NotImplementedError
 
-    @abstractmethod
+    def apply(self, table: Table, context: Context) -> list[Table]:
+        """The engine calls this. A step that works on Python rows overrides it in place of `__call__`."""
+        columns = self(table.named_columns(self.name, strict=context.strict), context)
+        formats = {new: form for name, form in context.formats.items() if (new := self.renamed(name))}
+        return [Table(columns, table.slots[context.kept()], formats)]
+
     def names_after(self, before: Names) -> Names:
-        """The resulting columns. Raises ConfigError where `before` lacks one that the step reads."""
+        """Returns the resulting columns. Raises ConfigError where `before` lacks one that the step reads."""
+        return None
 
-    @abstractmethod
     def needs(self, wanted: Wanted) -> Wanted:
-        """The input columns that it takes to produce `wanted`. It may list ones that do not exist."""
+        """Returns the input columns that it takes to produce `wanted`. It may list ones that do not exist."""
+        return None
 
     def narrowed(self, wanted: Wanted) -> Transform:
-        """This step without its work on columns that nothing uses, and which `needs` did not ask for."""
+        """Returns this step without its work on the columns that nothing uses."""
         return self
 
-    def key_parts(self) -> KeyParts:
-        """Returns what `cache()` hashes of this step. A step that may precede a cache must override it."""
-        raise NotImplementedError
+    def renamed(self, name: str) -> str | None:
+        """Returns what an input column is called after this step, or None if the step removes it."""
+        return name
 
     def types_after(self, before: Types) -> Types:
         if self.writes is None:
             return {}
         return {name: kind for name, kind in before.items() if not is_wanted(name, self.writes)}
+
+    def key_parts(self) -> KeyParts:
+        """Returns what `cache()` hashes of this step. A step that may precede a cache must override it."""
+        raise NotImplementedError
+
+
+class RowTransform(Transform):
+    """A step on Python rows. Between two of these, rows are never turned into columns."""
+
+    user_code = True
+    #: Whether its rows are a torch-style dataset's items. See `PythonRows.foreign`.
+    makes_foreign_rows = False
 
 
 def is_wanted(name: str, wanted: Iterable[str] | None) -> bool:

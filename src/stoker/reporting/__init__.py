@@ -1,4 +1,4 @@
-"""From an epoch's counts to `loader.report()`: costs.py, then verdict.py, then advice.py."""
+"""Builds `loader.report()`: costs.py times the steps, verdict.py names the limit, advice.py the fix."""
 
 from stoker.reporting.report import Report, report_on
 from stoker.reporting.setup import Setup

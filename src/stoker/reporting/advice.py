@@ -1,4 +1,4 @@
-"""What to do about a verdict, in the terms of this pipeline."""
+"""Suggests changes to this pipeline that would remove its bottleneck."""
 
 from __future__ import annotations
 
@@ -140,7 +140,7 @@ def _is_repeatable(node: Node) -> bool:
 
 
 def _gain_from_cache(node: Node, costs: Costs) -> float:
-    """A cache after `node` saves its work and that of every step before it."""
+    """Estimates the speed-up from a cache after `node`, which saves its work and that of earlier steps."""
     before = list(node.walk())
     saved = sum(cost.work for cost in costs.steps if cost.node in before)
     added = costs.rows * (_CACHED_ROW_SECONDS + costs.row_bytes * _CACHED_BYTE_SECONDS)
@@ -230,6 +230,6 @@ def _on_other_steps(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
             "for a large one. Raise batch_size, or join columns of numbers with .stack()."
         )
     gain = _gain_from_cache(node, costs)
-    if _is_repeatable(node) and not node.step.pads_to_batch and gain >= _LEAST_GAIN:
+    if _is_repeatable(node) and node.step.batch != "pads" and gain >= _LEAST_GAIN:
         return Advice(f"{opening} Put .cache() after it.", gain)
     return Advice(f"{opening} Only more cores will make it faster.")

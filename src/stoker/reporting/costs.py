@@ -10,10 +10,10 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal, cast
 
-from stoker.engine.stats import EARLY_STEPS, Stats, Total
 from stoker.graph.chain import Leaf, Step
 from stoker.graph.node import Node
 from stoker.reporting.setup import Setup, medium_of, reads_blocks
+from stoker.runtime.stats import EARLY_STEPS, Stats, Total
 
 Stage = Literal["storage", "decode", "transform"]
 
@@ -26,7 +26,7 @@ _MOST_CROWDING = 4.0
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one step or source, or of one foreign function inside `map_image`."""
+    """The time taken by one step, one source, or one user's function inside `map_image`."""
 
     name: str
     stage: Stage
@@ -47,7 +47,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Loop:
-    """The part of the loop's time that every epoch will take."""
+    """The loop's times without its start-up, which is what every later epoch will take."""
 
     seconds: float
     waited: float
@@ -78,12 +78,12 @@ class Costs:
         return sum(cost.stall for cost in self.steps)
 
     def as_work(self, seconds: float) -> float:
-        """What the workers could have done in some time of the loop."""
+        """Converts seconds of the loop into the core-seconds that all the workers have in that time."""
         return seconds * self.workers / self.crowding
 
 
 def steady_loop(stats: Stats, setup: Setup) -> Loop:
-    """Without the wait for the first batches, which later epochs do not have: they are begun ahead."""
+    """Returns the loop's times without the wait for the first batches, since later epochs start ahead."""
     seconds = stats.latest - stats.started
     if stats.steps < 3:
         return Loop(seconds, stats.waited, min(stats.waited_for_reads, stats.waited))
@@ -131,7 +131,7 @@ def costs_of(stats: Stats, setup: Setup) -> Costs:
 
 
 def _warmed_up(total: Total) -> Total:
-    """As if each thread's first turn had cost what the others did, where there were enough others."""
+    """Returns a step's times without each thread's slow first call, if enough other calls were timed."""
     firsts = total.firsts.values()
     rest = total.rows - sum(first.rows for first in firsts)
     if total.stage == "storage" or total.inner or 4 * rest <= total.rows:
@@ -146,7 +146,7 @@ def _is_function(node: Node | None) -> bool:
 
 
 def _is_read_ahead(total: Total, setup: Setup) -> bool:
-    """Whether it ran on the I/O threads, where waiting keeps no worker from its work."""
+    """Tells whether a step ran on the I/O threads, where its waiting holds up no worker."""
     node = setup.node(total.node)
     if total.stage != "storage" or reads_blocks(node):
         return total.stage == "storage"
@@ -154,7 +154,7 @@ def _is_read_ahead(total: Total, setup: Setup) -> bool:
 
 
 def _reading(total: Total, node: Node | None, reached: float, waited: float, disk: int, costs: Costs) -> Cost:
-    """`waited` is how long the loop waited for these reads."""
+    """Returns the cost of a source or step that reads. `waited` is how long the loop waited for it."""
     medium = medium_of(node, total.name)
     stage: Stage = "decode" if reads_blocks(node) else "transform" if medium == "memory" else "storage"
     if medium == "memory" or (medium == "disk" and disk < _LEAST_DISK_BYTES):
@@ -171,7 +171,7 @@ def _reading(total: Total, node: Node | None, reached: float, waited: float, dis
 
 
 def _own_seconds(total: Total) -> tuple[float, float]:
-    """A step's wall and CPU time, less that of the foreign functions inside it."""
+    """Returns a step's wall time and CPU time, less those of the users' functions inside it."""
     wall, cpu = (sum(times[clock] for times in total.inner.values()) for clock in (0, 1))
     return max(total.seconds - wall, 0), max(total.cpu_seconds - cpu, 0)
 
@@ -191,7 +191,7 @@ def _making(total: Total, node: Node | None, reached: float, crowding: float) ->
 
 
 def _told_apart(steps: list[Cost]) -> tuple[Cost, ...]:
-    """The engine's own chores become one step, and a repeated name gets "#2", "#3" and so on."""
+    """Merges the engine's own work into one step, and numbers repeated names with "#2", "#3" and so on."""
     chores = [cost for cost in steps if cost.name == BATCHING and not isinstance(cost.node, Leaf)]
     seen: Counter[str] = Counter()
     named = []

@@ -7,13 +7,13 @@ import os
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from stoker.engine.stats import RowError, Stats
 from stoker.reporting.costs import Costs, costs_of
 from stoker.reporting.mixing import mixing_warning
 from stoker.reporting.setup import Setup
 from stoker.reporting.trace import Timeline
 from stoker.reporting.verdict import Bottleneck, verdict_on
 from stoker.reporting.wording import text_of
+from stoker.runtime.stats import RowError, Stats
 
 STALLED = "waiting for storage"
 
@@ -60,7 +60,7 @@ class Report:
         return text_of(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """The attributes, as `json.dumps` takes them."""
+        """Returns the attributes as a dict that `json.dumps` accepts."""
         values = {one.name: getattr(self, one.name) for one in fields(self) if not one.name.startswith("_")}
         return {**values, "errors": [asdict(error) for error in self.errors]}
 

@@ -1,4 +1,4 @@
-"""What the report knows of a loader besides its timings."""
+"""Describes a loader's pipeline, options and storage for the report."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stoker.engine.pipeline import Pipeline
 from stoker.graph.chain import Leaf
 from stoker.graph.node import Node
+from stoker.graph.pipeline import Pipeline
 from stoker.loading.options import Options
 from stoker.plan.epoch import EpochPlan
 from stoker.protocols.source import Source
@@ -37,7 +37,7 @@ def reads_blocks(node: Node | None) -> bool:
 
 
 def medium_of(node: Node | None, name: str) -> Medium:
-    """Where a source, or a step that reads, has its bytes. "mount" is any other file system than a disk's."""
+    """Returns the kind of storage that a node reads from. "mount" is a file system that is not a disk's."""
     from stoker.caching.node import Cache
 
     if not isinstance(node, Leaf | Cache):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.graph.work import Timing
+from stoker.core.clock import Timing
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def gain_without_stalls(costs: Costs) -> float:
 
 
 def gain_with_work(costs: Costs, work: float) -> float:
-    """How many times faster the loop would run if the loader had only `work` to do."""
+    """Returns how many times faster the loop would run if the loader had only `work` to do."""
     return _gain(costs, costs.loop.seconds * work / max(costs.work, 1e-9))
 
 

@@ -26,13 +26,13 @@ def format_seconds(seconds: float) -> str:
 
 
 def shortened(text: str, width: int) -> str:
-    """Cuts out the middle, since a name's start says what it is and its end which one."""
+    """Shortens text to `width` by cutting out its middle, since both ends of a name matter."""
     tail = (width - 3) // 2
     return text if len(text) <= width else f"{text[: width - 3 - tail]}...{text[-tail:]}"
 
 
 def one_line(message: str) -> str:
-    """A message's own line ends are layout. Those in the names that it holds have been escaped."""
+    """Joins a message's lines. Line ends inside file names were escaped earlier, and so stay visible."""
     return printable(message.replace("\n", " "))
 
 

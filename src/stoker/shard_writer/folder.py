@@ -1,4 +1,4 @@
-"""The folder that a pack goes into. Shards gather in a hidden one inside it and appear when all exist."""
+"""The folder that `pack` writes to. Shards stay in a hidden subfolder until all of them are written."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class ShardWriter:
         self.shards[name] = ShardEntry(int(index["blocks"].sum()), file.size, zlib.crc32(stored))
 
     def publish(self, manifest: Manifest) -> None:
-        """Replaces an earlier pack. Until the last step the manifest says that this one is not complete."""
+        """Moves the shards into place over any earlier pack. Meanwhile the manifest says "incomplete"."""
         self._staged(MANIFEST, replace(manifest, complete=False).to_bytes()).publish()
         for path in self._folder.iterdir():
             if _OWN.fullmatch(path.name) and path.name != MANIFEST:

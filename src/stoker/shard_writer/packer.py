@@ -109,7 +109,7 @@ def _shrunk(dataset: Dataset, max_side: int) -> Dataset:
 def _number_types(
     dataset: Dataset, names: Sequence[str], options: dict[str, Any]
 ) -> dict[str, np.dtype[Any]]:
-    """The types that these columns have in a batch. A row's Python numbers do not show them."""
+    """Returns the types that these columns have in a batch, which a row's Python numbers do not show."""
     if not names:
         return {}
     # Failing here would waste the whole pack, and 64 bits lose nothing.

@@ -1,4 +1,4 @@
-"""From rows to the members of WebDataset samples, under extensions that any reader of the format decodes."""
+"""Turns rows into WebDataset samples, with file extensions that any reader of the format can decode."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _plain(value: object) -> Any:
 
 
 def _encoded(value: Any) -> tuple[str, str, bytes]:
-    """The form that reads a value back, its extension, and its bytes."""
+    """Returns the name of the decoder that restores a value, its file extension, and its bytes."""
     if is_picture(value):
         out = io.BytesIO()
         value.save(out, "PNG")
@@ -74,14 +74,14 @@ class _Seen:
 
 
 class SampleEncoder:
-    """Encodes rows, and remembers how, so that the columns can be restored."""
+    """Encodes rows, and records each column's encoding so that a reader can restore the column."""
 
     def __init__(self) -> None:
         self._columns: dict[str, _Seen] = {}
         self._owners: dict[str, str] = {}
 
     def members(self, row: Any) -> dict[str, bytes]:
-        """A sample's members, by suffix."""
+        """Returns the contents of the files that store one row, by their suffixes."""
         if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
             raise ConfigError(
                 f"pack: a row is a {type(row).__name__}, not a dict of named columns. Name them first, as in "

@@ -12,7 +12,7 @@ IMAGE_COLUMNS = ("image", "jpg", "jpeg", "png", "webp")
 
 @dataclass(frozen=True)
 class Shrink:
-    """A function of a row, for `Dataset.map(..., merge=True)`."""
+    """Scales down the images of a row. It is passed to `Dataset.map(..., merge=True)`."""
 
     max_side: int
 

@@ -1,4 +1,4 @@
-"""From what a model is given back to what an eye can see."""
+"""Turns normalised tensors and masks back into 8-bit pictures."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _GUESSES = (
 
 @dataclass(frozen=True)
 class Origin:
-    """How a step made a column."""
+    """Records the conversion by which an image step made a column, so that it can be undone."""
 
     column: str
     #: None for a mask.
@@ -39,7 +39,7 @@ class Origin:
 
 
 def origins_of(node: Node) -> list[Origin]:
-    """Under the names that the columns have in the end, as far as those can be followed."""
+    """Returns the origin of each image column, under its final name where renames can be followed."""
     if isinstance(node, Zip):
         parts = zip(node.keys, node.children, strict=True)
         return [
@@ -77,13 +77,13 @@ def _after(conversion: Conversion | None, functions: Iterable[Any]) -> Conversio
 
 
 def _chained(first: Conversion, second: Conversion) -> Conversion:
-    """`second` takes floats to be on the 0-1 scale."""
+    """Returns the one conversion that equals `first` and then `second`, which expects floats from 0 to 1."""
     factor = 255 * np.array(second.scale)
     return Conversion(tuple(factor * first.scale), tuple(factor * first.shift + second.shift))
 
 
 def levels_of(pixels: Array, column: str, origins: list[Origin]) -> Array:
-    """CHW floats as uint8. Numbers that no known conversion explains are stretched over the levels."""
+    """Converts CHW floats to uint8. If their origin is unknown, their range is stretched to 0 to 255."""
     values = np.nan_to_num(widened(pixels), posinf=0, neginf=0)
     made = [one for one in origins if one.conversion]
     # A user's function may have renamed the column, and the parts of a concat may differ.
@@ -110,7 +110,7 @@ def _rounded(levels: Array) -> Array:
 
 
 def colours_of(mask: Array) -> Array:
-    """HW class numbers as CHW colours: 0 is black, 255 (to be ignored) white, and neighbours far apart."""
+    """Colours an HW mask as a CHW picture. Class 0 is black, 255 is white, and near numbers differ most."""
     hue = (mask.astype(np.float64) * 0.618034 % 1)[None]
     colours = 150 + 105 * np.cos(2 * np.pi * (hue - np.arange(3)[:, None, None] / 3))
     return _rounded(np.where(mask == 0, 0, np.where((mask == 255) | (mask < 0), 255, colours)))

@@ -49,7 +49,7 @@ def draw_sheet(tiles: Sequence[Tile], size: int) -> Image.Image:
 
 
 def _across(count: int, aspect: float) -> int:
-    """About as wide as a screen is, and with a full last row if a near number gives one."""
+    """Returns the number of tiles in a row: for about a screen's shape, with a full last row if possible."""
     ideal = min(max(math.sqrt(1.3 * count / aspect), 1), count)
     near = range(max(math.floor(ideal) - 1, 1), min(math.ceil(ideal) + 1, count) + 1)
     return min(near, key=lambda across: (count % across > 0, abs(across - ideal)))
@@ -63,7 +63,7 @@ def _font(size: int) -> Font:
 
 
 def _fit(text: str, font: Font, width: int, end: bool = False) -> str:
-    """Its start, or with `end` its end, as far as that fits."""
+    """Returns as much of the start of `text` as fits in `width`, or of its end if `end` is set."""
     text = printable(text[-width:] if end else text[:width])
     shown = text
     while text and font.getlength(shown) > width:

@@ -1,4 +1,4 @@
-"""Chooses the rows of a contact sheet, and makes them."""
+"""Chooses the rows for a contact sheet, and runs the dataset's steps on them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,10 @@ from PIL import Image
 
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints, derive
-from stoker.engine.pipeline import Pipeline
 from stoker.engine.scan import evaluate
 from stoker.graph.node import Node
+from stoker.graph.pipeline import Pipeline
 from stoker.plan.permutation import permute
-from stoker.protocols.items import Items
-from stoker.protocols.transform import Context
 from stoker.showing.levels import origins_of
 from stoker.showing.sheet import draw_sheet
 from stoker.showing.tiles import Tile, Tiler
@@ -43,7 +41,7 @@ def show(
     if not len(tried):
         raise ConfigError(f"show(): {node.describe()} has no rows.")
     numbers = permute(tried, len(node), derive(seed, "show")) if shuffle else tried
-    tiler = Tiler(origins_of(node), node.classes(), [columns] if isinstance(columns, str) else columns, size)
+    tiler = Tiler(origins_of(node), node.classes, [columns] if isinstance(columns, str) else columns, size)
     pipeline, tiles = Pipeline.of(node), list[Tile]()
     try:
         while len(numbers) and (count := min(rows - len(tiles), _AT_ONCE)):
@@ -73,12 +71,10 @@ def _check(path: object, rows: int, size: int) -> None:
 
 
 def _tiles(pipeline: Pipeline, numbers: Ints, tiler: Tiler) -> Iterator[Tile]:
-    outcome = evaluate(pipeline, numbers)
-    data, slots = outcome.rows.data, outcome.rows.slots.tolist()
-    if slots and not (isinstance(data, Items) and data.foreign):
-        data = Items.of(outcome.rows.columns(), Context(numbers[slots]))
-    made = dict(zip(slots, data.rows, strict=True)) if isinstance(data, Items) else {}
-    failed = {fault.position: fault.record for fault in outcome.faults}
+    delivery = evaluate(pipeline, numbers)
+    table = delivery.batch
+    made = dict(zip(table.slots.tolist(), table.finished_rows().rows, strict=True)) if delivery.rows else {}
+    failed = {failure.position: failure.record for failure in delivery.failures}
     for slot, number in enumerate(numbers.tolist()):
         if slot in failed:
             yield Tile((), "", failed[slot].place, failed[slot].cause)
@@ -91,7 +87,7 @@ def _nothing_to_draw(node: Node, tiles: list[Tile]) -> Exception:
         return DataError("show(): every row that was tried was dropped.")
     if failed := next((tile for tile in tiles if tile.error), None):
         return DataError(f"{failed.name}: {failed.error}")
-    among = "" if (names := node.names()) is None else f" among the columns {quoted(names)}"
+    among = "" if (names := node.names) is None else f" among the columns {quoted(names)}"
     return ConfigError(
         f"show(): there is no image{among}. It draws images' bytes, PIL images and arrays of pixels. If a "
         'column names files, read them first, as in .load_files("image", "{path}").'

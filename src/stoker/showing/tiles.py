@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from stoker.core.errors import DataError, missing_column
-from stoker.engine.stats import LABEL_COLUMNS
 from stoker.image.decode import Decoder, as_levels
 from stoker.image.pixels import Array, channels_first, to_pil
+from stoker.runtime.stats import LABEL_COLUMNS
 from stoker.showing.levels import Origin, colours_of, levels_of
 from stoker.table.columns import BFLOAT16
 from stoker.table.tensors import from_tensor, is_tensor
@@ -72,7 +72,7 @@ class Tiler:
         return "" if label is None else f"{label:.4g}" if isinstance(label, float) else str(label)
 
     def _pixels(self, column: str, value: Any) -> Array | None:
-        """CHW levels, or None for what is no picture."""
+        """Returns a value as an 8-bit CHW picture, or None if it is not a picture."""
         if isinstance(value, bytes | Image.Image):
             return _DECODER.pixels(value)
         if not isinstance(value, np.ndarray) or not (value.dtype.kind in "biuf" or value.dtype == BFLOAT16):
@@ -95,7 +95,7 @@ class Tiler:
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """A row's values by their dotted names. The items of a tuple are called by their positions."""
+    """Yields a row's values with their dotted names. The items of a tuple are named by their positions."""
     if is_tensor(value):
         value = from_tensor(value)
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
@@ -113,7 +113,7 @@ def _first(values: dict[str, Any], names: Sequence[str]) -> Any:
 
 
 def _fitted(picture: Image.Image, size: int) -> Image.Image:
-    """Enlarged pixels stay square, so that the sheet shows no detail that the model does not get."""
+    """Scales a picture to fit a tile. Enlarging does not smooth, so it shows only what the model gets."""
     scale = size / max(picture.size)
     width, height = (max(round(side * scale), 1) for side in picture.size)
     return picture.resize(

@@ -1,4 +1,4 @@
-"""What an unfinished download or clone leaves under a data file's name."""
+"""Recognises the placeholders that an unfinished download or clone leaves in a data file's place."""
 
 
 def is_web_page(head: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""What can go wrong with a read, in the same words for every kind of storage."""
+"""The errors of failed reads, which are worded alike for every kind of storage."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def missing(location: str) -> FileNotFoundError:
 
 @contextlib.contextmanager
 def at_location(address: str) -> Iterator[None]:
-    """Makes a failure name its file."""
+    """Adds the file's location to any storage error that is raised inside the block."""
     try:
         yield
     except DataError as error:

@@ -43,7 +43,7 @@ class File:
 
     @property
     def location(self) -> str:
-        """For messages: printable, and free of credentials."""
+        """The address as messages show it: printable, and without credentials."""
         return printable(display(self.address))
 
     @property
@@ -61,12 +61,12 @@ class File:
         return f"{self.key} {self.size} {self.version or self.options.opened}"
 
     def sibling(self, name: str) -> File:
-        """The file of this name in the same folder. FileNotFoundError if there is none."""
+        """Opens the file of this name in the same folder. Raises FileNotFoundError if there is none."""
         relative = posixpath.join(posixpath.dirname(self.name), name)
         return open_file(beside(self.address, name), self.options, relative)
 
     def read(self, start: int = 0, length: int | None = None) -> bytes:
-        """Up to `length` bytes; fewer where the file ends. A negative `start` counts from the end."""
+        """Returns `length` bytes, or fewer where the file ends. A negative `start` counts from the end."""
         start = min(start if start >= 0 else max(self.size + start, 0), self.size)
         length = self.size - start if length is None else min(length, self.size - start)
         return self.read_ranges([start], [length]).tobytes()

@@ -1,4 +1,4 @@
-"""What the caches on disk share: their folder, and whether the bytes being read are for an index."""
+"""Finds the folder of the caches on disk, and tracks whether the current read is building an index."""
 
 from __future__ import annotations
 

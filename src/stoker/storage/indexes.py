@@ -29,7 +29,7 @@ _MAGIC = b"stoker index 1\n"
 def cached_index(
     kind: str, version: int, files: File | Sequence[File], build: Callable[[], Index], *settings: object
 ) -> Index:
-    """`build()`, or what it gave before for these very files, this `version` of `kind` and these settings."""
+    """Returns `build()`, or its saved result if the files, `kind`, `version` and settings are unchanged."""
     every = [files] if isinstance(files, File) else files
     if not all(file.version for file in every):
         return _scan(build)
@@ -76,7 +76,7 @@ def _encode(index: Index, stamp: str) -> list[Any]:
 
 
 def _load(path: Path, stamp: str) -> Index | None:
-    """None for an index that is missing, outdated or damaged."""
+    """Reads a saved index. Returns None if it is missing, outdated or damaged."""
     try:
         data = memoryview(path.read_bytes())
     except OSError:

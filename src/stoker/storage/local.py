@@ -30,7 +30,7 @@ _SPECIAL = "it is a pipe, a socket or a device, and not a file. Save its content
 
 
 class Inode(NamedTuple):
-    """Tells a file from another of its size and time. A copy on another machine has its own number."""
+    """Identifies a local file, so that its replacement by one of equal size and time is noticed."""
 
     machine: str
     number: int

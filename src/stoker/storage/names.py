@@ -14,7 +14,7 @@ from stoker.storage.binary import binary_array
 
 
 def pack_names(names: Iterable[str]) -> pa.LargeBinaryArray:
-    """Holds only a few thousand Python strings at a time."""
+    """Packs names into an Arrow array in chunks, so that few Python strings are alive at a time."""
     data, lengths = bytearray(), [np.zeros(0, np.int64)]
     rest = iter(names)
     while chunk := list(islice(rest, 8192)):

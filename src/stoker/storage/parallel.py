@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], threads: int = 32) -> list[R]:
-    """`function` of each item, in order. The first error is raised, and no thread outlives the call."""
+    """Maps `function` over the items on threads, in order. It raises the first error and leaves no thread."""
     every = list(items)
     if len(every) < 2 or threads < 2:
         return [function(item) for item in every]

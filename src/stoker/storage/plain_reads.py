@@ -24,7 +24,7 @@ def read_files(
     largest: int,
     allocate: Callable[[int], Bytes],
 ) -> tuple[Bytes, Ints, dict[int, int]]:
-    """The files `prefix + names[row]` end to end, where each begins, and the outcomes of the failures."""
+    """Reads the files `prefix + names[row]`. Returns their bytes, their offsets and the failures' codes."""
     paths = [prefix + names[name_offsets[row] : name_offsets[row + 1]].tobytes() for row in rows]
     found: dict[int, os.stat_result] = {}
     outcomes: dict[int, int] = {}
@@ -66,7 +66,7 @@ def read_ranges(
 
 
 def outcome_of(status: os.stat_result) -> int:
-    """Only regular files are read: a FIFO or a device could block for ever."""
+    """Returns 0 for a regular file, and otherwise an errno, since a FIFO or a device could block for ever."""
     return (
         0 if stat.S_ISREG(status.st_mode) else errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.ESPIPE
     )

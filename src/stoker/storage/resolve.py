@@ -1,4 +1,4 @@
-"""From what a user calls a path to a listing."""
+"""Turns the path, glob or list that a user passed into a listing of files."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def list_files(path: Paths, options: StorageOptions, keep: Keep | None = None) -
 
 
 def call_name(reader: str, path: Paths) -> str:
-    """`read_parquet("data/train")`, free of credentials, for `Source.name` and for messages."""
+    """Returns a call such as `read_parquet("data/train")`, without credentials, to name a source by."""
     if isinstance(path, str | os.PathLike):
         return f'{reader}("{printable(display(path))}")'
     addresses = _addresses(path, 1)
@@ -198,7 +198,7 @@ def _find_in_archive(address: str, options: StorageOptions, keep: Keep | None) -
 
 
 def _find_on_disk(address: str, keep: Keep | None) -> str | _Folder:
-    """The address itself if it is one file."""
+    """Returns the files found under a local address, or the address itself if it names one file."""
     if os.path.isfile(address):
         return address
     root, parts = address, list[str]()
@@ -264,7 +264,7 @@ def _find_in_store(address: str, options: StorageOptions, keep: Keep | None, pro
 
 
 def _chosen(address: str, names: Iterable[str], pattern: Sequence[str], keep: Keep | None) -> pa.Array:
-    """The wanted names, sorted. What follows a NUL in a name is carried along."""
+    """Filters and sorts names. Whatever follows a NUL in a name is ignored, and kept in the result."""
     extension = posixpath.splitext(pattern[-1])[1] if pattern else ""
     if is_glob(extension):
         extension = ""

@@ -11,7 +11,7 @@ from stoker.storage.patterns import Glob, is_junk
 
 
 def walk(root: str, glob: Glob, folders: list[str]) -> Iterator[str]:
-    """Relative paths, in no order. The folders directly in `root` are added to `folders`.
+    """Finds the files' relative paths, in any order. Adds the folders directly in `root` to `folders`.
 
     Each folder is entered once: by its real name if it has one under `root`, else by its first link.
     """
@@ -46,5 +46,5 @@ def _identity(path: str | Path) -> tuple[int, int]:
 
 
 def _is_link_to_file(entry: os.DirEntry[str]) -> bool:
-    """A broken link counts, so that reading it reports the file as missing."""
+    """Tells whether an entry links to a file. A broken link counts, so that reading it reports it missing."""
     return entry.is_symlink() and (os.path.isfile(entry.path) or not os.path.exists(entry.path))

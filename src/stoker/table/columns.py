@@ -1,20 +1,18 @@
-"""Columns: how rows travel between a source and a batch.
+"""Columns, and the dotted names of those inside structs.
 
-A column is any of these, with one entry a row:
+A column has one entry for each row, and is of one of four kinds:
 
-- a NumPy array, whose first axis is the rows;
-- a pyarrow array, chunked or not, of any type;
-- a list of Python objects;
-- a dict of columns, for a struct or a part of a `zip`. Steps call its members `"outer.inner"`;
-- a `Marked` column, which carries an instruction for the making of the batch.
+- dense: a NumPy array, whose first axis is the rows;
+- Arrow: a pyarrow array of any type, chunked or not;
+- objects: a list of Python objects;
+- struct: a dict of columns, such as a part of a `zip`. Steps call its members `"outer.inner"`.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +21,8 @@ from numpy.typing import NDArray
 from stoker.core.errors import missing_column
 from stoker.core.keys import Ints
 
-Column = Any
-Columns = dict[str, Column]
+Column: TypeAlias = "NDArray[Any] | pa.Array | pa.ChunkedArray | list[Any] | Columns"
+Columns: TypeAlias = dict[str, "Column"]
 
 ARROW = (pa.Array, pa.ChunkedArray)
 #: NumPy has no bfloat16. Arrays of this dtype hold its bits, and become torch.bfloat16 in a batch.
@@ -32,44 +30,28 @@ BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 _MUTABLE = frozenset({list, tuple, dict, set, bytearray, np.ndarray})
 
 
-@dataclass(frozen=True)
-class Marked:
-    """A column whose final form depends on the batch, as padding to the longest row does."""
+class NeedsBatch(BaseException):
+    """Some rows differ so that their columns or types would depend on which of them are taken together.
 
-    column: Column
-    #: Whether a later function sees a row as `finish` leaves it, not as it is in `column`.
-    alters_rows: ClassVar[bool] = False
-    #: Whether the mark stays on a column that a later `map(merge=True)` leaves alone.
-    lasts: ClassVar[bool] = False
+    Conversions raise it when called with `strict`. The engine then goes on a batch at a time, so that what a
+    batch holds never depends on the size of tasks. It is no `Exception`, since it is no fault of any row.
+    """
 
-    def finish(self, name: str) -> Any:
-        """What the batch holds, when `column` is that batch's rows."""
-        raise NotImplementedError
 
-    def settled(self) -> Column:
-        """What a built-in step works on."""
-        return self.column
-
-    def __len__(self) -> int:
-        return row_count(self.column)
-
-    def size(self) -> int:
-        return size_in_bytes(self.column)
+def require_alike(forms: Iterable[object], strict: bool) -> None:
+    if strict and len(set(forms)) > 1:
+        raise NeedsBatch
 
 
 def row_count(column: Column) -> int:
     return row_count(next(iter(column.values()))) if isinstance(column, dict) else len(column)
 
 
-def take_rows(column: Column, rows: Ints | slice) -> Column:
-    """Some rows of a column, or of a dict of columns. A slice gives views."""
-    if isinstance(column, np.ndarray):
-        return column[rows]
+def take_rows(column: Any, rows: Ints | slice) -> Any:
+    """Returns some rows of a column, as a column of the same kind. A slice gives views."""
     if isinstance(column, dict):
         return {name: take_rows(member, rows) for name, member in column.items()}
-    if isinstance(column, Marked):
-        return replace(column, column=take_rows(column.column, rows))
-    if isinstance(rows, slice):
+    if isinstance(column, np.ndarray) or isinstance(rows, slice):
         return column[rows]
     if isinstance(column, list):
         return [column[row] for row in rows.tolist()]
@@ -77,7 +59,7 @@ def take_rows(column: Column, rows: Ints | slice) -> Column:
 
 
 def own_copy(value: Any) -> Any:
-    """A stored Python value, with new containers and arrays, so that changing it harms no later use."""
+    """Copies a stored value's containers and arrays, so that a function may change what it is given."""
     kind = type(value)
     if kind is list or kind is tuple:
         return kind(map(own_copy, value)) if _MUTABLE.intersection(map(type, value)) else kind(value)
@@ -86,22 +68,22 @@ def own_copy(value: Any) -> Any:
     return value.copy() if kind in _MUTABLE else value
 
 
+def writable(values: NDArray[Any]) -> NDArray[Any]:
+    return values if values.flags.writeable else values.copy()
+
+
 def arrow_numbers(values: NDArray[Any]) -> pa.Array:
     """A view of a 1-D array of numbers. `pyarrow.array` would import pandas, which takes up to seconds."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
-def size_in_bytes(column: Column) -> int:
+def size_in_bytes(column: Any) -> int:
     """The memory that a column or any value in one holds. Long lists are sampled."""
     if isinstance(column, (np.ndarray, *ARROW)):
         return column.nbytes
     if isinstance(column, dict):
-        return sum(
-            [each.nbytes if type(each) is np.ndarray else size_in_bytes(each) for each in column.values()]
-        )
-    if isinstance(column, Marked):
-        return column.size()
+        return sum([v.nbytes if type(v) is np.ndarray else size_in_bytes(v) for v in column.values()])
     if isinstance(column, list | tuple):
         sample: Sequence[Any] = column[:: len(column) // 64 + 1]
         measure = sys.getsizeof if set(map(type, sample)) <= {str, bytes} else size_in_bytes
@@ -109,12 +91,10 @@ def size_in_bytes(column: Column) -> int:
     size = getattr(column, "nbytes", None)
     if isinstance(size, int):
         return size
-    if hasattr(column, "getbands"):  # a PIL image
-        return 4 * column.width * column.height
-    return sys.getsizeof(column)
+    return 4 * column.width * column.height if hasattr(column, "getbands") else sys.getsizeof(column)
 
 
-def members(column: Column) -> Columns | None:
+def members(column: Any) -> Columns | None:
     """The columns inside a struct, or None for any other column."""
     if isinstance(column, dict):
         return column
@@ -157,10 +137,23 @@ def with_column(columns: Columns, name: str, column: Column | None) -> Columns:
     return {**columns, name: column}
 
 
+def selected(source: Columns, name: str, target: Columns) -> Columns:
+    """Adds a column of `source` to `target`, inside the same structs as there, and returns the result."""
+    for outer, inner, rest in () if name in source else _outer(source, name):
+        if find_column(inner, rest) is not None:
+            return target | {outer: selected(inner, rest, {**(members(target.get(outer)) or {})})}
+    target[name] = source[name]
+    return target
+
+
 def pruned(columns: Columns) -> Columns:
-    """Without the structs that have no members left."""
+    """Returns the columns without the structs that have no members left."""
     inner = {name: pruned(column) if isinstance(column, dict) else column for name, column in columns.items()}
     return {name: column for name, column in inner.items() if not isinstance(column, dict) or column}
+
+
+def dotted(outer: str, inner: object) -> str:
+    return f"{outer}.{inner}" if outer else str(inner)
 
 
 def dotted_names(columns: Columns) -> Iterator[str]:

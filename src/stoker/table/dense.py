@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stoker.core.errors import DataError, printable
 from stoker.core.keys import Ints
-from stoker.table.flat import flatten, is_list, list_items, simplify, validity
+from stoker.table.flat import fixed_width, is_list, list_items, simplify, validity
 
 
 class BatchError(DataError):
@@ -46,18 +46,15 @@ def _holds_nan(kind: pa.DataType) -> bool:
     return pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
-def unfit_rows(array: pa.Array) -> NDArray[np.bool_] | None:
-    """Which rows of a simplified numeric array hold a null that cannot become NaN, if any may."""
+def unfit_rows(array: pa.Array) -> list[int]:
+    """Returns the rows of a simplified numeric array that hold a null which cannot become NaN."""
     if _holds_nan(array.type):
-        return None
-    valid = validity(array)
-    unfit = None if valid is None else ~valid
+        return []
+    unfit = [] if (valid := validity(array)) is None else np.flatnonzero(~valid).tolist()
     if is_list(array.type):
         items, offsets = list_items(array)
-        if (inner := unfit_rows(simplify(items))) is not None:
-            inside = np.diff(np.concatenate([[0], np.cumsum(inner)])[offsets]) > 0
-            unfit = inside if unfit is None else unfit | inside
-    return unfit
+        unfit += (offsets.searchsorted(unfit_rows(simplify(items)), "right") - 1).tolist()
+    return sorted(set(unfit))
 
 
 def dense(array: pa.Array) -> NDArray[Any] | None:
@@ -81,8 +78,7 @@ def dense(array: pa.Array) -> NDArray[Any] | None:
             return None
         values = inner.reshape(len(array), size, *inner.shape[1:])
     else:
-        flat = flatten(array)
-        assert flat is not None
+        flat = fixed_width(array)
         values = flat.values if flat.type is None else flat.values.astype(np.int64, copy=False)
     if valid is not None and values.dtype.kind == "f":
         values = values.copy()
@@ -94,9 +90,8 @@ def _dense_around_nulls(array: pa.Array, valid: NDArray[np.bool_]) -> NDArray[An
     present = dense(array.drop_null())
     if present is None:
         return None
-    values = np.full(
-        (len(array), *present.shape[1:]), np.nan if present.dtype.kind == "f" else 0, present.dtype
-    )
+    filler = np.nan if present.dtype.kind == "f" else 0
+    values = np.full((len(array), *present.shape[1:]), filler, present.dtype)
     values[valid] = present
     return values
 
@@ -132,12 +127,11 @@ def stacked(name: str, rows: Sequence[NDArray[Any] | None]) -> NDArray[Any]:
     """Arrays of one shape as one array, with NaN for a missing one."""
     present = [row for row in rows if row is not None]
     shape, dtype = present[0].shape, common_dtype(present)
+    result = np.empty((len(rows), *shape), dtype)
     for index, row in enumerate(rows):
         if row is None and dtype.kind != "f":
             raise null_error(name, dtype, index)
         if row is not None and row.shape != shape:
             raise uneven_error(name, shape, row.shape, index)
-    result = np.empty((len(rows), *shape), dtype)
-    for index, row in enumerate(rows):
         result[index] = np.nan if row is None else row
     return result

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.core.keys import Ints
+from stoker.core.ranges import bounds_of
 from stoker.table.columns import Column, arrow_numbers, members
 
-types = pa.types
+types, _array = pa.types, pa.Array.from_buffers
+_NUMBERS = ["bool", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
+_TIMES = [pa.date32(), pa.date64(), pa.time32("s"), pa.time64("us"), pa.timestamp("s"), pa.duration("s")]
+#: The dtype that holds the values of each fixed-width Arrow type, by the type's id.
+_DTYPES = {pa.from_numpy_dtype(np.dtype(name)).id: np.dtype(name) for name in _NUMBERS}
+_DTYPES |= {kind.id: np.dtype(f"int{kind.bit_width}") for kind in _TIMES}
 
 
 @dataclass(frozen=True)
@@ -40,34 +45,34 @@ class Flat:
         offsets = self.offsets[rows.start : rows.stop + 1]
         return Flat(self.values[offsets[0] : offsets[-1]], offsets - offsets[0], valid, self.type)
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.offsets is None else self.offsets.nbytes)
+
     def column(self) -> Column:
         """A NumPy array where that says it all, else an Arrow array."""
         plain = self.offsets is None and self.valid is None and self.type is None
         return self.values if plain else self.arrow()
 
     def arrow(self) -> pa.Array:
-        mask = None if self.valid is None else _bits(self.valid)
-        rows = len(self.values) if self.offsets is None else len(self.offsets) - 1
-        if self.offsets is not None and self.type is not None:
-            return pa.Array.from_buffers(self.type, rows, [mask, _buffer(self.offsets), _buffer(self.values)])
-        if self.offsets is not None:
-            items = Flat(self.values).arrow()
-            buffers = [mask, _buffer(self.offsets)]
-            return pa.Array.from_buffers(pa.large_list(items.type), rows, buffers, children=[items])
-        if self.values.ndim > 1:
-            _, size, *rest = self.values.shape
-            items = Flat(self.values.reshape(rows * size, *rest)).arrow()
-            return pa.Array.from_buffers(pa.list_(items.type, size), rows, [mask], children=[items])
-        data = _bits(self.values) if self.values.dtype == bool else _buffer(self.values)
-        return pa.Array.from_buffers(self.type or pa.from_numpy_dtype(self.values.dtype), rows, [mask, data])
+        values, offsets, mask = self.values, self.offsets, _bits(self.valid)
+        if offsets is not None and self.type is not None:
+            return _array(self.type, len(offsets) - 1, [mask, _buffer(offsets), _buffer(values)])
+        if offsets is not None:
+            return _lists(Flat(values).arrow(), offsets, self.valid)
+        if values.ndim > 1:
+            rows, size, *rest = values.shape
+            return _even_lists(Flat(values.reshape(rows * size, *rest)).arrow(), rows, size, self.valid)
+        data = _bits(values) if values.dtype == bool else _buffer(values)
+        return _array(self.type or pa.from_numpy_dtype(values.dtype), len(values), [mask, data])
 
 
 def _buffer(values: NDArray[Any]) -> pa.Buffer:
     return pa.py_buffer(np.ascontiguousarray(values))
 
 
-def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+def _bits(flags: NDArray[np.bool_] | None) -> pa.Buffer | None:
+    return None if flags is None else pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
 def _flags(buffer: pa.Buffer | None, array: pa.Array) -> NDArray[np.bool_]:
@@ -84,33 +89,17 @@ def _view(buffer: pa.Buffer | None, dtype: Any, count: int, skip: int) -> NDArra
     return values
 
 
-@cache
-def _dtype(type_id: int) -> np.dtype[Any] | None:
-    """The dtype that holds values of a fixed-width Arrow type."""
-    names = ["bool", "float16", "float32", "float64"] + [
-        f"{u}int{b}" for u in ("", "u") for b in (8, 16, 32, 64)
-    ]
-    table = {pa.from_numpy_dtype(np.dtype(name)).id: name for name in names}
-    table |= {kind.id: "int32" for kind in (pa.date32(), pa.time32("s"))}
-    table |= {
-        kind.id: "int64" for kind in (pa.date64(), pa.time64("us"), pa.timestamp("s"), pa.duration("s"))
-    }
-    return np.dtype(table[type_id]) if type_id in table else None
-
-
 def is_list(kind: pa.DataType) -> bool:
     return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
 
 
 def is_numeric(kind: pa.DataType) -> bool:
     """Whether values of this type, inside however many lists, become tensors."""
-    while True:
-        if isinstance(kind, pa.BaseExtensionType):
-            kind = kind.storage_type
-        elif is_list(kind) or types.is_dictionary(kind):
-            kind = kind.value_type
-        else:
-            return _dtype(kind.id) is not None or types.is_decimal(kind)
+    if isinstance(kind, pa.BaseExtensionType):
+        return is_numeric(kind.storage_type)
+    if is_list(kind) or types.is_dictionary(kind):
+        return is_numeric(kind.value_type)
+    return kind.id in _DTYPES or types.is_decimal(kind)
 
 
 def validity(array: pa.Array) -> NDArray[np.bool_] | None:
@@ -140,7 +129,7 @@ def simplify(array: pa.Array | pa.ChunkedArray) -> pa.Array:
             return simplify(array.chunk(0) if array.num_chunks else pa.nulls(0, array.type))
         return join_arrays([simplify(chunk) for chunk in array.chunks])
     kind = array.type
-    if _dtype(kind.id) is not None:
+    if kind.id in _DTYPES:
         return array
     if isinstance(kind, pa.FixedShapeTensorType):
         return _tensor(array)
@@ -151,15 +140,15 @@ def simplify(array: pa.Array | pa.ChunkedArray) -> pa.Array:
         values = simplify(array.dictionary)
         return values.cast(widened(values.type)).take(array.indices)
     if types.is_run_end_encoded(kind):
-        ends = flatten(array.run_ends)
-        assert ends is not None
-        runs = np.searchsorted(ends.values, np.arange(len(array)) + array.offset, side="right")
+        runs = np.searchsorted(
+            fixed_width(array.run_ends).values, np.arange(len(array)) + array.offset, "right"
+        )
         return simplify(array.values).take(arrow_numbers(runs))
     if types.is_string_view(kind) or types.is_binary_view(kind):
         return array.cast(widened(kind))
     if types.is_list_view(kind) or types.is_large_list_view(kind):
         sizes = np.array([size or 0 for size in array.value_lengths().to_pylist()], np.int64)
-        return _lists(array, np.concatenate([[0], np.cumsum(sizes)]), array.flatten())
+        return _lists(array.flatten(), bounds_of(sizes), validity(array))
     return array
 
 
@@ -171,24 +160,24 @@ def join_arrays(arrays: list[pa.Array]) -> pa.Array:
     return pa.concat_arrays([array if array.type == kind else array.cast(kind) for array in arrays])
 
 
-def _lists(like: pa.Array, offsets: Ints, items: pa.Array) -> pa.Array:
-    valid = validity(like)
-    buffers = [None if valid is None else _bits(valid), _buffer(offsets)]
-    return pa.Array.from_buffers(pa.large_list(items.type), len(like), buffers, children=[items])
+def _lists(items: pa.Array, offsets: Ints, valid: NDArray[np.bool_] | None = None) -> pa.Array:
+    buffers = [_bits(valid), _buffer(offsets)]
+    return _array(pa.large_list(items.type), len(offsets) - 1, buffers, children=[items])
+
+
+def _even_lists(items: pa.Array, count: int, size: int, valid: NDArray[np.bool_] | None = None) -> pa.Array:
+    return _array(pa.list_(items.type, size), count, [_bits(valid)], children=[items])
 
 
 def with_items(lists: pa.Array, items: pa.Array) -> pa.Array:
-    """Lists of the same sizes around other items. A null list becomes empty, unless their size is fixed."""
+    """Puts other items in lists of the same sizes. A null list becomes empty, unless their size is fixed."""
     if types.is_fixed_size_list(lists.type):
-        kind = pa.list_(items.type, lists.type.list_size)
-        return pa.Array.from_buffers(kind, len(lists), [None], children=[items])
+        return _even_lists(items, len(lists), lists.type.list_size)
     offsets, valid = list_items(lists)[1], validity(lists)
     if valid is not None:
         items = items.filter(Flat(np.repeat(valid, np.diff(offsets))).arrow())
-        offsets = np.concatenate([[0], np.cumsum(np.diff(offsets) * valid)])
-    return pa.Array.from_buffers(
-        pa.large_list(items.type), len(lists), [None, _buffer(offsets)], children=[items]
-    )
+        offsets = bounds_of(np.diff(offsets) * valid)
+    return _lists(items, offsets)
 
 
 def _tensor(array: pa.Array) -> pa.Array:
@@ -198,11 +187,9 @@ def _tensor(array: pa.Array) -> pa.Array:
     if permutation:
         order = np.arange(len(items)).reshape(len(array), *shape).transpose(0, *(1 + a for a in permutation))
         items, shape = items.take(arrow_numbers(order.reshape(-1))), list(order.shape[1:])
-    valid = validity(array.storage)
     for axis in reversed(range(len(shape))):
-        mask = _bits(valid) if axis == 0 and valid is not None else None
-        count = len(array) * math.prod(shape[:axis])
-        items = pa.Array.from_buffers(pa.list_(items.type, shape[axis]), count, [mask], children=[items])
+        valid = None if axis else validity(array.storage)
+        items = _even_lists(items, len(array) * math.prod(shape[:axis]), shape[axis], valid)
     return items
 
 
@@ -221,13 +208,18 @@ def _offsets(array: pa.Array, dtype: Any) -> Ints:
     return _view(array.buffers()[1], dtype, len(array) + 1, array.offset).astype(np.int64, copy=False)
 
 
+def fixed_width(array: pa.Array) -> Flat:
+    """Returns a view of an array of numbers, booleans or times."""
+    kind, data, dtype = array.type, array.buffers()[1], _DTYPES[array.type.id]
+    values = _flags(data, array) if dtype.kind == "b" else _view(data, dtype, len(array), array.offset)
+    return Flat(values, None, validity(array), kind if types.is_temporal(kind) else None)
+
+
 def flatten(array: pa.Array) -> Flat | None:
     """A view of a simplified array, or None for a type or a pattern of nulls that `Flat` cannot hold."""
     kind = array.type
-    if (dtype := _dtype(kind.id)) is not None:
-        data = array.buffers()[1]
-        values = _flags(data, array) if dtype.kind == "b" else _view(data, dtype, len(array), array.offset)
-        return Flat(values, None, validity(array), kind if types.is_temporal(kind) else None)
+    if kind.id in _DTYPES:
+        return fixed_width(array)
     if (wide := widened(kind)) in (pa.large_string(), pa.large_binary()):
         offsets, data = _offsets(array, np.int64 if kind == wide else np.int32), array.buffers()[2]
         values = _view(data, np.uint8, int(offsets[-1] - offsets[0]), int(offsets[0]))

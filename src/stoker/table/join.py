@@ -1,74 +1,82 @@
-"""Puts pieces of a column end to end, whatever form each piece has."""
+"""Puts pieces of a column end to end, whatever kind of column each piece is."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from stoker.table.columns import ARROW, Column, Marked, row_count
-from stoker.table.flat import Flat, flatten, join_arrays, unpacked
-from stoker.table.values import Loose, python_values
+from stoker.table.columns import Column, require_alike, row_count
+from stoker.table.flat import Flat, flatten, is_list, join_arrays, unpacked, widened
+from stoker.table.values import column_of, python_values
 
 
-def join(pieces: Sequence[Column]) -> Column:
-    """Also joins dicts of columns. A piece that lacks one of them gets None there."""
+def join(pieces: Sequence[Column], *, strict: bool = False) -> Any:
+    """Returns one column. A struct that lacks a member gets nulls there. See `NeedsBatch` for `strict`."""
     if len(pieces) == 1:
         return pieces[0]
-    pieces = [unpacked(piece) for piece in pieces]
-    if any(isinstance(piece, dict) for piece in pieces) and all(map(_is_struct_or_nothing, pieces)):
-        names = dict.fromkeys(name for piece in pieces if isinstance(piece, dict) for name in piece)
-        return {name: join([_member(piece, name) for piece in pieces]) for name in names}
-    if all(isinstance(piece, np.ndarray) for piece in pieces):
-        if len({(piece.shape[1:], piece.dtype) for piece in pieces}) == 1:
-            return np.concatenate(pieces)
-        # Rows that differ stay apart, so that a batch's type follows from its own rows alone.
-        if any(piece.ndim > 1 or piece.dtype.kind not in "biuf" for piece in pieces):
-            return [row for piece in pieces for row in piece]
-    marks = [piece for piece in pieces if isinstance(piece, Marked) and not isinstance(piece, Loose)]
-    if marks:
-        inner = [piece.column if type(piece) is type(marks[0]) else piece for piece in pieces]
-        return replace(marks[0], column=join(inner))
-    kinds = set(map(_number_type, pieces))
-    if None not in kinds and (len(kinds) > 1 or "loose" in kinds):
-        floating = (piece for piece in pieces if isinstance(piece, Loose) and piece.floating)
-        return replace(next(floating, Loose([])), column=[n for piece in pieces for n in _numbers(piece)])
-    if all(isinstance(piece, (np.ndarray, *ARROW)) for piece in pieces):
-        try:
-            return join_arrays([Flat(p).arrow() if isinstance(p, np.ndarray) else p for p in pieces])
-        except pa.ArrowException:
-            pass
-    return [value for piece in pieces for value in python_values(piece)]
+    parts: list[Any] = list(map(unpacked, pieces))
+    require_alike(map(_form, parts), strict)
+    structs = [part for part in parts if isinstance(part, dict)]
+    if structs and len(structs) + sum(map(_is_nulls, parts)) == len(parts):
+        names = dict.fromkeys(name for struct in structs for name in struct)
+        return {name: join([_member(part, name) for part in parts], strict=strict) for name in names}
+    if all(isinstance(part, np.ndarray) for part in parts):
+        if len({(part.shape[1:], part.dtype) for part in parts}) == 1:
+            return parts[0].base if _make_up_their_base(parts) else np.concatenate(parts)
+        # Rows that differ in shape stay apart, to be padded or refused with their batch.
+        if any(part.ndim > 1 or part.dtype.kind not in "biuf" for part in parts):
+            return [row for part in parts for row in part]
+    if len(set(map(_form, parts))) > 1 and None not in (numbers := list(map(_numbers, parts))):
+        return column_of([number for some in numbers for number in some or ()])
+    if not any(isinstance(part, list | dict) for part in parts):
+        with contextlib.suppress(pa.ArrowException):
+            return join_arrays([Flat(p).arrow() if isinstance(p, np.ndarray) else p for p in parts])
+    return [value for part in parts for value in python_values(part)]
 
 
-def _number_type(piece: Column) -> str | None:
-    """Names the type of a piece that holds a plain number in each row."""
-    if isinstance(piece, pa.Array) and pa.types.is_primitive(piece.type) and (flat := flatten(piece)):
-        piece = None if flat.type else flat.values
-    if isinstance(piece, np.ndarray) and piece.ndim == 1 and piece.dtype.kind in "biuf":
-        return piece.dtype.name
-    return "loose" if isinstance(piece, Loose) else None
+def _form(part: Any) -> object:
+    """Pieces of equal form keep their type when they are joined."""
+    if isinstance(part, dict | list):
+        return tuple(part) if isinstance(part, dict) else list
+    if isinstance(part, np.ndarray):
+        return part.ndim, pa.from_numpy_dtype(part.dtype) if part.dtype.kind in "biuf" else part.dtype.str
+    axes, kind = 1, part.type
+    while is_list(kind):
+        axes, kind = axes + 1, kind.value_type
+    return axes, widened(kind)
 
 
-def _numbers(piece: Column) -> list[Any]:
-    """Each row's number in its own type, or None."""
-    if isinstance(piece, Loose):
-        return piece.typed()
-    flat = flatten(piece) if isinstance(piece, pa.Array) else Flat(piece)
-    assert flat is not None
-    if flat.valid is None:
-        return list(flat.values)
-    return [value if valid else None for value, valid in zip(flat.values, flat.valid, strict=True)]
+def _make_up_their_base(parts: list[Any]) -> bool:
+    """Whether they are the slices of one array in their order, as when several tasks have filled a batch."""
+    base = parts[0].base
+    if not isinstance(base, np.ndarray) or not all(p.base is base and p.flags.c_contiguous for p in parts):
+        return False
+    starts = list(accumulate((part.nbytes for part in parts[:-1]), initial=base.ctypes.data))
+    fits = (base.shape, base.dtype) == ((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype)
+    return fits and base.flags.c_contiguous and starts == [part.ctypes.data for part in parts]
 
 
-def _is_struct_or_nothing(piece: Column) -> bool:
-    return isinstance(piece, dict) or (isinstance(piece, Loose) and all(v is None for v in piece.column))
+def _numbers(part: Any) -> list[Any] | None:
+    """Returns each row's number in its own type, or None for a piece that holds anything else."""
+    if _is_nulls(part):
+        return [None] * len(part)
+    flat = Flat(part) if isinstance(part, np.ndarray) else isinstance(part, pa.Array) and flatten(part)
+    if not flat or flat.type or flat.offsets is not None or flat.values.ndim > 1:
+        return None
+    valid = np.ones(len(part), bool) if flat.valid is None else flat.valid
+    return [value if there else None for value, there in zip(flat.values, valid, strict=True)]
 
 
-def _member(piece: Column, name: str) -> Column:
-    if isinstance(piece, dict) and name in piece:
-        return piece[name]
-    return Loose([None] * (row_count(piece) if len(piece) else 0))
+def _is_nulls(part: Any) -> bool:
+    return isinstance(part, pa.Array) and pa.types.is_null(part.type)
+
+
+def _member(part: Any, name: str) -> Column:
+    if isinstance(part, dict) and name in part:
+        return part[name]
+    return pa.nulls(row_count(part) if len(part) else 0)

@@ -37,9 +37,7 @@ def collate(rows: list[Any]) -> Any:
     try:
         return torch.utils.data.default_collate(rows)
     except (TypeError, RuntimeError, KeyError) as error:
-        raise DataError(
-            f"A batch's rows cannot be collated ({describe(error)}). Pass a `collate_fn`."
-        ) from error
+        raise DataError(f"A batch cannot be collated ({describe(error)}). Pass a `collate_fn`.") from error
 
 
 def collate_to_numpy(rows: list[Any]) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -12,52 +11,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from stoker.table.columns import ARROW, BFLOAT16, Column, Marked
-from stoker.table.dense import BatchError, common_dtype, dense, jagged, null_error, unfit_rows
+from stoker.table.columns import ARROW, Column, NeedsBatch, require_alike, writable
+from stoker.table.dense import BatchError, common_dtype, dense, jagged, unfit_rows
 from stoker.table.flat import Flat, is_list, is_numeric, simplify, unpacked, validity
+from stoker.table.tensors import from_tensor, is_tensor
 
 _NONE = type(None)
 _PYTHON = frozenset({bool, int, float, _NONE})
 _SCALARS: dict[type, type] = {bool: np.bool_, int: np.int64}
-
-
-@dataclass(frozen=True)
-class Loose(Marked):
-    """Numbers of several types, Python's or NumPy's, or with None among them.
-
-    Each batch settles its own type, which would otherwise depend on how rows fell into tasks.
-    """
-
-    #: What Python's floats become.
-    float_dtype: str = "float32"
-    #: Whether the column was stored as floats, so that a batch with nothing but None is NaN too.
-    floating: bool = False
-
-    def settled(self) -> Column:
-        present = [value for value in self.column if value is not None]
-        if not present and not self.floating:
-            return pa.nulls(len(self.column))
-        by_type = ([value for value in present if type(value) is kind] for kind in set(map(type, present)))
-        try:
-            arrays = [_numbers(values, self.float_dtype) for values in by_type]
-            return with_nulls(self.typed(), common_dtype(arrays) if arrays else self.float_dtype)
-        except (OverflowError, BatchError):
-            return list(self.column)
-
-    def finish(self, name: str) -> Any:
-        column = self.settled()
-        if not isinstance(column, pa.Array):
-            return column
-        if pa.types.is_null(column.type):
-            return list(self.column)
-        if unfit_rows(column) is not None:
-            raise null_error(name, column.type, self.column.index(None))
-        return dense(column)
-
-    def typed(self) -> list[Any]:
-        """The values, with Python's floats as NumPy's."""
-        make = np.dtype(self.float_dtype).type
-        return [make(value) if type(value) is float else value for value in self.column]
 
 
 def _numbers(values: Sequence[Any], float_dtype: DTypeLike) -> NDArray[Any]:
@@ -75,13 +36,8 @@ def with_nulls(values: Sequence[Any], dtype: DTypeLike) -> Column:
     return Flat(filled, valid=None if valid.all() else valid).column()
 
 
-def plain(column: Column) -> Column:
-    """A column without marks, encodings or chunks: an array, a simplified Arrow array, a list or a dict."""
-    return plain(column.settled()) if isinstance(column, Marked) else unpacked(column)
-
-
 def as_arrow(column: Column) -> pa.Array:
-    column = plain(column)
+    column = unpacked(column)
     if isinstance(column, dict):
         return pa.StructArray.from_arrays(list(map(as_arrow, column.values())), list(column))
     if isinstance(column, np.ndarray) and column.dtype.kind in "biuf" and column.dtype.isnative:
@@ -110,36 +66,22 @@ def numpy_column(values: NDArray[Any]) -> Column:
 
 def python_values(column: Column) -> list[Any]:
     """Each row's value: a Python scalar, text, bytes, None, a writable array, or a dict or list of such."""
-    if isinstance(column, Loose):
-        return [None if value is None else _item(value) for value in column.typed()]
-    if isinstance(column, Marked):
-        return python_values(column.column)
     if isinstance(column, np.ndarray):
         column = numpy_column(column)
     column = unpacked(column)
     if isinstance(column, dict):
-        names = list(column)
-        return [
-            dict(zip(names, row, strict=True))
-            for row in zip(*map(python_values, column.values()), strict=True)
-        ]
+        rows = zip(*map(python_values, column.values()), strict=True)
+        return [dict(zip(column, row, strict=True)) for row in rows]
     if isinstance(column, np.ndarray):
-        return (
-            column.tolist() if column.ndim == 1 else list(column if column.flags.writeable else column.copy())
-        )
+        return column.tolist() if column.ndim == 1 else list(writable(column))
     if not isinstance(column, ARROW):
         return column
     if not is_numeric(column.type):
         return column.to_pylist()
     values = _numeric_values(column)
-    if (valid := validity(column)) is not None:
-        for row in np.flatnonzero(~valid).tolist():
-            values[row] = None
+    for row in () if (valid := validity(column)) is None else np.flatnonzero(~valid).tolist():
+        values[row] = None
     return values
-
-
-def _item(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def _numeric_values(array: pa.Array) -> list[Any]:
@@ -149,9 +91,8 @@ def _numeric_values(array: pa.Array) -> list[Any]:
         return [python_values(row.values) if row.is_valid else None for row in array]
     items, offsets = np.array(parts[0]), parts[1].tolist()
     values: list[Any] = [items[start:stop] for start, stop in pairwise(offsets)]
-    if (unfit := unfit_rows(array)) is not None:
-        for row in np.flatnonzero(unfit).tolist():
-            values[row] = array[row].as_py()
+    for row in unfit_rows(array):
+        values[row] = array[row].as_py()
     return values
 
 
@@ -181,12 +122,7 @@ def as_array(value: Any, float_dtype: DTypeLike = np.float32) -> Any:
                 return whole.astype(np.uint64) if array.min() >= 0 else value
         from_python = array.dtype == np.float64 and type(first) in (float, int, bool, list, tuple)
         return array.astype(float_dtype) if from_python else array
-    if type(value).__module__.startswith("torch") and hasattr(value, "detach"):
-        tensor = value.detach().cpu()
-        if str(tensor.dtype) == "torch.bfloat16":
-            return (tensor.float().numpy().view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)
-        return tensor.numpy() if not tensor.is_sparse else value
-    return value
+    return from_tensor(value) if is_tensor(value) and not value.is_sparse else value
 
 
 def picture_array(picture: Any) -> NDArray[Any]:
@@ -194,43 +130,55 @@ def picture_array(picture: Any) -> NDArray[Any]:
     return np.ascontiguousarray(np.atleast_3d(np.array(picture)).transpose(2, 0, 1))
 
 
-def column_of(values: Sequence[Any], float_dtype: DTypeLike = np.float32) -> Column:
-    """A column of the values that a function returned, one a row."""
+def column_of(values: Sequence[Any], float_dtype: DTypeLike = np.float32, *, strict: bool = False) -> Column:
+    """Makes a column of the values that a function returned, one for each row. See `NeedsBatch`."""
     kinds = set(map(type, values))
-    if kinds <= {str, bytes} or kinds in ({str, _NONE}, {bytes, _NONE}):
+    require_alike(kinds, strict)
+    if kinds == {_NONE}:
+        return pa.nulls(len(values))
+    if kinds <= {str, bytes, _NONE}:
         return list(values)
-    if all(kind in _PYTHON or _is_numpy_number(kind) for kind in kinds):
-        if len(kinds) == 1 and (kind := kinds.pop()) is not _NONE:
-            with contextlib.suppress(OverflowError):
-                return np.array(values, float_dtype if kind is float else _SCALARS.get(kind, kind))
-        return Loose(list(values), np.dtype(float_dtype).name)
+    if all(map(_is_number, kinds)):
+        return _number_column(values, kinds, float_dtype, strict)
     if all(kind is _NONE or issubclass(kind, Mapping) for kind in kinds):
+        require_alike(map(tuple, values), strict)
         names = dict.fromkeys(name for value in values if value for name in value)
-        if names and all(isinstance(name, str) for name in names):
-            return {
-                name: column_of([value.get(name) if value else None for value in values], float_dtype)
-                for name in names
-            }
-        return list(values)
+        if not names or not all(isinstance(name, str) for name in names):
+            return list(values)
+        members = ([value.get(name) if value else None for value in values] for name in names)
+        return {n: column_of(m, float_dtype, strict=strict) for n, m in zip(names, members, strict=True)}
     if kinds != {np.ndarray}:
         values = [as_array(value, float_dtype) for value in values]
-    return _stacked_if_alike(values, float_dtype)
-
-
-def _is_numpy_number(kind: type) -> bool:
-    return issubclass(kind, np.generic) and np.dtype(kind).kind in "biuf"
-
-
-def _stacked_if_alike(values: Sequence[Any], float_dtype: DTypeLike) -> Column:
     numpy = (np.ndarray, np.generic)
     forms = {(value.shape, value.dtype) if isinstance(value, numpy) else None for value in values}
+    require_alike((form and (len(form[0]), form[1]) for form in forms), strict)
     if len(forms) == 1 and None not in forms:
         return numpy_column(np.array(values))
     if any(form and _needs_converting(*form) for form in forms):
         values = [_converted(value) if isinstance(value, numpy) else value for value in values]
-        if all(type(value) in _PYTHON or _is_numpy_number(type(value)) for value in values):
+        if all(map(_is_number, set(map(type, values)))):
             return column_of(values, float_dtype)
     return list(values)
+
+
+def _is_number(kind: type) -> bool:
+    return kind in _PYTHON or (issubclass(kind, np.generic) and np.dtype(kind).kind in "biuf")
+
+
+def _number_column(values: Sequence[Any], kinds: set[type], float_dtype: DTypeLike, strict: bool) -> Column:
+    """Numbers of several types take one that holds them all. Where there is none, they stay a list."""
+    if len(kinds) == 1:
+        with contextlib.suppress(OverflowError):
+            return np.array(values, float_dtype if float in kinds else _SCALARS.get(*kinds, *kinds))
+    if strict:
+        raise NeedsBatch
+    by_type = ([value for value in values if type(value) is kind] for kind in kinds - {_NONE})
+    try:
+        dtype = common_dtype([_numbers(some, float_dtype) for some in by_type])
+        to_float: Any = np.dtype(float_dtype).type
+        return with_nulls([to_float(value) if type(value) is float else value for value in values], dtype)
+    except (OverflowError, BatchError):
+        return list(values)
 
 
 def _needs_converting(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
@@ -238,6 +186,6 @@ def _needs_converting(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
 
 
 def _converted(value: Any) -> Any:
-    """A row's value as it would be if all rows were like it."""
-    column = numpy_column(np.array([value]))
+    """Converts one row's array or NumPy scalar as a whole column of them would be."""
+    column: Any = numpy_column(np.array([value]))
     return None if isinstance(column, pa.Array) else column[0]

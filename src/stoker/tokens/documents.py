@@ -9,16 +9,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from stoker.batch.deliver import Delivery
 from stoker.caching.node import Cache, key_of
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints
-from stoker.engine.group import Outcome
 from stoker.engine.scan import scan
 from stoker.graph.node import Node
 from stoker.storage import Index, cached_index
 from stoker.table.columns import get_column, take_rows
 from stoker.table.dense import BatchError, unfit_rows
-from stoker.table.flat import validity
 from stoker.tokens.packing import Lengths
 from stoker.transforms.lengths import end_to_end, sequences
 
@@ -37,20 +36,23 @@ class Documents:
     errors: dict[int, Exception]
 
     @staticmethod
-    def of(outcome: Outcome, name: str, numbers: Ints | None = None) -> Documents:
+    def of(delivery: Delivery, name: str, numbers: Ints | None = None) -> Documents:
         """`numbers` has the document at each slot, unless that is the slot itself."""
-        slots, errors = outcome.rows.slots, {fault.position: fault.error() for fault in outcome.faults}
+        slots, errors = (
+            delivery.batch.slots,
+            {failure.position: failure.error() for failure in delivery.failures},
+        )
         if len(slots):
-            column = sequences(name, get_column(outcome.rows.columns(), name, NAME), NAME)
-            if isinstance(column, pa.Array) and (unfit := unfit_rows(column)) is not None:
-                valid = validity(column)
-                unfit = unfit if valid is None else unfit & valid
+            column = sequences(name, get_column(delivery.batch.named_columns(NAME), name, NAME), NAME)
+            array: Any = column
+            if isinstance(array, pa.Array) and (unfit := [r for r in unfit_rows(array) if array[r].is_valid]):
                 for slot in slots[unfit].tolist():
                     errors[slot] = DataError(
                         f"document {slot if numbers is None else numbers[slot]} has a null among the tokens "
                         f'of column {quoted([name])}. Filter it out, or pass the loader on_error="skip".'
                     )
-                slots, column = slots[~unfit], take_rows(column, np.flatnonzero(~unfit))
+                kept = np.delete(np.arange(len(slots)), unfit)
+                slots, column = slots[kept], take_rows(column, kept)
         if not len(slots):
             return Documents(slots, np.zeros(0, np.int64), np.zeros(1, np.int64), errors)
         return Documents(slots, *_end_to_end(name, column), errors)
@@ -87,8 +89,8 @@ def measure(node: Node, name: str) -> tuple[Lengths, dict[int, Exception]]:
     lengths = np.zeros(len(node), np.uint32)
 
     def build() -> Index:
-        for outcome in scan(node, None):
-            documents = Documents.of(outcome, name)
+        for delivery in scan(node, None):
+            documents = Documents.of(delivery, name)
             lengths[documents.slots] = np.diff(documents.offsets)
             errors.update(documents.errors)
         if errors:

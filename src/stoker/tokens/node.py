@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,6 @@ from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import KeyParts
 from stoker.graph.chain import Leaf, Step, refuse_random
 from stoker.graph.node import Node
-from stoker.plan.layout import Layout
 from stoker.protocols.transform import Context, Names, Transform, Wanted
 from stoker.table.columns import Columns, require_column
 from stoker.table.dense import dense, jagged
@@ -33,29 +30,22 @@ MOST_LENGTH = 1 << 24
 def pack_tokens(node: Node, column: str, length: int, pad_value: int) -> Node:
     if not isinstance(column, str) or column in (SEGMENT_IDS, POSITIONS):
         raise ConfigError(f"{NAME} cannot pack a column named {quoted([column])}. Use .rename() first.")
-    require_column(node.names(), column, NAME)
+    require_column(node.names, column, NAME)
     if not isinstance(length, numbers.Integral) or isinstance(length, bool) or not 1 <= length <= MOST_LENGTH:
         raise ConfigError(f"{NAME}: length={length!r} must be a whole number from 1 to {MOST_LENGTH:,}.")
     refuse_random(node, NAME)
-    for step in _uncached_steps(node):
+    for step in (each.step for each in node.walk(lambda n: isinstance(n, Cache)) if isinstance(each, Step)):
         if step.user_code:
             raise ConfigError(
                 f"{NAME} needs every document's length before the first batch, so {step.name} would run "
                 f"twice. Keep its results: .cache().pack_tokens({quoted([column])}, {length})."
             )
-        if step.pads_to_batch and step.column == column:
+        if step.batch == "pads" and step.column == column:
             raise ConfigError(f"{NAME} does its own padding. Leave out {step.name}.")
-    dtype = _token_dtype(column, node.types().get(column))
+    dtype = _token_dtype(column, node.types.get(column))
     pad = fitting(pad_value, dtype, column, NAME)
     source = PackedSource(Step(node, Select((column,))), column, int(length), pad)
     return Step(_Packed(source), Segments(column, int(length)))
-
-
-def _uncached_steps(node: Node) -> Iterator[Transform]:
-    if isinstance(node, Step):
-        yield node.step
-    for child in () if isinstance(node, Cache) else node.children:
-        yield from _uncached_steps(child)
 
 
 def _token_dtype(column: str, stored: pa.DataType | None) -> np.dtype[Any]:
@@ -71,19 +61,9 @@ def _token_dtype(column: str, stored: pa.DataType | None) -> np.dtype[Any]:
 
 
 class _Packed(Leaf):
-    """A leaf that leaves its source's blocks alone until they are needed."""
+    """A leaf whose length takes a pass over the documents."""
 
-    source: PackedSource
-
-    def __init__(self, source: PackedSource) -> None:
-        self.source, self.columns = source, tuple(source.schema.names)
-
-    @cached_property
-    def _layout(self) -> Layout:  # type: ignore[override]
-        return Layout(self.source.blocks, self.source.row_bytes, direct=False)
-
-    def length_is_known(self) -> bool:
-        return self.source.is_measured
+    scans = True
 
     def key_parts(self) -> tuple[str, object]:
         return "_Packed", super().key_parts()[1]

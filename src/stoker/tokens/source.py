@@ -11,19 +11,19 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from stoker.batch.deliver import Delivery
 from stoker.caching.node import key_of
 from stoker.core.buffers import read_buffers
 from stoker.core.errors import DataError
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.engine.group import Outcome
-from stoker.engine.pipeline import Pipeline
 from stoker.engine.scan import evaluate
 from stoker.graph.node import Node
-from stoker.graph.work import Rows
+from stoker.graph.pipeline import Pipeline
 from stoker.protocols.source import Source, Stored
 from stoker.table.columns import Columns
 from stoker.table.flat import Flat
+from stoker.table.table import Table
 from stoker.tokens import packing
 from stoker.tokens.documents import Documents, measure
 from stoker.tokens.packing import VERSION, Packing, Runs
@@ -141,12 +141,12 @@ class PackedSource(Source):
         rows = rows if listing is None else listing[rows]
         failed = np.isin(rows, list(bad))
         good = np.flatnonzero(~failed)
-        outcome = (
+        delivery = (
             evaluate(self._pipeline, rows[good], read_buffers.pool)
             if len(good)
-            else Outcome(Rows({}, good), [])
+            else Delivery(Table({}, good), 0)
         )
-        documents = Documents.of(outcome, self._column, rows[good])
+        documents = Documents.of(delivery, self._column, rows[good])
         starts, lengths, there = np.zeros_like(rows), np.zeros_like(rows), good[documents.slots]
         starts[there], lengths[there] = documents.offsets[:-1], np.diff(documents.offsets)
         errors: dict[int, Exception] = {

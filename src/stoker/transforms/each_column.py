@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from stoker.core.errors import quoted
 from stoker.core.keys import KeyParts
 from stoker.protocols.transform import Context, Names, Transform, Types, Wanted, is_wanted
-from stoker.table.columns import (
-    Column,
-    Columns,
-    get_column,
-    require_column,
-    with_column,
-)
+from stoker.table.columns import Column, Columns, get_column, require_column, with_column
 from stoker.table.values import as_arrow
 
 
@@ -43,10 +38,8 @@ class EachColumn(Transform):
         return wanted
 
     def narrowed(self, wanted: Wanted) -> Transform:
-        step = object.__new__(type(self))
-        vars(step).update(
-            vars(self), arguments={n: a for n, a in self.arguments.items() if is_wanted(n, wanted)}
-        )
+        step = copy.copy(self)
+        step.arguments = {name: given for name, given in self.arguments.items() if is_wanted(name, wanted)}
         return step
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,24 +12,14 @@ from numpy.typing import NDArray
 from stoker.core.errors import ConfigError, DataError, printable, quoted
 from stoker.core.keys import KeyParts, key_parts
 from stoker.protocols.transform import Context
-from stoker.table.columns import (
-    Column,
-    Marked,
-    arrow_numbers,
-)
-from stoker.table.flat import (
-    flatten,
-    is_list,
-    list_items,
-    simplify,
-    with_items,
-)
-from stoker.table.values import Loose, as_arrow, python_values
+from stoker.table.columns import ARROW, Column, arrow_numbers
+from stoker.table.flat import fixed_width, is_list, list_items, simplify, with_items
+from stoker.table.values import as_arrow, python_values
 from stoker.transforms.each_column import EachColumn
 
 
 class Encode(EachColumn):
-    follows_types = True
+    batch = "types"
 
     def __init__(self, values: Mapping[str, Iterable[Any]], unknown: int | None) -> None:
         if not isinstance(values, Mapping) or not isinstance(unknown, int | np.integer | None):
@@ -39,8 +28,6 @@ class Encode(EachColumn):
         self.unknown = unknown
 
     def change(self, name: str, column: Column, argument: Any, context: Context) -> Column:
-        if isinstance(column, Marked) and not isinstance(column, Loose):
-            return replace(column, column=self.change(name, column.column, argument, context))
         array = as_arrow(column)
         items, offsets = list_items(array) if is_list(array.type) else (array, np.arange(len(array) + 1))
         items = simplify(items)
@@ -84,17 +71,13 @@ class _Vocabulary:
         try:
             encoded = hashable(items).dictionary_encode(null_encoding="encode")
         except pa.ArrowException as error:
-            raise ConfigError(
-                f"encode: column {quoted([name])} is {items.type}, which cannot be encoded."
-            ) from error
+            raise ConfigError(f"encode: column {quoted([name])} ({items.type}) cannot be encoded.") from error
         distinct, rounded = python_values(encoded.dictionary), self._rounded.get(items.type, {})
         known = [self._positions.get(v, rounded.get(v, -1)) if v == v else self._nan for v in distinct]
         if pa.types.is_temporal(items.type) and -1 in known:
             dates = encoded.dictionary.to_pylist()
             known = [self._positions.get(date, at) for date, at in zip(dates, known, strict=True)]
-        indices = flatten(encoded.indices)
-        assert indices is not None
-        return np.array(known, np.int64)[indices.values]
+        return np.array(known, np.int64)[fixed_width(encoded.indices).values]
 
     def key_parts(self) -> KeyParts:
         return key_parts("_Vocabulary", self, "_positions", "_rounded", "_nan")
@@ -102,12 +85,8 @@ class _Vocabulary:
 
 def _vocabulary(name: str, values: Any) -> _Vocabulary:
     if isinstance(values, str | bytes | set | frozenset) or not isinstance(values, Iterable):
-        raise ConfigError(
-            f"encode: the values of {quoted([name])} must be a list, such as dataset.unique(name)."
-        )
-    listed = (
-        python_values(values) if isinstance(values, np.ndarray | pa.Array | pa.ChunkedArray) else list(values)
-    )
+        raise ConfigError(f"encode: the values of {quoted([name])} must be a list, as dataset.unique() is.")
+    listed = python_values(values) if isinstance(values, (np.ndarray, *ARROW)) else list(values)
     if len(set(listed)) < len(listed):
         raise ConfigError(f"encode: the values of {quoted([name])} hold one twice. List each value once.")
     return _Vocabulary(listed)

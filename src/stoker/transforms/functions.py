@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from stoker.core.buffers import read_buffers
 from stoker.core.errors import ConfigError, printable
 from stoker.core.keys import KeyParts
 from stoker.core.rng import RowScope
-from stoker.protocols.items import Items, Row, RowTransform, only_floats
-from stoker.protocols.transform import Context, Names, Transform, Wanted
+from stoker.protocols.transform import Context, RowTransform, Transform, is_wanted
+from stoker.table.columns import size_in_bytes
+from stoker.table.python_rows import PythonRows, Row, only_floats
+from stoker.table.table import Table
+from stoker.table.values import python_values
 
+#: A function's results are weighed this often, and counted against the budget if they are this large.
+_WEIGH_SECONDS, _LARGE_ROW_BYTES = 0.001, 4096
 #: What a user's function may raise and fail just its row.
 USERS_ERRORS = (Exception, SystemExit)
 
@@ -37,56 +45,70 @@ class Calls(Transform):
         self.name = f"{method}({name_of(function)})"
         self.function, self.merge = function, merge
 
-    def names_after(self, before: Names) -> Names:
-        return None
-
-    def needs(self, wanted: Wanted) -> Wanted:
-        return None
-
 
 def call_on_each(function: Callable[[Any], Any], rows: list[Any], context: Context) -> list[Any]:
-    """Each row's result, or None where the row failed."""
+    """Returns each row's result. It is None for a row that has failed, or that the function drops."""
     results: list[Any] = [None] * len(rows)
-    on_row = context.on_row
+    on_row, clock, weighed, due = context.on_row, time.perf_counter, 0, 0.0
     with RowScope(context) as scope:
         for index, row in enumerate(rows):
             scope.index = index
             if on_row:
                 on_row(context, index)
             try:
-                results[index] = function(row)
+                results[index] = result = function(row)
             except USERS_ERRORS as error:
                 context.fail(index, error)
+                continue
+            if result is None:
+                context.lost[index] = None
+            elif clock() > due:
+                if size_in_bytes(result) > _LARGE_ROW_BYTES:
+                    size = size_in_bytes(results[weighed : index + 1])
+                    read_buffers.reserve(size, size / (index + 1 - weighed))
+                weighed, due = index + 1, clock() + _WEIGH_SECONDS
     return results
 
 
-def _without_dropped(results: list[Any], context: Context) -> list[Any]:
-    kept = [result for result in results if result is not None]
-    if len(kept) < len(results):
-        for index, result in enumerate(results):
-            if result is None and index not in context.lost:
-                context.drop(index)
-    return kept
+def call_on_batch(function: Callable[[Any], Any], batch: Any, context: Context) -> Any:
+    """Returns the result for the rows that have not been given up. If the function raises, they all fail."""
+    rows = np.arange(len(context))[context.kept()].tolist()
+    with RowScope(context) as scope:
+        scope.move_to(rows[0])
+        try:
+            return function(batch)
+        except USERS_ERRORS as error:
+            for row in rows:
+                context.fail(row, error)
+
+
+def _table_of(results: list[Any], table: Table, context: Context, dtypes: Any, *, foreign: bool) -> Table:
+    rows = [result for result in results if result is not None] if context.lost else results
+    return Table(PythonRows(rows, dtypes, foreign), table.slots[context.kept()])
 
 
 class Map(Calls, RowTransform):
-    def on_items(self, items: Items, context: Context) -> Items:
-        results = call_on_each(self.function, items.rows, context)
-        others = set(map(type, results)) - {dict, Row, type(None)}
-        if others and (self.merge or not items.foreign):
-            results = [self._as_dict(result) for result in results]
+    def apply(self, table: Table, context: Context) -> list[Table]:
+        given = table.to_python()
+        results = call_on_each(self.function, given.rows, context)
+        if set(map(type, results)) - {dict, Row, type(None)} and (self.merge or not given.foreign):
+            results = list(map(self._as_dict, results))
         if not self.merge:
-            dtypes = only_floats(items.dtypes)
-            return replace(items, rows=_without_dropped(results, context), dtypes=dtypes)
-        changed = {name for result in results if result for name in result}
-        nested = [outer for outer, kind in items.dtypes.items() if isinstance(kind, dict)]
-        changed |= {outer for outer in nested for name in changed if f"{name}".startswith(f"{outer}.")}
-        dtypes = {name: only_floats(kind) if name in changed else kind for name, kind in items.dtypes.items()}
-        merged = [
-            None if new is None else {**old, **new} if type(old) is dict else self._merged(old, new)
-            for old, new in zip(items.rows, results, strict=True)
-        ]
-        return replace(items, rows=_without_dropped(merged, context), dtypes=dtypes)
+            return [_table_of(results, table, context, only_floats(given.dtypes), foreign=given.foreign)]
+        # A column that the function leaves alone keeps its type, so rows are grouped by their new keys.
+        groups: dict[tuple[Any, ...], list[int]] = {}
+        for index, (old, new) in enumerate(zip(given.rows, results, strict=True)):
+            if new is not None:
+                groups.setdefault(tuple(new), []).append(index)
+                results[index] = {**old, **new} if type(old) is dict else self._merged(old, new)
+        tables = []
+        for keys, indices in groups.items():
+            changed = frozenset(map(str, keys))
+            dtypes = {n: only_floats(d) if is_wanted(str(n), changed) else d for n, d in given.dtypes.items()}
+            formats = {n: f for n, f in table.formats.items() if f.lasts and not is_wanted(n, changed)}
+            rows = PythonRows([results[index] for index in indices], dtypes, given.foreign)
+            tables.append(Table(rows, table.slots[indices], formats))
+        return tables
 
     def _merged(self, old: Any, new: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(old, Mapping):
@@ -113,10 +135,9 @@ class Map(Calls, RowTransform):
 class Keep(Calls, RowTransform):
     """Drops the rows that a predicate rejects, and every column."""
 
-    def on_items(self, items: Items, context: Context) -> Items:
-        function = self.function
-        verdicts = call_on_each(lambda row: () if function(row) else None, items.rows, context)
-        return Items([{}] * len(_without_dropped(verdicts, context)))
+    def apply(self, table: Table, context: Context) -> list[Table]:
+        call_on_each(lambda row: () if self.function(row) else None, table.to_python().rows, context)
+        return [Table({}, table.slots[context.kept()])]
 
 
 class GetItems(RowTransform):
@@ -128,16 +149,10 @@ class GetItems(RowTransform):
         self.name = f"{name_of(type(dataset))}.__getitem__"
         self.dataset = dataset
 
-    def on_items(self, items: Items, context: Context) -> Items:
-        numbers = [row["number"] for row in items.rows]
+    def apply(self, table: Table, context: Context) -> list[Table]:
+        numbers = python_values(table.named_columns(self.name)["number"])
         results = call_on_each(self.dataset.__getitem__, numbers, context)
-        return Items(_without_dropped(results, context), foreign=True)
-
-    def names_after(self, before: Names) -> Names:
-        return None
-
-    def needs(self, wanted: Wanted) -> Wanted:
-        return None
+        return [_table_of(results, table, context, {}, foreign=True)]
 
     def key_parts(self) -> KeyParts:
         return "GetItems", {"dataset": self.dataset}

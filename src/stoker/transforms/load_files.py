@@ -6,7 +6,7 @@ import errno
 import os
 import re
 import string
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -25,25 +25,15 @@ _Field = tuple[str, str | None, str]
 class LoadFiles(Transform):
     stage = "storage"
 
-    def __init__(
-        self,
-        name: str,
-        template: str | os.PathLike[str],
-        storage_options: Mapping[str, Any] | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
-        cache_size: int | str | None = None,
-    ) -> None:
+    def __init__(self, name: str, template: str | os.PathLike[str], storage: StorageOptions) -> None:
         if not isinstance(name, str) or not isinstance(template, str | os.PathLike):
-            raise ConfigError(
-                'load_files takes a name and a template: load_files("image", "train/{id}.jpg").'
-            )
+            raise ConfigError('load_files takes a name and a template: load_files("image", "a/{id}.jpg").')
         template = os.fspath(template)
         self.name = f'load_files("{printable(name)}", "{printable(display(template))}")'
-        self.writes = (name,)
-        self._output = name
+        self.writes, self._output = (name,), name
         self._literals, self._fields = _parsed(self.name, template)
         self._folder = os.getcwd()
-        self._options = StorageOptions(storage_options, cache_dir, cache_size, dataset=display(template))
+        self._options = replace(storage, dataset=display(template))
 
     def names_after(self, before: Names) -> Names:
         for column, _, _ in self._fields:
@@ -51,9 +41,7 @@ class LoadFiles(Transform):
         return before if before is None or self._output in before else (*before, self._output)
 
     def needs(self, wanted: Wanted) -> Wanted:
-        if wanted is None:
-            return None
-        return (wanted - {self._output}) | {column for column, _, _ in self._fields}
+        return None if wanted is None else (wanted - {self._output}) | {field[0] for field in self._fields}
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         values = [_values(get_column(columns, column, self.name)) for column, _, _ in self._fields]
@@ -69,6 +57,7 @@ class LoadFiles(Transform):
         for index, fault in faults.items():
             if index not in context.lost:
                 context.fail(index, _named(fault, addresses[index]))
+        context.formats.pop(self._output, None)
         return context.survivors(with_column(columns, self._output, data))
 
     def _address(self, row: tuple[Any, ...]) -> str:
@@ -82,9 +71,8 @@ class LoadFiles(Transform):
         return text if is_remote(text) else os.path.join(self._folder, text)
 
     def key_parts(self) -> KeyParts:
-        return key_parts(
-            "LoadFiles", self, "writes", "_output", "_literals", "_fields", "_folder", "_options"
-        )
+        settings = ("writes", "_output", "_literals", "_fields", "_folder", "_options")
+        return key_parts("LoadFiles", self, *settings)
 
 
 def _parsed(asker: str, template: str) -> tuple[list[str], list[_Field]]:
@@ -116,9 +104,7 @@ def _values(column: Column) -> list[Any]:
 def _formatted(value: Any, field: _Field) -> str:
     column, conversion, spec = field
     if value is None or (isinstance(value, float) and value != value):
-        raise DataError(
-            f"column {quoted([column])} is null, so it names no file. Drop such rows with .filter()."
-        )
+        raise DataError(f"column {quoted([column])} is null, so it names no file. Use .filter() first.")
     if isinstance(value, bytes):
         value = os.fsdecode(value)
     # pandas turns a column of ids into floats as soon as one is missing.

@@ -7,23 +7,7 @@ from collections.abc import Mapping
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import KeyParts
 from stoker.protocols.transform import Context, Names, Transform, Types, Wanted, is_wanted
-from stoker.table.columns import (
-    Columns,
-    find_column,
-    get_column,
-    members,
-    overlaps,
-    pruned,
-    require_column,
-    with_column,
-)
-
-
-def _narrowest(name: str, wanted: Wanted) -> set[str]:
-    """What is wanted of a column: all of it, or some members."""
-    return (
-        {name} if wanted is None else {max(name, other, key=len) for other in wanted if overlaps(name, other)}
-    )
+from stoker.table.columns import Columns, get_column, overlaps, pruned, require_column, selected, with_column
 
 
 class Select(Transform):
@@ -34,29 +18,29 @@ class Select(Transform):
         chosen: Columns = {}
         for name in self.names:
             get_column(columns, name, self.name)
-            _copy(columns, chosen, name)
+            chosen = selected(columns, name, chosen)
         return chosen
 
     def names_after(self, before: Names) -> Names:
         if not self.names or not all(isinstance(name, str) for name in self.names):
             raise ConfigError('select() needs the names of columns, as in select("image", "label").')
-        known = set(before or ())
+        known, after = set(before or ()), list[str]()
         for name in self.names:
-            if name not in known:
-                require_column(before, name, self.name)
-        parts = (
-            [name] if name in known else [k for k in before or () if k.startswith(f"{name}.")]
-            for name in self.names
-        )
-        return tuple(
-            dict.fromkeys(k for name, part in zip(self.names, parts, strict=True) for k in part or [name])
-        )
+            inside = [] if name in known else [k for k in before or () if k.startswith(f"{name}.")]
+            require_column(None if name in known else before, name, self.name)
+            after += inside or [name]
+        return tuple(dict.fromkeys(after))
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return frozenset(part for name in self.names for part in _narrowest(name, wanted))
+        # Of a struct, only some members may be wanted.
+        pairs = ((name, other) for name in self.names for other in ([name] if wanted is None else wanted))
+        return frozenset(max(pair, key=len) for pair in pairs if overlaps(*pair))
 
     def narrowed(self, wanted: Wanted) -> Transform:
         return Select(tuple(name for name in self.names if is_wanted(name, wanted)))
+
+    def renamed(self, name: str) -> str | None:
+        return name if is_wanted(name, self.names) else None
 
     def types_after(self, before: Types) -> Types:
         names = frozenset(self.names)
@@ -66,27 +50,11 @@ class Select(Transform):
         return "Select", {"names": self.names}
 
 
-def _copy(source: Columns, target: Columns, name: str) -> None:
-    """Copies a column, inside the same structs as in `source`."""
-    if name in source:
-        target[name] = source[name]
-        return
-    for outer, column in source.items():
-        inner = members(column) if name.startswith(f"{outer}.") else None
-        if inner and find_column(inner, name[len(outer) + 1 :]) is not None:
-            target[outer] = dict(members(target.get(outer)) or {})
-            _copy(inner, target[outer], name[len(outer) + 1 :])
-            return
-
-
 class Rename(Transform):
     def __init__(self, names: Mapping[str, str]) -> None:
-        if not isinstance(names, Mapping) or not all(
-            n and isinstance(n, str) for p in names.items() for n in p
-        ):
-            raise ConfigError(
-                'rename() needs a dict of old names to new ones, as in rename({"jpg": "image"}).'
-            )
+        given = [*names, *names.values()] if isinstance(names, Mapping) else [None]
+        if not all(name and isinstance(name, str) for name in given):
+            raise ConfigError('rename() needs a dict of old and new names, as in rename({"jpg": "image"}).')
         self.name, self.names = f"rename({quoted(names, 4)})", dict(names)
         self._optional: frozenset[str] = frozenset()
         self._narrowed = False
@@ -103,9 +71,7 @@ class Rename(Transform):
         # A struct that gives up its last member may leave its name to it.
         taken = {self.names[old] for old in inner}
         columns = {n: c for n, c in columns.items() if n not in taken or not isinstance(c, dict) or pruned(c)}
-        self._refuse_clash(
-            [*(self.names.get(name, name) for name in columns), *map(self.names.__getitem__, inner)]
-        )
+        self._refuse_clash([self.names.get(name, name) for name in (*columns, *inner)])
         columns = {self.names.get(name, name): column for name, column in columns.items()}
         for old in inner:
             columns = with_column(columns, self.names[old], moved[old])
@@ -113,12 +79,10 @@ class Rename(Transform):
 
     def _refuse_clash(self, names: list[str]) -> None:
         if len(set(names)) < len(names):
-            twice = {name for name in names if names.count(name) > 1}
-            raise ConfigError(
-                f"{self.name}: two columns would be called {quoted(twice)}. Rename or drop the other."
-            )
+            twice = quoted({name for name in names if names.count(name) > 1})
+            raise ConfigError(f"{self.name}: two columns would be called {twice}. Rename or drop the other.")
 
-    def _new(self, name: str) -> str:
+    def renamed(self, name: str) -> str:
         return _renamed(name, self.names)
 
     def names_after(self, before: Names) -> Names:
@@ -126,20 +90,16 @@ class Rename(Transform):
             require_column(before, old, self.name)
         if before is None:
             return None
-        from_structs = [
-            new for old, new in self.names.items() if any(old.startswith(f"{k}.") for k in before)
-        ]
-        self._refuse_clash(after := [*map(self._new, before), *from_structs])
+        members = (new for old, new in self.names.items() if any(old.startswith(f"{k}.") for k in before))
+        self._refuse_clash(after := [*map(self.renamed, before), *members])
         return tuple(after)
 
     def needs(self, wanted: Wanted) -> Wanted:
         if wanted is None:
             return None
         back = {new: old for old, new in self.names.items()}
-        kept = (name for name in wanted if name not in self.names or name in back)
-        return frozenset(
-            [*(_renamed(name, back) for name in kept), *(o for n, o in back.items() if is_wanted(n, wanted))]
-        )
+        kept = (_renamed(name, back) for name in wanted if name not in self.names or name in back)
+        return frozenset([*kept, *(old for new, old in back.items() if is_wanted(new, wanted))])
 
     def narrowed(self, wanted: Wanted) -> Transform:
         # An unused column that keeps its old name could collide with a new one, so it is still renamed.
@@ -149,7 +109,7 @@ class Rename(Transform):
         return step
 
     def types_after(self, before: Types) -> Types:
-        return {self._new(name): kind for name, kind in before.items()}
+        return {self.renamed(name): kind for name, kind in before.items()}
 
     def key_parts(self) -> KeyParts:
         return "Rename", {"names": self.names, "_optional": frozenset(), "_narrowed": False}

@@ -14,40 +14,22 @@ from numpy.typing import DTypeLike, NDArray
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import KeyParts, key_parts
 from stoker.protocols.transform import Context, Names, Transform, Wanted
-from stoker.table.columns import (
-    Column,
-    Columns,
-    get_column,
-    pruned,
-    require_column,
-    with_column,
-)
+from stoker.table.columns import Column, Columns, get_column, pruned, require_column, with_column
 from stoker.table.dense import BatchError, dense, null_error, stacked, unfit_rows
-from stoker.table.flat import (
-    is_numeric,
-)
-from stoker.table.values import plain
+from stoker.table.flat import is_numeric, unpacked
 
 
 class Stack(Transform):
-    follows_types = True
+    batch = "types"
 
     def __init__(self, name: str, columns: Sequence[str], dtype: DTypeLike | None) -> None:
         self.name, self.output = f"stack({quoted([name])})", name
-        self.columns = (
-            tuple(columns) if isinstance(columns, Iterable) and not isinstance(columns, str) else ()
-        )
+        self.columns = () if isinstance(columns, str) or not isinstance(columns, Iterable) else (*columns,)
         if not self.columns:
-            raise ConfigError(
-                f'{self.name} needs a list of columns, as in stack("features", ["age", "fare"]).'
-            )
+            raise ConfigError(f'{self.name} needs a list of columns, as in stack("x", ["age", "fare"]).')
+        given = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
         try:
-            torch_like = type(dtype).__module__ == "torch"
-            self.dtype = (
-                None
-                if dtype is None
-                else np.dtype(str(dtype).removeprefix("torch.") if torch_like else dtype)
-            )
+            self.dtype = None if given is None else np.dtype(given)
         except TypeError as error:
             raise ConfigError(f'{self.name}: dtype={dtype!r} is not a type such as "float32".') from error
         if self.dtype is not None and self.dtype.kind not in "biuf":
@@ -55,7 +37,7 @@ class Stack(Transform):
         self.writes = (name, *self.columns)
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
-        found = [plain(get_column(columns, name, self.name)) for name in self.columns]
+        found: list[Any] = [unpacked(get_column(columns, name, self.name)) for name in self.columns]
         parts = [self._numbers(name, column) for name, column in zip(self.columns, found, strict=True)]
         dtype = self.dtype or np.dtype(np.float32 if any(p.dtype.kind == "f" for p in parts) else np.int64)
         widths = [math.prod(part.shape[1:]) for part in parts]
@@ -67,8 +49,7 @@ class Stack(Transform):
             with np.errstate(invalid="ignore", over="ignore"):
                 rows[...] = part.reshape(len(part), width).T
             at += width
-            unfit = unfit_rows(column) if isinstance(column, pa.Array) else None
-            for row in () if unfit is None else np.flatnonzero(unfit).tolist():
+            for row in unfit_rows(column) if isinstance(column, pa.Array) else ():
                 context.fail(row, null_error(name, column.type))
             if dtype.kind != "f" and not np.can_cast(part.dtype, dtype):
                 for row in np.flatnonzero((part.reshape(len(part), width) != rows.T).any(axis=1)).tolist():
@@ -110,6 +91,9 @@ class Stack(Transform):
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None if wanted is None else wanted | set(self.columns)
+
+    def renamed(self, name: str) -> str | None:
+        return None if name in self.columns else name
 
     def key_parts(self) -> KeyParts:
         return key_parts("Stack", self, "output", "columns", "dtype", "writes")

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import warnings
+from unittest import mock
 
 import lightning
 import numpy as np
@@ -107,7 +108,7 @@ def stand_in(kind):
 
 # Made before any other rank exists.
 early = stoker.Loader(rows, 4, shuffle=True)
-results = {"early": fit(loader=early), "workers": early._stats.workers}
+results = {"early": fit(loader=early), "workers": early._reported.stats.workers}
 results["resumes"] = {
     "steps": resumes("steps", True, every_n_train_steps=1),
     "steps alone": resumes("steps alone", False, every_n_train_steps=2),
@@ -122,6 +123,19 @@ results["resized"] = [
     for path in [FOLDER / name / f"step={step}.ckpt"]
     for size in (3, 8)
 ]
+
+
+def resume_with_a_moved_count(size):
+    """Resumes under a Lightning whose count of batches is no longer where Stoker looks for it."""
+    with mock.patch("stoker.distributed.lightning_count._COUNTS", ("ready", "begun")):
+        try:
+            path = FOLDER / "steps" / "step=1.ckpt"
+            return len(fit(loader=stoker.Loader(rows, size, shuffle=True), checkpoint=path)["trained"])
+        except stoker.ConfigError as error:
+            return str(error)
+
+
+results["moved"] = [resume_with_a_moved_count(size) for size in (4, 3)]
 model = Model()
 (validator := trainer()).validate(model, stoker.Loader(rows, 4), verbose=False)
 results["validated"] = model.validated

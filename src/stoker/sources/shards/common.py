@@ -1,4 +1,4 @@
-"""What the packed formats share: a cursor for their scans, blocks, and values cut from one read."""
+"""Helpers for all shard formats: scanning a file, grouping rows into blocks, and reading byte ranges."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Shard:
 
 
 class RecordSource(IndexedSource[Shard]):
-    """Shards whose rows have no names."""
+    """A source of shards whose records have no keys, so that messages name a record by its number."""
 
     def place(self, row: int) -> str:
         block, within = self.block_of(row)
@@ -53,14 +53,14 @@ class RecordSource(IndexedSource[Shard]):
 
 
 class Cursor:
-    """Reads forwards through a shard, in small jumps on a disk and in long strides over a network."""
+    """Scans a shard from front to back, with small reads on a disk and large ones over a network."""
 
     def __init__(self, contents: Contents, chunks: Iterator[bytes]) -> None:
         self._contents, self._chunks = contents, chunks
         self._held, self._start = b"", 0
 
     def read(self, start: int, size: int) -> bytes:
-        """Fewer bytes only where the shard ends. `start` must never go back."""
+        """Returns `size` bytes from `start`, or fewer where the shard ends. `start` must never decrease."""
         at = start - self._start
         if at + size > len(self._held):
             self._refill(start, size)
@@ -102,19 +102,19 @@ def too_large(what: str, size: int) -> DataError:
 
 
 def blocks_of(sizes: Ints) -> Ints:
-    """The rows in each block, given each row's size."""
+    """Groups rows of these byte sizes into blocks, and returns the number of rows in each block."""
     counts = np.unique(bounds_of(sizes)[:-1] // BLOCK_BYTES, return_counts=True)[1]
     return counts.astype("<i8")
 
 
 def compact(numbers: Any) -> NDArray[Any]:
-    """Non-negative numbers in the narrowest type that holds them."""
+    """Returns non-negative numbers in the narrowest type that holds them."""
     numbers = np.asarray(numbers, np.int64)
     return numbers.astype(np.min_scalar_type(numbers.max(initial=0)).newbyteorder("<"))
 
 
 def fetch(contents: Contents, starts: Ints, sizes: Ints) -> tuple[NDArray[np.uint8], Ints]:
-    """One buffer that holds all the ranges, and where each begins in it. Neighbours make one read."""
+    """Reads ranges into one buffer, and returns it with each range's offset. Near ranges share a read."""
     if not len(starts):
         return np.zeros(0, np.uint8), starts
     order = np.argsort(starts, kind="stable")
@@ -128,7 +128,7 @@ def fetch(contents: Contents, starts: Ints, sizes: Ints) -> tuple[NDArray[np.uin
 
 
 def cut_out(data: NDArray[np.uint8], starts: Ints, sizes: Ints) -> pa.Array:
-    """Ranges of `data`, which are equal or do not overlap, as a binary array."""
+    """Returns ranges of `data` as an Arrow binary array. Two ranges must be equal or not overlap."""
     if sizes.sum() > _LARGE_VALUE * len(sizes):
         values = [
             data[start : start + size] for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)

@@ -1,4 +1,4 @@
-"""What `stoker.pack` leaves beside its shards, so that opening them takes no scan.
+"""The manifest and indexes that `stoker.pack` writes beside its shards, so opening them takes no scan.
 
 `stoker.json` lists the shards, the columns and the classes. Each shard has an `.idx` file: an uncompressed
 `.npz` of its index. Neither holds a path or a time, so both outlive a copy or an upload.
@@ -82,7 +82,7 @@ def index_to_bytes(index: Index) -> bytes:
 
 
 def index_from_bytes(data: bytes, entry: ShardEntry) -> Index | None:
-    """Returns None unless it is the very file that the manifest lists, and has as many rows as it claims."""
+    """Parses an index file. Returns None unless its checksum and row count match the manifest's entry."""
     if zlib.crc32(data) != entry.index_checksum:
         return None
     try:

@@ -46,7 +46,7 @@ def _varint(data: bytes, at: int, end: int) -> tuple[int, int]:
 
 
 def _fields(data: bytes, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """The number, the wire type and the payload's start and end of each field."""
+    """Yields each protobuf field's number, its wire type, and the start and end of its payload."""
     while at < end:
         tag, at = _varint(data, at, end)
         wire = tag & 7

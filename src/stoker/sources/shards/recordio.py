@@ -42,7 +42,7 @@ def _frame(word: bytes) -> tuple[int, int]:
 
 
 def _records(cursor: Cursor, contents: Contents) -> Iterator[tuple[int, int, int, bytes]]:
-    """Each record's start and end in the file, its size, and its data as far as the labels reach."""
+    """Yields each record's start and end in the file, its size, and the first bytes, with its labels."""
     at = start = size = 0
     front = b""
     while frame := cursor.read(at, 8):

@@ -46,7 +46,7 @@ def _manifest_beside(file: File) -> packs.Manifest | None:
 
 
 def _manifests(files: Sequence[File], whole_folders: bool) -> list[packs.Manifest | None]:
-    """For each shard, the manifest that lists it."""
+    """Returns for each shard the manifest that lists it, if there is one."""
     names = [posixpath.basename(file.name) for file in files]
     asking = {_folder(f): f for f, name in zip(files, names, strict=True) if packs.SHARD_NAME.fullmatch(name)}
     found = dict(zip(asking, parallel_map(_manifest_beside, asking.values()), strict=True))
@@ -228,7 +228,7 @@ class TarSource(IndexedSource[Shard]):
 
 
 def _members_of(index: Index, rows: Ints, column: TarColumn, faults: dict[int, Exception]) -> Ints:
-    """The number of each row's member for a column; -1 where it has none that can be read."""
+    """Returns the index of the tar member that holds each row's value of a column, or -1 if none does."""
     firsts = index["first_members"][rows[0] : rows[-1] + 2].astype(np.int64)
     owners = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))
     members = np.full(len(firsts) - 1, -1)

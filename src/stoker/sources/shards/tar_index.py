@@ -42,7 +42,7 @@ class Member(NamedTuple):
 
 
 def header_marks(headers: NDArray[np.uint8]) -> NDArray[np.uint32]:
-    """A hash of each header, by which a read tells that a shard is still the one that was indexed."""
+    """Hashes each tar header. A read compares the hashes to check that the shard still matches its index."""
     return headers.view("<u4").reshape(-1, SECTOR // 4) @ _WEIGHTS
 
 
@@ -78,7 +78,7 @@ def _pax_fields(data: bytes) -> dict[bytes, bytes]:
 
 
 def members(cursor: Cursor, contents: Contents) -> Iterator[Member]:
-    """Every entry but folders and devices."""
+    """Yields the entries of a tar file, except folders and devices."""
     at, ended = 0, False
     extra: dict[bytes, bytes] = {}
     while len(header := cursor.read(at, SECTOR)) == SECTOR:
@@ -147,7 +147,7 @@ def _plain(name: bytes) -> bytes:
 
 
 class _Samples:
-    """Members as they come, in arrays rather than objects, since one shard may hold millions."""
+    """Groups members into samples during a scan. It uses arrays, since one shard may hold millions."""
 
     def __init__(self, location: str) -> None:
         self.location = location

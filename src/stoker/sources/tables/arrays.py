@@ -54,7 +54,7 @@ def groups_of(keys: Ints) -> Iterator[tuple[int, Ints]]:
         yield int(keys[order[first]]), order[first:stop]
 
 
-def chained(pieces: Sequence[Column]) -> Column:
+def chained(pieces: Sequence[Any]) -> Any:
     """Pieces of one column, one after another. Arrow arrays are not copied."""
     if len(pieces) == 1:
         return pieces[0]
@@ -72,7 +72,7 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks or [pa.nulls(0, column.type)])
 
 
-def ungroup(pieces: Sequence[Column], positions: Sequence[Ints]) -> Column:
+def ungroup(pieces: Sequence[Column], positions: Sequence[Ints]) -> Any:
     """Puts the rows that were read for each of `groups_of` back into the order asked for."""
     if len(pieces) == 1:
         return pieces[0]
@@ -83,7 +83,7 @@ def ungroup(pieces: Sequence[Column], positions: Sequence[Ints]) -> Column:
     return joined[back] if isinstance(joined, np.ndarray) else take_rows(whole(joined), back)
 
 
-def pick(column: Column, rows: Ints) -> Column:
+def pick(column: Any, rows: Ints) -> Any:
     """Ascending, distinct rows. The result keeps little more than those rows alive."""
     if len(rows) == len(column):
         return column

@@ -279,7 +279,7 @@ class LanceSource(TableSource):
             found = {name: pick(column, rows) for name, column in found.items()}
             places = rows + start
             if _ROW_ADDRESS in found:
-                places = found[_ROW_ADDRESS] & 0xFFFFFFFF
+                places = np.asarray(found[_ROW_ADDRESS]) & 0xFFFFFFFF
             for name in columns:
                 if name not in found:
                     found[name] = (

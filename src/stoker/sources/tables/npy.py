@@ -135,9 +135,8 @@ class NumpySource(FileTableSource):
         file, array = self._files[number], self._arrays[name][number]
         if array.deflated:
             with decoding(f"{file.location}, {quoted([name])}", FORMAT):
-                return self._cursors.read((number, name), array.shape[0], rows, lambda: _steps(file, array))[
-                    "rows"
-                ]
+                read = self._cursors.read((number, name), array.shape[0], rows, lambda: _steps(file, array))
+                return np.asarray(read["rows"])
         if not array.by_columns and rows[-1] - rows[0] > 2 * len(rows) and array.row_bytes >= 1024:
             starts, counts = runs_of(rows)
             return _shaped(

@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from stoker.core.buffers import BufferPool, read_buffers
-from stoker.engine.pipeline import Pipeline
 from stoker.executors.priority import Priority
 from stoker.executors.threads import IoPool, Pool, ThreadPool
+from stoker.graph.pipeline import Pipeline
 from stoker.protocols.executor import Executor, Job, Monitor
-from stoker.protocols.transform import Allocate, Context
+from stoker.protocols.transform import Allocate
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
+    """What the engine needs to know of a loader's options."""
+
     memory: int
     #: 0 runs everything in the caller.
     workers: int
     skip: bool = False
     refill: bool = False
     timeout: float | None = None
-    #: Turns a finished column into what the loop gets. Without it, the loop gets `Rows`, a group at a time.
+    #: Turns a finished column into what the loop gets. Without it, the loop gets a table at a time.
     deliver: Callable[[Any], Any] | None = None
     #: The same for plain arrays of numbers, with less to check.
     deliver_array: Callable[[NDArray[Any]], Any] = np.asarray
     #: Whether every task goes to the executor, not just those with a user's code.
     always_remote: bool = False
+    #: The pool to take memory from, where the run is a part of another's read.
+    buffers: BufferPool | None = None
 
 
 class Stopped(BaseException):
@@ -41,22 +46,23 @@ class Stopped(BaseException):
 
 
 class Resources:
-    def __init__(self, pipeline: Pipeline, settings: Settings, executor: Executor | None) -> None:
+    def __init__(self, pipeline: Pipeline, settings: RunSettings, executor: Executor | None) -> None:
         self.pipeline, self.settings, self.executor = pipeline, settings, executor
-        self.buffers = BufferPool(settings.memory)
-        self.stopped = self.loop_waits = False
+        self.buffers = settings.buffers or BufferPool(settings.memory)
+        self.stopped, self.loop_waits = False, 0
+        #: Whether batches are still divided among workers. That ends once one could not be put together.
+        self.splits = pipeline.splits and settings.workers > 0
         self._submitted: set[Future[Any]] = set()
         #: The step that each thread is in, and since when.
         self.running: dict[int, tuple[float, int]] = {}
         self.priority = priority = Priority()
-        self.cpu = self.io = self.blocks = self.tensors = Pool()
-        #: Takes batches from the ordered loop one ahead of the caller, where they go on to a device.
-        self.ahead = ThreadPool("device", 1)
+        self.cpu = self.io = self.blocks = self.tensors = self.ahead = Pool()
         if cores := settings.workers:
             # The loop soon waits for the tensors, so their thread does not give way.
             self.cpu, self.tensors = ThreadPool("make", cores, priority), ThreadPool("tensors", 1)
+            self.ahead = ThreadPool("device", 1)
             self.io, self.blocks = (
-                IoPool(name, cores, priority, lambda: self.loop_waits) for name in ("read", "blocks")
+                IoPool(name, cores, priority, lambda: self.loop_waits > 0) for name in ("read", "blocks")
             )
 
     @property
@@ -82,35 +88,30 @@ class Resources:
         steps += [step for _, step in sorted(self.running.copy().values())]
         return self.pipeline.step_name(steps[0]) if steps else None
 
-    def close(self) -> list[threading.Thread]:
+    def close(self, *others: threading.Thread) -> None:
+        """Stops all work, and waits a moment for the pools' threads and for `others` to end."""
         self.stopped = True
         for future in self._submitted.copy():
             future.cancel()
-        self.buffers.close()
-        pools = (self.cpu, self.io, self.blocks, self.tensors, self.ahead)
-        return [thread for pool in pools for thread in pool.close()]
+        if self.settings.buffers is None:
+            self.buffers.close()
+        pools, deadline = (self.cpu, self.io, self.blocks, self.tensors, self.ahead), time.monotonic() + 1.0
+        for thread in [*others, *(thread for pool in pools for thread in pool.close())]:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
 
 
+@dataclass
 class SharedBatch:
     """The arrays of a batch that several tasks fill, each its own rows, so that nothing is copied after."""
 
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
-        self.arrays: dict[object, NDArray[Any]] = {}
-        #: By the id of each slice that was handed out: the slice, to keep that id its own, and its array.
-        self.slices: dict[int, tuple[NDArray[Any], NDArray[Any]]] = {}
-        self.lock = threading.Lock()
-
-    def whole(self, parts: list[Any]) -> NDArray[Any] | None:
-        """The array of which `parts` are all the slices, if they are."""
-        arrays = [self.slices.get(id(part), (None, None))[1] for part in parts]
-        first = arrays[0]
-        fits = first is not None and all(array is first for array in arrays)
-        return first if fits and sum(map(len, parts)) == self.rows else None
+    rows: int
+    arrays: dict[object, NDArray[Any]] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class ThreadMonitor(Monitor):
-    """Used as a context manager around work on one thread."""
+    """Serves a task that runs on one of the run's threads. It is a context manager around that work."""
 
     def __init__(
         self, resources: Resources, shared: SharedBatch | None = None, rows: slice = slice(0, 0)
@@ -125,28 +126,25 @@ class ThreadMonitor(Monitor):
         read_buffers.pool = self._outer
         self._resources.running.pop(threading.get_ident(), None)
 
-    def on_row(self, context: Context, index: int) -> None:
+    def on_row(self, *row: object) -> None:
         if self._resources.stopped:
             raise Stopped
 
     def enter(self, step: int, slots: Any) -> None:
-        if self._resources.stopped:
-            raise Stopped
+        self.on_row()
         self._resources.running[threading.get_ident()] = (time.perf_counter(), step)
 
-    def allocator(self, step: int) -> Allocate:
+    def allocator(self, step: int) -> Allocate | None:
         def allocate(column: str, rows: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-            shared, buffers = self._shared, self._resources.buffers
             key = (step, column, shape, np.dtype(dtype))
             if shared is None or rows != self._rows.stop - self._rows.start or key in taken:
-                return buffers.empty((rows, *shape), dtype)
+                return read_buffers.empty((rows, *shape), dtype)
+            read_buffers.reserve(rows * math.prod(shape) * key[-1].itemsize)
             taken.add(key)
             with shared.lock:
                 if key not in shared.arrays:
-                    shared.arrays[key] = buffers.empty((shared.rows, *shape), dtype)
-                part = shared.arrays[key][self._rows]
-                shared.slices[id(part)] = (part, shared.arrays[key])
-            return part
+                    shared.arrays[key] = self._resources.buffers.empty((shared.rows, *shape), dtype)
+                return shared.arrays[key][self._rows]
 
-        taken: set[object] = set()
+        shared, taken = self._shared, set[object]()
         return allocate

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import resource
 import threading
 from collections import deque
@@ -10,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from stoker.core.clock import Timing
 from stoker.executors.priority import scheduled_seconds
-from stoker.graph.work import Timing
 from stoker.table.columns import Columns
 
 MOST_ERRORS = 1000
@@ -124,9 +125,7 @@ class Stats:
 
     def _total(self, timing: Timing) -> Total:
         key = (timing.node, timing.name)
-        if key not in self.totals:
-            self.totals[key] = Total(timing.name, timing.stage, timing.node)
-        return self.totals[key]
+        return self.totals.get(key) or self.totals.setdefault(key, Total(timing.name, timing.stage, key[0]))
 
     def add_wait(self, start: float, seconds: float) -> None:
         self.waits.append((start, seconds))
@@ -153,23 +152,13 @@ class Stats:
     def snapshot(self) -> Stats:
         """A copy that the workers no longer change."""
         with self.lock:
-            return replace(
-                self,
-                errors=list(self.errors),
-                totals={
-                    key: replace(one, inner=dict(one.inner), firsts=dict(one.firsts))
-                    for key, one in self.totals.items()
-                },
-                events=self.events.copy(),
-                waits=self.waits.copy(),
-                labels={window: list(labels) for window, labels in self.labels.items()},
-            )
+            totals = {k: replace(t, inner={**t.inner}, firsts={**t.firsts}) for k, t in self.totals.items()}
+            lists = {name: getattr(self, name).copy() for name in ("errors", "events", "waits")}
+            return replace(self, totals=totals, labels=copy.deepcopy(self.labels), **lists)
 
 
 def _queued_since_last_asked() -> float:
     """How long this thread has stood in line for a core, which would otherwise pass for slow storage."""
-    if (times := scheduled_seconds()) is None:
-        return 0.0
-    _, total = times
+    _, total = scheduled_seconds() or (0.0, 0.0)
     before, _this_thread.queued = getattr(_this_thread, "queued", 0.0), total
     return total - before

@@ -1,0 +1,1 @@
+"""What the parts of one run share: its settings, threads and buffers, and the statistics that they keep."""
