@@ -66,6 +66,13 @@ def test_a_resume_with_more_or_fewer_steps_in_an_epoch_loses_no_row_and_no_valid
         assert sorted(validated) == sorted(row for run in same_size for row in run["validated"])
 
 
+def test_a_resize_is_refused_where_lightning_has_moved_its_count(ranks):
+    for results in ranks:
+        same_size, resized = results["moved"]
+        assert same_size == 11
+        assert "Resume with the sizes that it was saved with" in resized
+
+
 def test_validate_and_predict_see_each_row_once(ranks):
     assert [row for results in ranks for row in results["validated"]] == every_row(ranks)
     assert [row for results in ranks for batch in results["predicted"] for row in batch] == every_row(ranks)

@@ -1,10 +1,12 @@
 """What a process makes of its launcher's variables."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
 import stoker
+from stoker.distributed.agreement import _store_of
 from stoker.executors import cores
 
 
@@ -79,3 +81,12 @@ def test_a_rank_takes_its_share_of_the_cores(launched, monkeypatch, launch):
     monkeypatch.setattr(cores, "quotas", lambda root: [quota] if quota else [])
     launched(**variables)
     assert cores.share_of_cores() == share
+
+
+def test_a_torch_that_has_moved_its_store_is_refused_by_name():
+    old = SimpleNamespace(_get_default_store=lambda: "store")
+    distributed = SimpleNamespace(group=SimpleNamespace(WORLD=object()), distributed_c10d=old)
+    assert _store_of(distributed) == "store"
+    del old._get_default_store
+    with pytest.raises(stoker.ConfigError, match="Upgrade Stoker, or pass rank="):
+        _store_of(distributed)

@@ -1,4 +1,4 @@
-"""Refuses ranks whose loops would not share one plan.
+"""Checks that all ranks run the same plan, and raises an error if they do not.
 
 Ranks meet in the process group's key-value store. A collective would hang where only some ranks run a loop,
 and would fall out of step with the model's own. Loops are matched by the calls that led to them, so one that
@@ -36,12 +36,24 @@ _FIXES = {"rows": _SAME_DATA, "data": _SAME_DATA, "epoch": _SAME_PLACE, "progres
 _NAMES = {"rows": "the number of rows", "data": "the data's fingerprint", "progress": "the restored position"}
 
 
+def _store_of(distributed: Any) -> Any:
+    """Returns the process group's key-value store. Older releases of torch have no public way to it."""
+    try:
+        public = getattr(distributed.group.WORLD, "get_group_store", lambda: None)()
+        return public or distributed.distributed_c10d._get_default_store()
+    except AttributeError as error:
+        raise ConfigError(
+            "This release of torch does not keep its process group's store where Stoker looks for it, so the "
+            "ranks' loaders cannot be compared. Upgrade Stoker, or pass rank= and world_size= to go without."
+        ) from error
+
+
 class _Meeting:
-    """This rank's dealings with the others of one process group."""
+    """This rank's connection to the store in which the ranks of one process group compare their loaders."""
 
     def __init__(self, distributed: Any) -> None:
         self._rank, self._world_size = distributed.get_rank(), distributed.get_world_size()
-        store = distributed.distributed_c10d._get_default_store()
+        store = _store_of(distributed)
         # torchrun's store outlives the ranks that it restarts, and so does what they wrote.
         job = f"stoker/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self._world_size}"
         attempt = store.add(f"{job}/attempts/{self._rank}", 1)
@@ -113,7 +125,7 @@ def _meeting() -> _Meeting | None:
 
 
 def compare_with_other_ranks(claim: Mapping[str, Any]) -> None:
-    """At the start of a loop. `claim` holds all that must be equal, as JSON values."""
+    """Raises if another rank begins this loop with another `claim`, a dict of JSON values."""
     # The store raises RuntimeError once the rank that serves it has finished.
     with contextlib.suppress(RuntimeError):
         if meeting := _meeting():
@@ -121,7 +133,7 @@ def compare_with_other_ranks(claim: Mapping[str, Any]) -> None:
 
 
 def warn_if_alone(claim: Mapping[str, Any]) -> None:
-    """At the end of a loop, whose other shares may have gone to nobody."""
+    """Warns, at the end of a loop, if no other rank has begun a loop over the same data."""
     with contextlib.suppress(RuntimeError):
         if meeting := _meeting():
             meeting.warn_if_alone(claim)
@@ -132,7 +144,11 @@ def _data_key(claim: Mapping[str, Any]) -> str:
 
 
 def _place_in_program() -> str:
-    """Generators are left out, because one rank alone may wrap its loader in a progress bar."""
+    """Hashes the calls that led to this loop, so that ranks can tell whether they are in the same one.
+
+    It uses only names and line numbers, and knows no framework. Generators are left out, because one rank
+    alone may wrap its loader in a progress bar.
+    """
     calls, frame = [], inspect.currentframe()
     while frame is not None:
         code = frame.f_code

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import tempfile
+import threading
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ SMALL_FRAMES = 8
 _MAGIC = b"stoker unpacked 1\n"
 #: The folders that this process has failed to write to.
 _unwritable: set[Path] = set()
+_scratch_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,8 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 def writable_folder() -> Path | None:
     folder = cache_home("unpacked")
     if folder in _unwritable:
-        with contextlib.suppress(OSError):
+        # Two threads must not make a folder each, since the one that is not kept would be deleted.
+        with contextlib.suppress(OSError), _scratch_lock:
             folder = Path(_scratch().name)
     return None if folder in _unwritable else folder
 
