@@ -110,7 +110,7 @@ def _holds_objects(kind: pa.DataType) -> bool:
     return pa.types.is_null(kind) or (pa.types.is_struct(kind) and any(_holds_objects(f.type) for f in kind))
 
 
-def _objects(column: Column, stored: pa.Array) -> list[Any]:
+def _objects(column: Any, stored: pa.Array) -> list[Any]:
     if not isinstance(column, dict):
         return column if isinstance(column, list) else column.to_pylist()
     members = map(_objects, column.values(), stored.flatten())
