@@ -20,16 +20,13 @@ from stoker import image
 
 def loaders(root: Path, size: int, batch_size: int, device: str) -> tuple[stoker.Loader, stoker.Loader]:
     train = stoker.read_images(root / "train").map_image(
-        # These two are fused with decoding, so only the crop's pixels are ever made.
         image.RandomResizedCrop(size),
         image.RandomHorizontalFlip(),
-        # torchvision's own steps run as they are, in worker processes: on a PIL image before Normalize,
-        # and on a tensor after it.
-        v2.RandAugment(interpolation=v2.InterpolationMode.BILINEAR),
+        image.RandAugment(interpolation="bilinear"),
+        # The images cross as uint8, and these two are applied on the device.
         image.Normalize(),
-        v2.RandomErasing(p=0.1),
+        image.RandomErasing(p=0.1),
     )
-    # This one ends with Normalize, so its images cross as uint8 and are normalised on the device.
     val = stoker.read_images(root / "val", classes=train.classes).map_image(
         image.Resize(size * 8 // 7), image.CenterCrop(size), image.Normalize()
     )

@@ -224,7 +224,7 @@ WORKLOADS = (
             peer(OWN_CLASS, own_recipe, "torchvision"),
             peer("DALI", dali.recipe, dali.MODULE),
         ),
-        same_photos("image"),
+        same_photos("image", batches=8),
         (
             Target(5.5, (PILLOW,)),
             Target(5.5, ("DALI",)),
@@ -244,7 +244,8 @@ WORKLOADS = (
             Contender(BY_IMPORT, partial(folder_timm, by_import=True), ("stoker", "timm")),
             peer(PILLOW, folder_timm, "timm"),
         ),
-        same_photos("image"),
+        # Inverting and solarizing hide a photo's colours, so each is averaged over several draws.
+        same_photos("image", batches=20),
         (Target(5, (PILLOW,)), Target(5, (PILLOW,), BY_IMPORT)),
         "images",
     ),

@@ -2,11 +2,13 @@ option(STOKER_JPEG "Decode JPEG with libjpeg-turbo where its headers are found" 
 option(STOKER_PNG "Decode PNG with zlib where its headers are found" ON)
 
 pybind11_add_module(_image NO_EXTRAS
-  module.cpp program.cpp geometry.cpp taps.cpp resample.cpp
+  module.cpp program.cpp geometry.cpp taps.cpp resample.cpp canvas.cpp effect_loops.cpp
   loops.cpp loops_avx2.cpp loops_neon.cpp jpeg_header.cpp jpeg.cpp huffman.cpp png.cpp)
 if(NOT MSVC)
   # A fused multiply-add rounds once, so it would give other bytes on processors that have it.
   target_compile_options(_image PRIVATE -ffp-contract=off -Wall -Wextra)
+  # The compiler vectorises a choice between floats only if it need not keep their exception flags.
+  set_source_files_properties(effect_loops.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 endif()
 
 if(STOKER_JPEG)

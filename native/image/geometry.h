@@ -2,31 +2,9 @@
 // stoker/image/geometry.py makes the same choices from the same draws, and a test holds the two together.
 #pragma once
 
-#include <array>
-#include <vector>
-
-#include "pixels.h"
+#include "steps.h"
 
 namespace stoker {
-
-enum class Filter { nearest, bilinear, bicubic };
-enum class Border { constant, edge, reflect, symmetric };
-using Fill = std::array<uint8_t, kMostChannels>;
-
-struct Step {
-  enum class Kind { resize, center_crop, random_crop, random_resized_crop, horizontal_flip, vertical_flip };
-  Kind kind;
-  int first_draw = 0;
-  Size size;
-  int short_side = 0, max_size = 0;  // of a resize that keeps the aspect ratio; 0 where not given
-  Filter filter = Filter::bilinear;
-  std::array<int, 4> padding{};  // left, top, right, bottom
-  bool pad_if_needed = false;
-  Border border = Border::constant;
-  Fill fill{};
-  std::array<double, 2> scale{}, ratio{};
-  double probability = 0;
-};
 
 // How one axis of a pass's output comes from its input. The members apply in this order.
 struct Axis {
@@ -38,6 +16,17 @@ struct Axis {
   bool flipped;
 };
 
+// An operation on the pixels that a pass has made, with its parameters drawn.
+struct Effect {
+  Operation operation;
+  const Step* step;
+  Size size;  // of its result
+  double amount = 0;
+  std::array<double, 6> matrix{};  // of a warp: from a point of the result to a point of its input
+  Rect patch{};                    // of an erasure,
+  uint64_t key = 0;                // and what its noise is drawn from
+};
+
 struct Pass {
   Axis y, x;
   bool transposed = false;  // y runs along the stored rows, as in EXIF orientations 5 to 8
@@ -45,8 +34,10 @@ struct Pass {
   Filter filter = Filter::bilinear;
   Border border = Border::constant;
   Fill fill{};
+  std::vector<Effect> effects{};
 
   Size size() const { return {y.size, x.size}; }
+  Size size_after_effects() const { return effects.empty() ? size() : effects.back().size; }
 };
 
 // False where the steps cannot be applied, or would make more than `max_pixels`.

@@ -68,6 +68,26 @@ int unevenness(const uint8_t* specifications, int components) {
   return most;
 }
 
+// libjpeg's cropping and shrinking give other pixels than a whole decode where a component is sampled by 3.
+bool has_usual_sampling(const uint8_t* specifications, int components) {
+  for (int c = 0; c < components; ++c)
+    if (int factors = specifications[3 * c + 1]; factors >> 4 == 3 || (factors & 15) == 3) return false;
+  return true;
+}
+
+// Notes, for each component of a scan, the coefficients whose last bit it holds.
+bool note_finished(const uint8_t* scan, ptrdiff_t length, const uint8_t* specifications, int components,
+                   uint64_t* finished) {
+  int count = scan[0];
+  if (length != 4 + 2 * count) return false;
+  int first = scan[1 + 2 * count], last = scan[2 + 2 * count], bits_left = scan[3 + 2 * count] & 15;
+  if (first > last || last > 63) return false;
+  for (int i = 0; i < count && !bits_left; ++i)
+    for (int c = 0; c < components; ++c)
+      if (specifications[3 * c] == scan[1 + 2 * i]) finished[c] |= UINT64_MAX >> (63 - last + first) << first;
+  return true;
+}
+
 }  // namespace
 
 const uint8_t* end_of_scan(const uint8_t* at, const uint8_t* end) {
@@ -83,6 +103,8 @@ bool read_jpeg_header(Bytes file, Header& header) {
   const uint8_t *at = file.data + 2, *end = file.data + file.size;
   int components = 0, scans = 0, exif = kUnknown, xmp = kUnknown;
   bool progressive = false, complete = false, has_exif = false;
+  const uint8_t* specifications = nullptr;
+  uint64_t finished[3] = {};
   while (true) {
     while (end - at >= 2 && at[0] == 0xFF && at[1] == 0xFF) ++at;
     if (end - at < 2 || at[0] != 0xFF) return false;
@@ -98,11 +120,13 @@ bool read_jpeg_header(Bytes file, Header& header) {
       if (components || length < 6 || body[0] != 8 || (body[5] != 1 && body[5] != 3)) return false;
       header.size = {int(big_endian(body + 1, 2)), int(big_endian(body + 3, 2))};
       components = body[5];
-      if (length != 6 + 3 * components) return false;
-      header.unevenness = unevenness(body + 6, components);
+      specifications = body + 6;
+      if (length != 6 + 3 * components || !has_usual_sampling(specifications, components)) return false;
+      header.unevenness = unevenness(specifications, components);
       progressive = marker == SOF2;
     } else if (marker == SOS) {
       if (!components || length < 1 || ++scans > kMostScans) return false;
+      if (progressive && !note_finished(body, length, specifications, components, finished)) return false;
       complete = !progressive && body[0] == components;
       at = end_of_scan(at, end);
     } else if (marker == APP1 && !scans) {
@@ -118,6 +142,8 @@ bool read_jpeg_header(Bytes file, Header& header) {
       return false;
     }
   }
+  // libjpeg guesses what scans leave out from the neighbouring blocks, of which a crop has fewer.
+  if (progressive && std::count(finished, finished + components, UINT64_MAX) != components) return false;
   int orientation = exif == kUnknown ? xmp : exif;
   header.orientation = orientation >= 1 && orientation <= 8 ? orientation : 1;
   return scans && exif != kUnusual;

@@ -37,12 +37,12 @@ void to_float(const uint8_t* in, size_t n, float scale, float shift, float* out)
 
 }  // namespace plain
 
-const Loops plain_loops{"plain",           plain::blend_rows, plain::blend_columns,
-                        plain::to_columns, plain::to_rows,    plain::to_float};
+const Loops plain_loops{"plain",        plain::blend_rows, plain::blend_columns, plain::to_columns,
+                        plain::to_rows, plain::to_float,   &baseline::effect_loops};
 
 std::vector<const Loops*> available_loops() {
   std::vector<const Loops*> found;
-  for (const Loops* loops : {avx2_loops(), neon_loops(), &plain_loops})
+  for (const Loops* loops : {avx512_loops(), avx2_loops(), neon_loops(), &plain_loops})
     if (loops) found.push_back(loops);
   return found;
 }

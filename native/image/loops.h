@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "effect_loops.h"
 #include "taps.h"
 
 namespace stoker {
@@ -25,10 +26,12 @@ struct Loops {
   // Turns `n` columns, a multiple of kBlock, into kStrip rows that lie `step` apart.
   void (*to_rows)(const uint8_t* const* columns, int n, uint8_t* out, ptrdiff_t step);
   void (*to_float)(const uint8_t* in, size_t n, float scale, float shift, float* out);
+  const EffectLoops* effects;
 };
 
 extern const Loops plain_loops;
 // Null where the processor lacks them.
+const Loops* avx512_loops();
 const Loops* avx2_loops();
 const Loops* neon_loops();
 

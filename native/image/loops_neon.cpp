@@ -71,7 +71,7 @@ void to_float(const uint8_t* in, size_t n, float scale, float shift, float* out)
   plain_loops.to_float(in, n, scale, shift, out);
 }
 
-const Loops loops{"NEON", blend_rows, blend_columns, to_columns, to_rows, to_float};
+const Loops loops{"NEON", blend_rows, blend_columns, to_columns, to_rows, to_float, &baseline::effect_loops};
 
 }  // namespace
 

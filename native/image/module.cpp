@@ -110,6 +110,8 @@ struct Images {
   }
 };
 
+std::vector<Step> steps_of(py::handle described);
+
 Step step_of(const py::dict& fields) {
   Step step{};
   auto take = [&](const char* name, auto& member) {
@@ -121,11 +123,22 @@ Step step_of(const py::dict& fields) {
     require(found != choices.end(), name);
     member = std::decay_t<decltype(member)>(found - choices.begin());
   };
+  auto take_amount = [&](const char* name, Amount& amount) {
+    if (!fields.contains(name)) return;
+    amount = {fields[name].attr("values").cast<std::vector<double>>(),
+              fields[name].attr("continuous").cast<bool>()};
+    require(amount.values.size() > size_t(amount.continuous), name);
+  };
   choose("kind", step.kind,
-         {"Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomHorizontalFlip",
-          "RandomVerticalFlip"});
+         {"Resize", "CenterCrop", "ProcessorCrop", "RandomCrop", "RandomResizedCrop", "RandomHorizontalFlip",
+          "RandomVerticalFlip", "Pad", "ScaleJitter", "RandomShortestSize", "Letterbox", "Affine", "Adjust",
+          "Blur", "Erase", "Choice"});
   choose("interpolation", step.filter, {"nearest", "bilinear", "bicubic"});
   choose("padding_mode", step.border, {"constant", "edge", "reflect", "symmetric"});
+  choose("rounding", step.rounding, {"none", "nearest", "toward_zero"});
+  choose("operation", step.operation,
+         {"brightness", "contrast", "saturation", "hue", "exact_hue", "sharpness", "posterize", "solarize",
+          "solarize_add", "autocontrast", "equalize", "channels"});
   take("first_draw", step.first_draw);
   take("height", step.size.height);
   take("width", step.size.width);
@@ -133,18 +146,54 @@ Step step_of(const py::dict& fields) {
   take("max_size", step.max_size);
   take("padding", step.padding);
   take("pad_if_needed", step.pad_if_needed);
+  take("pads_before", step.pads_before);
   take("fill", step.fill);
   take("scale", step.scale);
   take("ratio", step.ratio);
   take("p", step.probability);
+  take("rounds", step.rounds);
+  take("relative", step.relative);
+  take("expand", step.expand);
+  take("center", step.center);
+  take("per_pixel", step.per_pixel);
+  take("weights", step.weights);
+  take("count", step.count);
+  take("repeats", step.repeats);
+  take_amount("amount", step.amount);
+  take_amount("angle", step.angle);
+  take_amount("zoom", step.zoom);
+  take_amount("shift_x", step.shift_x);
+  take_amount("shift_y", step.shift_y);
+  take_amount("shear_x", step.shear_x);
+  take_amount("shear_y", step.shear_y);
+  if (fields.contains("palette")) {
+    auto palette = py::array::ensure(fields["palette"], py::array::c_style);
+    require(palette && palette.ndim() == 2, "a palette has a row of entries for each channel");
+    auto* entries = static_cast<const uint8_t*>(palette.data());
+    step.palette = {{entries, entries + palette.nbytes()}, size_t(palette.shape(1))};
+  }
+  if (fields.contains("options"))
+    for (py::handle option : fields["options"]) step.options.push_back(steps_of(option));
+  require(step.weights.size() == step.options.size() && (!step.count || !step.options.empty()), "weights");
+  require(step.center.empty() || step.center.size() == 2, "center");
   return step;
 }
 
-Program make_program(const std::vector<py::dict>& steps, int channels, bool exif, int64_t max_pixels,
-                     const std::string& instructions) {
-  require(channels >= 1 && channels <= kMostChannels, "an image has 1 to 4 channels");
-  Program program{{}, channels, exif, max_pixels, {}, nullptr};
-  for (const py::dict& fields : steps) program.steps.push_back(step_of(fields));
+std::vector<Step> steps_of(py::handle described) {
+  std::vector<Step> steps;
+  for (py::handle fields : described) steps.push_back(step_of(fields.cast<py::dict>()));
+  return steps;
+}
+
+Chain make_chain(const py::list& steps, const py::list& erasing, int channels) {
+  require(channels == 1 || channels == 3, "an image has 1 or 3 channels");
+  return {steps_of(steps), steps_of(erasing), channels, {}};
+}
+
+Program make_program(std::optional<Chain> shared, std::vector<Chain> outputs, int channels, bool exif,
+                     int64_t max_pixels, const std::string& instructions) {
+  require((channels == 1 || channels == 3) && !outputs.empty(), "a program has 1 or 3 channels, and outputs");
+  Program program{std::move(shared), std::move(outputs), channels, exif, max_pixels, nullptr};
   for (const Loops* loops : available_loops())
     if (loops->name == instructions) program.loops = loops;
   require(program.loops, "this processor lacks those instructions");
@@ -167,36 +216,47 @@ std::vector<size_t> declined_by(const Images& images, Each each) {
   return declined;
 }
 
+// Each output's height and width for each row: zeros where the row is declined.
 py::array_t<int32_t> measure(const Program& program, Images& images, const Keys& keys) {
   const uint64_t* key = keys_of(keys, images);
-  py::array_t<int32_t> sizes({images.rows.size(), size_t(2)});
-  int32_t* out = sizes.mutable_data();
+  size_t rows = images.rows.size();
+  py::array_t<int32_t> result({program.outputs.size(), rows, size_t(2)});
+  int32_t* out = result.mutable_data();
+  std::vector<Size> sizes(program.outputs.size());
   declined_by(images, [&](size_t row) {
-    Size size = program.measure(images.rows[row], key[row]);
-    out[2 * row] = size.height;
-    out[2 * row + 1] = size.width;
+    program.measure(images.rows[row], key[row], sizes.data());
+    for (size_t output = 0; output < sizes.size(); ++output) {
+      out[2 * (output * rows + row)] = sizes[output].height;
+      out[2 * (output * rows + row) + 1] = sizes[output].width;
+    }
     return true;
   });
-  return sizes;
+  return result;
 }
 
+// For each output, `outs` has arrays that together hold all rows.
 std::vector<size_t> run(const Program& program, Images& images, const Keys& keys,
-                        std::vector<py::array> outs) {
+                        std::vector<std::vector<py::array>> outs) {
   const uint64_t* key = keys_of(keys, images);
-  std::vector<std::pair<uint8_t*, Size>> targets;
-  for (py::array& out : outs) {
-    require(out.ndim() == 4 && out.shape(1) == program.channels && (out.flags() & py::array::c_style) &&
-                out.itemsize() == program.conversion.item_size &&
-                reinterpret_cast<uintptr_t>(out.data()) % out.itemsize() == 0,
-            "an output is an aligned, contiguous NCHW array of the program's type");
-    auto* data = static_cast<uint8_t*>(out.mutable_data());
-    for (py::ssize_t row = 0; row < out.shape(0); ++row)
-      targets.push_back({data + row * (out.nbytes() / out.shape(0)), {int(out.shape(2)), int(out.shape(3))}});
+  size_t count = program.outputs.size(), rows = images.rows.size();
+  require(outs.size() == count, "every output needs arrays");
+  std::vector<Place> places(rows * count);
+  for (size_t output = 0; output < count; ++output) {
+    const Chain& chain = program.outputs[output];
+    size_t row = 0;
+    for (py::array& out : outs[output]) {
+      require(out.ndim() == 4 && out.shape(1) == chain.channels && (out.flags() & py::array::c_style) &&
+                  out.itemsize() == chain.conversion.item_size && row + out.shape(0) <= rows &&
+                  reinterpret_cast<uintptr_t>(out.data()) % out.itemsize() == 0,
+              "an output is an aligned, contiguous NCHW array of the program's type");
+      auto* data = static_cast<uint8_t*>(out.mutable_data());
+      for (py::ssize_t i = 0; i < out.shape(0); ++i, data += out.nbytes() / out.shape(0))
+        places[row++ * count + output] = {data, {int(out.shape(2)), int(out.shape(3))}};
+    }
+    require(row == rows, "every image needs an output");
   }
-  require(targets.size() == images.rows.size(), "every image needs an output");
-  return declined_by(images, [&](size_t row) {
-    return program.run(images.rows[row], key[row], targets[row].first, targets[row].second);
-  });
+  return declined_by(images,
+                     [&](size_t row) { return program.run(images.rows[row], key[row], &places[row * count]); });
 }
 
 }  // namespace
@@ -215,15 +275,17 @@ PYBIND11_MODULE(_image, module) {
       .def("add_objects", &Images::add_objects);
 
   using Floats = std::array<float, kMostChannels>;
+  py::class_<Chain>(module, "Chain")
+      .def(py::init(&make_chain))
+      .def("convert_to_float32",
+           [](Chain& chain, Floats scale, Floats shift) { chain.conversion = {4, scale, shift, {}}; })
+      .def("convert_by_table", [](Chain& chain, std::vector<uint16_t> table) {
+        require(table.size() == 256u * chain.channels, "a table has 256 entries to a channel");
+        chain.conversion = {2, {}, {}, std::move(table)};
+      });
+
   py::class_<Program>(module, "Program")
       .def(py::init(&make_program))
-      .def("convert_to_float32",
-           [](Program& program, Floats scale, Floats shift) { program.conversion = {4, scale, shift, {}}; })
-      .def("convert_by_table",
-           [](Program& program, std::vector<uint16_t> table) {
-             require(table.size() == 256u * program.channels, "a table has 256 entries to a channel");
-             program.conversion = {2, {}, {}, std::move(table)};
-           })
       .def("measure", &measure)
       .def("run", &run)
       .def("skim", [](const Program& program, Images& images, const Keys& keys) {

@@ -1,7 +1,9 @@
 #include "program.h"
 
+#include <algorithm>
 #include <new>
 
+#include "canvas.h"
 #include "jpeg.h"
 #include "png.h"
 
@@ -9,11 +11,13 @@ namespace stoker {
 namespace {
 
 struct Workspace {
-  std::vector<Pass> passes;
+  std::vector<Pass> shared_passes, erasures;
+  std::vector<std::vector<Pass>> passes;  // of each output
   JpegDecoder jpeg;
   PngDecoder png;
   Resampler resampler;
-  Scratch decoded, grey, between[2];
+  Canvas canvas;
+  Scratch decoded, grey, shared;
 };
 
 Workspace& workspace() {
@@ -21,14 +25,25 @@ Workspace& workspace() {
   return *mine;
 }
 
-bool plan_passes(const Program& program, Image& image, uint64_t key, std::vector<Pass>& passes) {
+bool plan_passes(const Program& program, Image& image, uint64_t key, Workspace& work) {
   if (image.kind == Image::Kind::unread)
     image.kind = read_jpeg_header(image.file, image.header)  ? Image::Kind::jpeg
                  : read_png_header(image.file, image.header) ? Image::Kind::png
                                                              : Image::Kind::declined;
+  if (image.kind == Image::Kind::declined) return false;
+  Size size = image.header.size;
   int orientation = program.exif ? image.header.orientation : 1;
-  return image.kind != Image::Kind::declined &&
-         plan(program.steps, image.header.size, orientation, key, program.max_pixels, passes);
+  if (program.shared) {
+    if (!plan(program.shared->steps, size, orientation, key, program.max_pixels, work.shared_passes))
+      return false;
+    size = work.shared_passes.back().size_after_effects();
+    orientation = 1;
+  }
+  work.passes.resize(program.outputs.size());
+  for (size_t i = 0; i < work.passes.size(); ++i)
+    if (!plan(program.outputs[i].steps, size, orientation, key, program.max_pixels, work.passes[i]))
+      return false;
+  return true;
 }
 
 // The DCT is a poor filter, so it shrinks only while twice the output is left for a good one. That goes
@@ -54,45 +69,130 @@ Pixels to_grey(const Pixels& in, Scratch& memory) {
   return grey;
 }
 
-bool run_passes(const Program& program, const Image& image, uint8_t* out, Workspace& work) {
-  int shrink = image.kind == Image::Kind::jpeg ? shrink_for(work.passes[0], image.header.unevenness) : 1;
-  Rect rect = work.resampler.prepare(work.passes[0], shrink);
+// A rectangle of an image that has been shrunk by `shrink`.
+struct Window {
   Pixels pixels;
+  Rect rect;
+  int shrink;
+
+  Pixels part(Rect wanted) const {
+    return pixels.part({wanted.top - rect.top, wanted.left - rect.left, wanted.height, wanted.width});
+  }
+};
+
+// The smallest rectangle that holds all that the first passes can read.
+Rect union_of(const std::vector<std::vector<Pass>>& passes, int shrink) {
+  int top = INT32_MAX, left = INT32_MAX, bottom = 0, right = 0;
+  for (const std::vector<Pass>& each : passes) {
+    const Pass& first = each[0];
+    const Axis &rows = first.transposed ? first.x : first.y, &columns = first.transposed ? first.y : first.x;
+    top = std::min(top, rows.start / shrink);
+    left = std::min(left, columns.start / shrink);
+    bottom = std::max(bottom, (rows.start + rows.length + shrink - 1) / shrink);
+    right = std::max(right, (columns.start + columns.length + shrink - 1) / shrink);
+  }
+  return {top, left, bottom - top, right - left};
+}
+
+bool decode(const Program& program, const Image& image, Window& window, Workspace& work) {
+  Pixels& pixels = window.pixels;
   if (image.kind == Image::Kind::pixels) {
-    pixels = image.pixels.part(rect);
+    pixels = image.pixels.part(window.rect);
   } else {
-    bool decoded = image.kind == Image::Kind::jpeg
-                       ? work.jpeg.decode(image.file, image.header.size, shrink, rect, work.decoded, pixels)
-                       : work.png.decode(image.file, rect, work.decoded, pixels);
+    bool decoded =
+        image.kind == Image::Kind::jpeg
+            ? work.jpeg.decode(image.file, image.header.size, window.shrink, window.rect, work.decoded, pixels)
+            : work.png.decode(image.file, window.rect, work.decoded, pixels);
     if (!decoded) return false;
     if (pixels.channels == 3 && program.channels == 1) pixels = to_grey(pixels, work.grey);
   }
-  if (pixels.channels != 1 && pixels.channels != program.channels) return false;
+  return pixels.channels == 1 || pixels.channels == program.channels;
+}
 
+// The resampler must have been prepared for the first pass, and `pixels` be the rectangle that it asked for.
+bool run_passes(const Loops& loops, const std::vector<Pass>& passes, Pixels pixels, int channels, Target target,
+                Workspace& work) {
   static const Conversion unconverted;
-  for (size_t next = 1; next < work.passes.size(); ++next) {
-    Size size = work.passes[next - 1].size();
-    uint8_t* planes = work.between[next % 2].reserve(size.area() * program.channels);
-    work.resampler.run(*program.loops, pixels, {planes, program.channels, &unconverted});
-    rect = work.resampler.prepare(work.passes[next], 1);
-    pixels = Pixels{planes, size, program.channels, size.width, 1, ptrdiff_t(size.area())}.part(rect);
+  for (size_t i = 0;; ++i) {
+    bool last = i + 1 == passes.size();
+    if (last && passes[i].effects.empty()) {
+      if (channels != target.channels) return false;
+      work.resampler.run(loops, pixels, target);
+      return true;
+    }
+    work.resampler.run(loops, pixels, {work.canvas.start(loops, passes[i].size(), channels), channels, &unconverted});
+    for (const Effect& effect : passes[i].effects)
+      if (!work.canvas.apply(effect)) return false;
+    if (last) return work.canvas.deliver(target);
+    pixels = work.canvas.pixels().part(work.resampler.prepare(passes[i + 1], 1));
+    channels = pixels.channels;
   }
-  work.resampler.run(*program.loops, pixels, {out, program.channels, &program.conversion});
+}
+
+bool run_planned(const Program& program, const Image& image, uint64_t key, const Place* places,
+                 Workspace& work) {
+  auto shrink_of = [&](const std::vector<Pass>& passes) {
+    return image.kind == Image::Kind::jpeg ? shrink_for(passes[0], image.header.unevenness) : 1;
+  };
+  // With one chain to decode for, the resampler tells the very rectangle that it will read.
+  bool prepared = program.shared || program.outputs.size() == 1;
+  Window window{{}, {}, 8};
+  if (prepared) {
+    const std::vector<Pass>& passes = program.shared ? work.shared_passes : work.passes[0];
+    window.shrink = shrink_of(passes);
+    window.rect = work.resampler.prepare(passes[0], window.shrink);
+  } else {
+    for (const std::vector<Pass>& passes : work.passes) window.shrink = std::min(window.shrink, shrink_of(passes));
+    window.rect = union_of(work.passes, window.shrink);
+  }
+  if (!decode(program, image, window, work)) return false;
+
+  int channels = program.channels;
+  if (const std::optional<Chain>& shared = program.shared) {
+    Size size = work.shared_passes.back().size_after_effects();
+    uint8_t* planes = work.shared.reserve(size.area() * shared->channels * shared->conversion.item_size);
+    if (!run_passes(*program.loops, work.shared_passes, window.pixels, channels,
+                    {planes, shared->channels, &shared->conversion}, work))
+      return false;
+    channels = shared->channels;
+    window = {{planes, size, channels, size.width, 1, ptrdiff_t(size.area())}, {0, 0, size.height, size.width}, 1};
+    prepared = false;
+  }
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    const Chain& chain = program.outputs[i];
+    Pixels pixels = window.pixels;
+    if (!prepared) {
+      Rect rect = work.resampler.prepare(work.passes[i][0], window.shrink);
+      if (work.resampler.reads_pixels()) pixels = window.part(rect);
+    }
+    Target target{places[i].data, chain.channels, &chain.conversion};
+    if (!run_passes(*program.loops, work.passes[i], pixels, channels, target, work)) return false;
+    if (chain.erasing.empty()) continue;
+    if (!plan(chain.erasing, places[i].size, 1, key, program.max_pixels, work.erasures)) return false;
+    for (const Effect& effect : work.erasures[0].effects)
+      if (!erase(effect, target.data, places[i].size, chain.channels, chain.conversion.item_size)) return false;
+  }
   return true;
 }
 
 }  // namespace
 
-Size Program::measure(Image& image, uint64_t key) const {
-  std::vector<Pass>& passes = workspace().passes;
-  return plan_passes(*this, image, key, passes) ? passes.back().size() : Size{};
+void Program::measure(Image& image, uint64_t key, Size* sizes) const {
+  Workspace& work = workspace();
+  bool planned = plan_passes(*this, image, key, work);
+  for (size_t i = 0; i < outputs.size(); ++i)
+    sizes[i] = planned ? work.passes[i].back().size_after_effects() : Size{};
 }
 
-bool Program::run(Image& image, uint64_t key, uint8_t* out, Size size) const {
-  Size planned = measure(image, key);
-  if (!planned.area() || planned.height != size.height || planned.width != size.width) return false;
+bool Program::run(Image& image, uint64_t key, const Place* places) const {
+  Workspace& work = workspace();
+  if (!plan_passes(*this, image, key, work)) return false;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    Size planned = work.passes[i].back().size_after_effects();
+    if (planned.height != places[i].size.height || planned.width != places[i].size.width) return false;
+  }
   try {
-    return run_passes(*this, image, out, workspace());
+    return run_planned(*this, image, key, places, work);
   } catch (const std::bad_alloc&) {
     return false;
   }
@@ -100,8 +200,8 @@ bool Program::run(Image& image, uint64_t key, uint8_t* out, Size size) const {
 
 bool Program::skim(Image& image, uint64_t key) const {
   Workspace& work = workspace();
-  if (!plan_passes(*this, image, key, work.passes) || image.kind != Image::Kind::jpeg) return false;
-  Rect rect = work.resampler.prepare(work.passes[0], 1);
+  if (!plan_passes(*this, image, key, work) || image.kind != Image::Kind::jpeg) return false;
+  Rect rect = work.resampler.prepare(work.passes[0][0], 1);
   return work.jpeg.skim(image.file, rect.top + rect.height);
 }
 
@@ -110,7 +210,8 @@ void trim_workspace() {
   work.jpeg.trim();
   work.png.trim();
   work.resampler.trim();
-  for (Scratch* scratch : {&work.decoded, &work.grey, &work.between[0], &work.between[1]}) scratch->trim();
+  work.canvas.trim();
+  for (Scratch* scratch : {&work.decoded, &work.grey, &work.shared}) scratch->trim();
 }
 
 }  // namespace stoker

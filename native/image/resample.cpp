@@ -32,7 +32,7 @@ void Resampler::run(const Loops& loops, Pixels in, Target target) {
   target_ = target;
   repeats_ = target.channels / in.channels;
   if (y_.count < pass_.y.size || x_.count < pass_.x.size) fill_border();
-  if (!y_.count || !x_.count) return;
+  if (!reads_pixels()) return;
   if (pass_.transposed) in = transposed(in);
   // Shrinking downwards first leaves less to turn. But the cubic overshoots and is clipped between the two
   // directions, so there only the order that Pillow 13 chooses gives its result.
@@ -150,13 +150,17 @@ void Resampler::fill_border() {
 void Resampler::convert(int channel, size_t at, const uint8_t* in, size_t n) {
   const Conversion& to = *target_.conversion;
   uint8_t* out = target_.data + (channel * pass_.size().area() + at) * to.item_size;
-  if (to.item_size == 1) {
+  to.apply(*loops_, channel, in, n, out);
+}
+
+void Conversion::apply(const Loops& loops, int channel, const uint8_t* in, size_t n, uint8_t* out) const {
+  if (item_size == 1) {
     std::memcpy(out, in, n);
-  } else if (to.item_size == 4) {
-    loops_->to_float(in, n, to.scale[channel], to.shift[channel], reinterpret_cast<float*>(out));
+  } else if (item_size == 4) {
+    loops.to_float(in, n, scale[channel], shift[channel], reinterpret_cast<float*>(out));
   } else {
-    const uint16_t* table = to.table.data() + 256 * channel;
-    for (size_t i = 0; i < n; ++i) reinterpret_cast<uint16_t*>(out)[i] = table[in[i]];
+    const uint16_t* entries = table.data() + 256 * channel;
+    for (size_t i = 0; i < n; ++i) reinterpret_cast<uint16_t*>(out)[i] = entries[in[i]];
   }
 }
 

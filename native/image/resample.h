@@ -10,6 +10,8 @@ struct Conversion {
   int item_size = 1;                                  // 1: itself
   std::array<float, kMostChannels> scale{}, shift{};  // 4: level * scale + shift
   std::vector<uint16_t> table;                        // 2: its entry, of 256 to a channel
+
+  void apply(const Loops& loops, int channel, const uint8_t* in, size_t n, uint8_t* out) const;
 };
 
 // Contiguous CHW memory of a pass's size. Grey input is repeated in every channel.
@@ -23,6 +25,8 @@ class Resampler {
  public:
   // Returns the rectangle of the stored image, shrunk by `shrink`, that `run` needs.
   Rect prepare(const Pass& pass, int shrink);
+  // False where the result is all padding.
+  bool reads_pixels() const { return y_.count && x_.count; }
   void run(const Loops& loops, Pixels rectangle, Target target);
   void trim();
 

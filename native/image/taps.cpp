@@ -6,15 +6,6 @@
 namespace stoker {
 namespace {
 
-int inside(int at, int count, Border border) {
-  if (at >= 0 && at < count) return at;
-  if (border == Border::edge || count == 1) return std::clamp(at, 0, count - 1);
-  int repeats_edge = border == Border::symmetric;
-  int period = 2 * (count - 1 + repeats_edge);
-  at = (at % period + period) % period;
-  return at < count ? at : period - repeats_edge - at;
-}
-
 // The triangle, and Keys' cubic with a = -0.5, as in Pillow.
 double weight(Filter filter, double distance) {
   double x = std::abs(distance);
@@ -24,6 +15,15 @@ double weight(Filter filter, double distance) {
 }
 
 }  // namespace
+
+int position_inside(int at, int count, Border border) {
+  if (at >= 0 && at < count) return at;
+  if (border == Border::edge || count == 1) return std::clamp(at, 0, count - 1);
+  int repeats_edge = border == Border::symmetric;
+  int period = 2 * (count - 1 + repeats_edge);
+  at = (at % period + period) % period;
+  return at < count ? at : period - repeats_edge - at;
+}
 
 void Taps::build(const Axis& axis, const Pass& pass, int shrink) {
   before = after = 0;
@@ -35,7 +35,7 @@ void Taps::build(const Axis& axis, const Pass& pass, int shrink) {
   // Until `pick` or `weigh` has run, `starts` holds positions on the resized axis.
   starts.resize(count);
   for (int i = 0; i < count; ++i)
-    starts[i] = axis.first + inside(axis.offset + before + i, axis.count, pass.border);
+    starts[i] = axis.first + position_inside(axis.offset + before + i, axis.count, pass.border);
   if (axis.flipped) {
     std::reverse(starts.begin(), starts.end());
     std::swap(before, after);

@@ -10,6 +10,9 @@ namespace stoker {
 
 constexpr int kWeightBits = 14;
 
+// Where a position outside `count` pixels takes its pixel from, for any border but a constant one.
+int position_inside(int at, int count, Border border);
+
 struct Taps {
   int before = 0, count = 0, after = 0;  // outputs that are filled, computed, filled
   int origin = 0, extent = 0;            // the inputs that they read

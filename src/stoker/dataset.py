@@ -186,8 +186,8 @@ class Dataset:
         """Decodes a column of images and applies the steps, giving CHW uint8 unless a step converts it.
 
         Args:
-            steps: Those of `stoker.image`, torchvision transforms, or functions of a PIL image.
-            output: Writes a new column and keeps the input, for several views of one image.
+            steps: Those of `stoker.image`, torchvision, timm or Transformers, or functions of a PIL image.
+            output: Writes a new column and keeps the input.
             masks: Columns that get the same crops and flips, with nearest resampling, as HW int64.
             exif: Turns images upright first, by their EXIF orientation.
             mode: "RGB", or "L" for one grey channel.

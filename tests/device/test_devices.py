@@ -1,6 +1,7 @@
 """`Loader(device=...)` against the same loader without one."""
 
 import dataclasses
+import functools
 import pickle
 import threading
 import time
@@ -93,6 +94,28 @@ PIPELINES = {
     "read by map_image": (
         lambda: normalised(photos()).map_image(image.CenterCrop(4), output="part"),
         {"image": F32, "part": F32},
+    ),
+    "recipe": (
+        lambda: photos().map_image(
+            CROP, v2.RandAugment(), image.Normalize(), v2.RandomErasing(0.7, value="random")
+        ),
+        {"image.levels": U8},
+    ),
+    "Views": (
+        lambda: photos().map_image(
+            image.Views([CROP, image.ToFloat()], [CROP], [CROP, image.Normalize(), image.RandomErasing()])
+        ),
+        {"image.0": U8, "image.1": U8, "image.2.levels": U8},
+    ),
+    "Views that differ": (
+        lambda: stoker.concat(
+            [photos().map_image(image.Views([CROP, last])) for last in (image.ToFloat(), image.Normalize())]
+        ),
+        {"image.0": F32},
+    ),
+    "deep": (
+        lambda: functools.reduce(lambda data, _: data.select("image"), range(1100), normalised(photos())),
+        {"image": U8},
     ),
     "padded": (lambda: photos().map_image(image.Normalize()).pad("image", axis=1), {"image": F32}),
 }

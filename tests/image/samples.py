@@ -65,3 +65,48 @@ def distance(a, b):
 
 def decibels(a, b):
     return 10 * np.log10(255**2 / max(np.mean((a.astype(np.float64) - b) ** 2), 1e-9))
+
+
+def as_array(result):
+    return chw(result) if isinstance(result, Image.Image) else result.numpy()
+
+
+def mean_distance(a, b):
+    assert (a.shape, a.dtype) == (b.shape, b.dtype)
+    return np.abs(a.astype(np.float64) - b).mean()
+
+
+def largest_gap(a, b):
+    """The Kolmogorov-Smirnov statistic."""
+    points = np.union1d(a, b)
+    return np.abs(np.subtract(*(np.searchsorted(np.sort(x), points, "right") / len(x) for x in (a, b)))).max()
+
+
+def assert_same_distribution(ours, theirs, slack):
+    """Compares two samples of CHW images by their sizes, colours, contrast, sharpness and a few pixels.
+
+    `slack` is how far apart two values may be and still count as equal.
+    """
+
+    def traits(pixels):
+        pixels = pixels.astype(np.float32)
+        _, height, width = pixels.shape
+        spots = pixels[0, [0, height // 5, height // 2, -1], [0, -1 - width // 5, width // 3, width // 2]]
+        edges = [np.abs(np.diff(pixels, axis=axis)).mean() for axis in (1, 2)]
+        halves = pixels[:, : height // 2].mean(), pixels[:, :, : width // 2].mean()
+        return (
+            height * slack * 2,
+            width * slack * 2,
+            *pixels.mean((1, 2)),
+            pixels.std(),
+            *edges,
+            *halves,
+            *spots,
+        )
+
+    limit = 2.3 * np.sqrt(1 / len(ours) + 1 / len(theirs))  # p = 0.00005 for each trait
+    both = (np.sort([traits(pixels) for pixels in sample], axis=0).T for sample in (ours, theirs))
+    for trait, pair in enumerate(zip(*both, strict=True)):
+        for a, b in (pair, pair[::-1]):
+            excess = np.arange(1, len(a) + 1) / len(a) - np.searchsorted(b, a + slack, "right") / len(b)
+            assert excess.max() < limit, f"trait {trait}"

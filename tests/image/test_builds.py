@@ -14,7 +14,7 @@ from stoker.image import kernel
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "native" / "image"
-RESAMPLER = ["geometry", "taps", "resample", "loops", "loops_avx2", "loops_neon"]
+RESAMPLER = ["geometry", "taps", "resample", "loops", "loops_avx2", "loops_neon", "effect_loops", "canvas"]
 
 
 def require(*programs):

@@ -32,6 +32,15 @@ def test_a_path_bytes_and_a_pil_image_give_torchvisions_tensor(tmp_path):
         torch.testing.assert_close(ours(given), theirs(opened(PHOTO)), atol=4.1 / 255, rtol=0)
 
 
+def test_a_result_shares_no_memory_with_the_pil_image(with_and_without_kernel):
+    # The larger one fills several of Pillow's blocks of memory.
+    for size in ((5, 7), (2100, 2100)):
+        picture = opened(PHOTO).resize(size, Image.NEAREST)
+        expected, result = np.array(picture), image.Compose([])(picture)
+        picture.paste(0, (0, 0, 3, 3))
+        np.testing.assert_array_equal(result.permute(1, 2, 0), expected)
+
+
 def test_files_are_turned_upright_and_a_pil_image_is_taken_as_it_is():
     turned, decode = encoded(scene(40, 60), exif=exif_with(6)), image.Compose([])
     assert decode(turned).equal(v1.PILToTensor()(ImageOps.exif_transpose(opened(turned))))

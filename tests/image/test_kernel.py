@@ -4,6 +4,7 @@ import io
 import shutil
 import subprocess
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +16,21 @@ from stoker.core.errors import ConfigError, DataError
 from stoker.core.keys import keys_for
 from stoker.image import kernel
 from stoker.image.conversion import Conversion
-from stoker.image.geometry import Resample, draws_for, moves_for
+from stoker.image.effects import moved
+from stoker.image.geometry import Resample
 from stoker.image.map_image import MapImage
-from stoker.image.pixels import moved
-from tests.image.samples import attempt, chw, decibels, distance, encoded, exif_with, opened, scene
+from tests.image.samples import (
+    attempt,
+    chw,
+    decibels,
+    distance,
+    encoded,
+    exif_with,
+    mapped,
+    mean_distance,
+    opened,
+    scene,
+)
 
 pytestmark = pytest.mark.skipif(
     kernel.native is None or not kernel.native.JPEG_LIBRARY,
@@ -40,16 +52,21 @@ JPEGS = {
 
 def natively(values, steps, channels=3, conversion=None, instructions=None):
     """Each row's result, or None where it was declined: nothing falls back to Pillow here."""
-    program = kernel.program_for(tuple(steps), 0, conversion, channels, True, LIMIT, instructions)
+    stage = replace(stage_of(steps), conversion=conversion) if conversion else stage_of(steps)
+    program = stage.alone.compiled(channels, instructions or kernel.native.INSTRUCTIONS[0])
     images, keys = kernel.images_of(values, channels), keys_for(1, np.arange(len(values)))
-    dtype = conversion.array_dtype if conversion else np.uint8
-    outs = [np.empty((1, channels, *size), dtype) for size in program.measure(images, keys)]
-    declined = program.run(images, keys, outs)
+    outs = [np.empty((1, channels, *size), stage.dtype) for size in program.measure(images, keys)[0]]
+    declined = program.run(images, keys, [outs])
     return [None if row in declined else out[0] for row, out in enumerate(outs)]
 
 
+def stage_of(steps):
+    [stage] = MapImage(steps, max_pixels=LIMIT).stages
+    return stage
+
+
 def moves_of(steps, size, row):
-    return moves_for(steps, size, draws_for(steps, keys_for(1, np.array([row])))[0])
+    return MapImage(steps).geometry([size], keys_for(1, np.array([row])))[0]
 
 
 def random_steps(rng, most=4):
@@ -73,6 +90,25 @@ def random_steps(rng, most=4):
     return [step() for _ in range(rng.integers(0, most + 1))]
 
 
+def random_effect(rng):
+    """A step that works on the resampled image. Its arguments reach the ends of their ranges."""
+    how, fill = str(rng.choice(["nearest", "bilinear", "bicubic"])), int(rng.integers(256))
+    return [
+        image.ColorJitter(**{str(rng.choice(["brightness", "contrast", "saturation"])): 2}),
+        image.ColorJitter(hue=0.5),
+        image.RandomGrayscale(0.8),
+        image.GaussianBlur((2 * rng.integers(0, 40, 2) + 1).tolist(), (0.01, 9)),
+        image.RandomErasing(1, (0, 1), value="random"),
+        image.RandomAffine(180, (1, 1), (0.05, 9), (-80, 80, -80, 80), how, fill),
+        image.RandomAffine(9, (0.2, 0.2), interpolation=how),
+        image.RandomRotation(180, how, expand=True, fill=fill),
+        image.TrivialAugmentWide(interpolation=how, fill=fill),
+        image.RandAugment(1, 15, interpolation=how),
+        image.Pad(rng.integers(0, 99, 4).tolist(), fill, "symmetric"),
+        image.Letterbox(rng.integers(1, 80, 2).tolist()),
+    ][rng.integers(12)]
+
+
 def assert_crops_are_exact(data):
     whole = chw(opened(data))
     for size in [(1, 1), (7, 40), (33, 2), (50, 50), whole.shape[1:]]:
@@ -93,14 +129,32 @@ def test_noise_with_full_blocks_and_long_codes_decodes_exactly():
     assert_crops_are_exact(encoded(noise[:80, :80], quality=100, subsampling=0, optimize=True))
 
 
-@pytest.mark.parametrize("sampling", ["4x1", "1x2", "4x2", "2x2,2x1,1x1", "1x1,2x2,2x2"])
-def test_rare_subsamplings_decode_exactly(sampling):
+def written_by_cjpeg(*options):
     if not shutil.which("cjpeg"):
         pytest.skip("cjpeg is not installed")
     source = encoded(scene(120, 150), "PPM")
-    data = subprocess.run(
-        ["cjpeg", "-sample", sampling], input=source, capture_output=True, check=True
-    ).stdout
+    return subprocess.run(["cjpeg", *options], input=source, capture_output=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("sampling", "scans"),
+    [
+        ("3x2", None),
+        ("1x3", None),
+        ("2x2", "0,1,2: 0 0 0 0; 0: 1 5 0 0;"),
+        ("1x1", "0,1,2: 0 0 0 0; 0: 1 63 0 2; 1: 1 63 0 0; 2: 1 63 0 0;"),
+    ],
+)
+def test_jpegs_whose_crops_would_differ_are_left_to_pillow(sampling, scans, tmp_path):
+    (script := tmp_path / "scans").write_text(scans or "0,1,2;")
+    data = written_by_cjpeg("-sample", sampling, "-scans", script)
+    assert natively([data], []) == [None]
+    assert distance(mapped([data], image.CenterCrop(30))[0], chw(opened(data))[:, 45:75, 60:90]) == 0
+
+
+@pytest.mark.parametrize("sampling", ["4x1", "1x2", "4x2", "2x2,2x1,1x1", "1x1,2x2,2x2"])
+def test_rare_subsamplings_decode_exactly(sampling):
+    data = written_by_cjpeg("-sample", sampling)
     assert_crops_are_exact(data)
     [small] = natively([data], [image.Resize((7, 9))])
     assert decibels(small, chw(opened(data).resize((9, 7), Image.BILINEAR))) >= 40
@@ -133,6 +187,29 @@ def test_any_sequence_of_steps_gives_what_pillow_gives_one_step_at_a_time():
             assert distance(result, moved(planes, moves, LIMIT)) <= 2 * bool(blends), steps
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_any_effect_on_any_size_gives_what_pillow_gives(channels):
+    rng = np.random.default_rng(channels)
+    for seed in range(500):
+        size = rng.integers(1, rng.choice([6, 40, 150]), 2).tolist()
+        planes = np.ascontiguousarray(chw(scene(*size, seed))[:channels])
+        steps = [random_effect(rng), image.RandomHorizontalFlip()]
+        for row, result in enumerate(natively([planes] * 2, steps, channels)):
+            expected = moved(planes, moves_of(steps, size, row), LIMIT)
+            assert mean_distance(result, expected) <= 1, (steps, size)
+
+
+def test_views_read_their_own_parts_of_one_decoded_rectangle():
+    rng = np.random.default_rng(0)
+    for seed in range(60):
+        data = encoded(scene(*rng.integers(20, 90, 2), seed), exif=exif_with(int(rng.integers(1, 9))))
+        views = [[image.RandomCrop(int(rng.integers(1, 20)), 15), random_effect(rng)] for _ in range(3)]
+        upright = chw(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+        step = MapImage([image.Views(*views)])
+        for ours, from_pixels in zip(step.run_one(data, seed), step.run_one(upright, seed), strict=True):
+            np.testing.assert_array_equal(ours, from_pixels)
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_images_are_upright_before_any_step(orientation):
     rng = np.random.default_rng(orientation)
@@ -159,8 +236,8 @@ def test_every_instruction_set_gives_the_same_bytes():
     if len(kernel.native.INSTRUCTIONS) < 2:
         pytest.skip("this processor has no vector instructions that the kernel uses")
     rng = np.random.default_rng(1)
-    for seed in range(60):
-        values, steps = [scene(*rng.integers(30, 150, 2), seed)], random_steps(rng, 2)
+    for seed in range(200):
+        values, steps = [scene(*rng.integers(30, 150, 2), seed)], [*random_steps(rng, 2), random_effect(rng)]
         conversion = Conversion().then(image.Normalize()) if seed % 2 else None
         first, *others = (
             natively(values, steps, 3, conversion, name)[0] for name in kernel.native.INSTRUCTIONS

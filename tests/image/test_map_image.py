@@ -132,7 +132,8 @@ def test_a_function_between_steps_does_not_change_their_draws():
 
 
 def test_the_conversion_can_be_left_to_a_device():
-    plain, conversion = MapImage([*AUGMENT, image.ToFloat(), image.Normalize()]).without_conversion()
+    plain, [left] = MapImage([*AUGMENT, image.ToFloat(), image.Normalize()]).without_conversion()
+    conversion = left.conversion
     levels = attempt(plain, {"image": FILES})[0]["image"]
     assert levels.dtype == np.uint8
     converted = levels * np.reshape(conversion.scale, (3, 1, 1)) + np.reshape(conversion.shift, (3, 1, 1))

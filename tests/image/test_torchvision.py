@@ -1,27 +1,25 @@
+import io
 import pickle
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import functional, v2
 
 from stoker import ConfigError, image
 from stoker.core.keys import keys_for
 from stoker.image.geometry import Crop, Flip
 from stoker.image.map_image import MapImage
-from tests.image.samples import chw, decibels, distance, encoded, mapped, opened, scene
+from tests.image.samples import as_array, chw, decibels, distance, encoded, largest_gap, mapped, opened, scene
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PHOTO = encoded(scene(75, 101), quality=95)
 BICUBIC, NEAREST = v1.InterpolationMode.BICUBIC, v1.InterpolationMode.NEAREST
 EITHER = pytest.mark.parametrize("tv", [v1, v2], ids=["v1", "v2"])
 pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor")
-
-
-def as_array(result):
-    return chw(result) if isinstance(result, Image.Image) else result.numpy()
 
 
 def replayed(picture, moves):
@@ -72,6 +70,7 @@ def test_transforms_with_counterparts_are_fused_and_agree(tv):
         (2, [tv.RandomResizedCrop(30, scale=(2, 2), ratio=(0.5, 1))]),
         (2, [tv.CenterCrop(90), tv.Resize(60), tv.Compose([tv.Resize(100)])]),
         (1e-6, [tv.ToTensor(), tv.CenterCrop(99)]),
+        (1e-5, [tv.Grayscale(), tv.RandomHorizontalFlip(1), tv.ToTensor(), tv.Normalize([0.5], [0.2])]),
         (2 * level, [tv.ToTensor(), tv.Normalize(MEAN, STD), tv.Resize(40), tv.RandomHorizontalFlip(1)]),
         (1e-5, [tv.ToTensor(), tv.Normalize(MEAN, STD), tv.CenterCrop(99), tv.Resize(40, BICUBIC)]),
         (1e-3, [tv.PILToTensor(), tv.ConvertImageDtype(torch.float16)]),
@@ -93,13 +92,8 @@ class Darker(v1.CenterCrop):
 @EITHER
 def test_other_transforms_run_as_they_are_in_the_order_written(tv):
     for steps in [
-        [
-            tv.CenterCrop(60),
-            tv.Grayscale(),
-            tv.RandomHorizontalFlip(1),
-            tv.ToTensor(),
-            tv.Normalize([0.5], [0.2]),
-        ],
+        [tv.CenterCrop(60), ImageOps.grayscale, tv.Pad(2), tv.ToTensor(), tv.Normalize([0.5], [0.2])],
+        [tv.CenterCrop(9), tv.RandomApply([ImageOps.invert], 1), tv.RandomHorizontalFlip(1)],
         [tv.Resize(40, v1.InterpolationMode.LANCZOS), tv.Pad(3)],
         [tv.PILToTensor(), tv.Resize(40, NEAREST), tv.Resize(20, antialias=False)],
         [tv.ToTensor(), tv.Lambda(lambda x: 1 - x), tv.Normalize(MEAN, STD), tv.RandomVerticalFlip(1)],
@@ -114,6 +108,43 @@ def test_other_transforms_run_as_they_are_in_the_order_written(tv):
         assert not MapImage(steps).native
         assert result.dtype == expected.dtype
         assert distance(result, expected) <= 1e-5, steps
+
+
+@pytest.mark.parametrize("library", [v2, image], ids=["torchvision", "stoker"])
+@pytest.mark.parametrize(
+    "lead",
+    [
+        *([lambda picture, mode=mode: picture.convert(mode)] for mode in ("HSV", "YCbCr", "P", "CMYK", "1")),
+        *([v2.PILToTensor(), lambda x, n=n: x.repeat(2, 1, 1)[:n]] for n in (2, 4, 5)),
+        [v2.PILToTensor(), lambda x: x.long() * 1000],
+        [v2.PILToTensor(), lambda x: x > 99],
+    ],
+    ids=["HSV", "YCbCr", "P", "CMYK", "1", "2 channels", "4 channels", "5 channels", "int64", "bool"],
+)
+def test_moves_after_a_function_keep_whatever_it_returned(lead, library):
+    def levels(value):
+        return v2.functional.pil_to_tensor(value.convert("RGB")) if isinstance(value, Image.Image) else value
+
+    def steps(tv):
+        return [
+            *lead,
+            tv.CenterCrop(40),
+            tv.RandomHorizontalFlip(1),
+            *([tv.Resize(20)] if resizes else []),
+            levels,
+        ]
+
+    for resizes in (False, True):
+        if resizes and getattr(v2.Compose(lead)(opened(PHOTO)), "dtype", None) == torch.bool:
+            continue  # torchvision cannot
+        expected, [result] = v2.Compose(steps(v2))(opened(PHOTO)).numpy(), mapped([PHOTO], *steps(library))
+        assert result.dtype == expected.dtype
+        assert distance(result, expected) <= 2 * resizes
+
+
+def test_a_step_with_a_dict_argument_gets_torchvisions_own_image():
+    steps = [v2.ToImage(), v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, scale=True)]
+    assert distance(mapped([PHOTO], *steps)[0], v2.Compose(steps)(opened(PHOTO)).numpy()) < 1e-6
 
 
 def test_bfloat16_has_torchs_bits_and_reaches_foreign_steps_as_a_tensor():
@@ -133,19 +164,20 @@ def test_randomness_is_declared_truthfully(tv):
 @EITHER
 def test_masks_are_refused_beside_a_transform_that_would_leave_them_behind(tv):
     MapImage([tv.ColorJitter(0.1), tv.RandomApply([tv.GaussianBlur(3)])], masks=["mask"])
-    for step in (tv.RandomRotation(5), tv.RandAugment(), tv.RandomApply([tv.RandomHorizontalFlip()])):
+    for step in (tv.RandomPerspective(), tv.AugMix(), tv.RandomApply([tv.ElasticTransform()])):
         with pytest.raises(ConfigError, match="but not the masks"):
             MapImage([step], masks=["mask"])
 
 
 def test_a_fused_compose_needs_no_torch_to_unpickle():
-    assert b"torch" not in pickle.dumps(MapImage([v2.Compose([v2.RandomResizedCrop(8), v2.ToImage()])]))
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert not module.startswith("torch")
+            return super().find_class(module, name)
 
-
-def largest_gap(a, b):
-    """The Kolmogorov-Smirnov statistic."""
-    points = np.union1d(a, b)
-    return np.abs(np.subtract(*(np.searchsorted(np.sort(x), points, "right") / len(x) for x in (a, b)))).max()
+    step = MapImage([v2.Compose([v2.RandomResizedCrop(8), v2.RandAugment(), v2.ToImage()])])
+    unpickled = Unpickler(io.BytesIO(pickle.dumps(step))).load()
+    np.testing.assert_array_equal(unpickled.run_one(PHOTO, 5), step.run_one(PHOTO, 5))
 
 
 @pytest.mark.parametrize("size", [(375, 500), (40, 400), (9, 9)])

@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -205,6 +206,25 @@ def test_a_mask_that_repeats_its_images_draws_stays_aligned(kind, workers):
     loader = stoker.DataLoader(data.Subset(kind(crops()), range(6)), 3, num_workers=workers)
     assert [images[:, :1].equal(masks) for images, masks in loader] == [True, True]
     assert kind is Hidden or f"{kind.__name__} seeds or rewinds" in loader.explain()
+
+
+@WORKERS
+def test_a_wrapper_that_rewinds_the_generator_keeps_its_parts_draws(workers):
+    class Pairs(Wrapper):
+        def __getitem__(self, index):
+            with torch.random.fork_rng(devices=[]):
+                image = self.parts["inner"][index]["image"]
+            return image, self.parts["inner"].transform(PHOTOS[index].getchannel(0))
+
+    [(images, masks)] = stoker.DataLoader(Pairs(Photos(crops())), 6, num_workers=workers)
+    assert images[:, :1].equal(masks)
+
+
+def test_a_dataset_that_cannot_be_looked_into_runs_as_written():
+    dataset = Photos(small())
+    dataset.gone = weakref.proxy(Photos(None))
+    assert_close(epoch(stoker.DataLoader, dataset), epoch(data.DataLoader, dataset))
+    assert "ReferenceError" in stoker.DataLoader(dataset).explain()
 
 
 class MultiScale(Photos):

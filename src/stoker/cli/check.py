@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 
 import typer
 
@@ -18,14 +17,11 @@ from stoker.dataset import node_of
 from stoker.engine.scan import scan
 from stoker.graph.chain import Step
 from stoker.image import Resize
-from stoker.image.decode import Decoder
-from stoker.image.fused import Fused, value_at
+from stoker.image.fused import value_at
+from stoker.image.map_image import MapImage
 from stoker.protocols.transform import Context, Names, Transform, Wanted
 from stoker.reporting.wording import one_line
 from stoker.table.columns import Columns
-
-#: A resize reads every byte of an image, as a crop does not, and leaves little to hold.
-_DECODE = Fused(Decoder("RGB", exif=True, max_pixels=250_000_000), (Resize((8, 8)),))
 
 
 class DecodeAll(Transform):
@@ -35,11 +31,16 @@ class DecodeAll(Transform):
 
     def __init__(self, columns: Sequence[str]) -> None:
         self._columns = columns
+        # A resize reads every byte of an image, as a crop does not, and leaves little to hold.
+        self._decode = MapImage([Resize((8, 8))])
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         for name in self._columns:
-            fail = partial(self._fail, columns, name, context)
-            _DECODE.run(columns[name], context.keys(), partial(context.allocate, name), fail)
+            attempt = Context(context.ids, allocator=context.allocator)
+            self._decode({"image": columns[name]}, attempt)
+            for row, error in attempt.lost.items():
+                assert error is not None
+                self._fail(columns, name, context, row, error)
         return context.survivors({name: one for name, one in columns.items() if name not in self._columns})
 
     def _fail(self, columns: Columns, name: str, context: Context, row: int, error: BaseException) -> None:

@@ -75,7 +75,7 @@ def _decode_into(batch: torch.Tensor, run: dict[int, EncodedJpeg], name: str) ->
                 continue
             warn(f"{batch.device} declined a JPEG, so the CPU decodes it ({printable(describe(error))}).")
             try:
-                batch[index] = torch.from_numpy(row.stage.run_one(row.data, row.key))
+                batch[index] = torch.from_numpy(row.stage.apply(row.stage.decoder.pixels(row.data), row.key))
             except DataError as failure:
                 raise DataError(
                     f'column "{printable(name)}", row {index} of its batch: {failure}\nThis shows only in '
@@ -102,8 +102,11 @@ def _moved(image: torch.Tensor, row: EncodedJpeg) -> torch.Tensor:
     for move in row.moves:
         if isinstance(move, Flip):
             image = image.flip(move.axis)
+        elif isinstance(move, Crop):
+            image = _cropped(image, move)
         else:
-            image = _cropped(image, move) if isinstance(move, Crop) else _resampled(image, move)
+            assert isinstance(move, Resample)
+            image = _resampled(image, move)
     return image
 
 

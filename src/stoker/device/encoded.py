@@ -10,7 +10,7 @@ import copy
 import re
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,14 +18,15 @@ from PIL import ExifTags, Image
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import KeyParts, Keys
-from stoker.image.conversion import Conversion
 from stoker.image.decode import CHANNELS, Decoder
 from stoker.image.fused import Fused
-from stoker.image.geometry import Flip, Move, Size
-from stoker.image.map_image import MapImage, _gathered, _rows_of
+from stoker.image.geometry import Crop, Move, Resample, Size
+from stoker.image.map_image import MapImage, _gathered
 from stoker.image.pixels import Array, require_within
+from stoker.image.primitives import leaves
+from stoker.image.steps import Geometric
 from stoker.protocols.transform import Context
-from stoker.table.columns import Columns, get_column, with_column
+from stoker.table.columns import Columns, with_column
 from stoker.table.dense import uneven_error
 from stoker.table.finish import Format
 
@@ -82,29 +83,29 @@ class DeviceImage(MapImage):
                 f'{self.name}: JPEGs can be decoded on "cuda" or "cpu", not on {quoted([self.device])}. To '
                 "have batches delivered there, pass `device` to the Loader."
             )
-        if len(self.stages) > 1:
+        steps = leaves(self._first.split()[0].steps)
+        if len(self.stages) > 1 or self.views or not all(isinstance(step, Geometric) for step in steps):
             raise ConfigError(
-                f"{self.name}: with `device`, the steps must be those of stoker.image or their torchvision "
-                "counterparts, with ToFloat and Normalize last. Apply the others to the batch."
+                f"{self.name}: with `device`, the steps must crop, resize, pad or flip, with ToFloat, "
+                "Normalize and RandomErasing last. Apply the others to the batch, or pass `device` to the "
+                "Loader instead."
             )
         self._decodes = True
 
-    @property
-    def conversion(self) -> Conversion | None:
-        return self._first.conversion
-
-    def undecoded(self) -> DeviceImage:
-        step = copy.copy(self)
-        step.stages, step._decodes = (replace(self._first, conversion=None),), False
-        return step
+    def undecoded(self) -> tuple[DeviceImage, Fused]:
+        """Returns the step that leaves JPEGs as they are, and a stage with what follows their moves."""
+        step, (kept, left) = copy.copy(self), self._first.split()
+        step._use((kept,), ())
+        step._decodes = False
+        return step, left
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         if self._decodes:
             return super().__call__(columns, context)
-        images, *masks = (
-            _rows_of(get_column(columns, name, self.name)) for name in (self.column, *self.masks)
-        )
-        rows, *labels = self._row_by_row(images, masks, context)
+        images, *masks = self._inputs(columns, context)
+        results: list[Any] = [[None] * len(context) for _ in range(1 + len(masks))]
+        self._row_by_row(images, masks, context, range(len(context)), results)
+        rows, *labels = results
         columns, context.formats[self.output] = with_column(columns, self.output, rows), _ForDevice()
         for name, mask in zip(self.masks, labels, strict=True):
             columns = with_column(columns, name, _gathered(mask, name, context))
@@ -123,7 +124,7 @@ class DeviceImage(MapImage):
         upright = shape = size[::-1] if orientation > 4 else size
         [moves] = self.geometry([upright], key)
         for move in moves:
-            if not isinstance(move, Flip):
+            if isinstance(move, Crop | Resample):
                 shape = (move.height, move.width)
                 require_within(*shape, stage.decoder.max_pixels, "a step would make the image")
         labels = (self._labels(name, mask, upright) for name, mask in zip(self.masks, masks, strict=True))

@@ -10,16 +10,20 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from stoker.core.errors import ConfigError, describe, printable, quoted
 from stoker.device.decode import decode_batch, require_decoder
 from stoker.device.encoded import Undecoded
-from stoker.device.plan import Left
+from stoker.device.plan import KEYS, LEVELS, Left
 from stoker.image.conversion import Conversion
+from stoker.image.effects import filling_of
+from stoker.image.geometry import Patch
+from stoker.table.to_torch import to_tensor
 
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
 
@@ -39,6 +43,7 @@ class Mover:
 
     def __init__(self, device: Any, left: dict[str, Left]) -> None:
         self._left = left
+        self._erased = frozenset(name for name, work in left.items() if work.erasing)
         #: Without the loader's `device`, only the columns that are decoded on one go there.
         self._moves_all = device is not None
         decoders = {work.decoder for work in left.values() if work.decoder}
@@ -50,7 +55,7 @@ class Mover:
     def send(self, batch: Any) -> Sent:
         sent = Sent()
         with self._on_side_stream(sent):
-            sent.batch = _mapped(batch, "", functools.partial(self._send, sent))
+            sent.batch = _mapped(batch, "", functools.partial(self._send, sent), self._erased)
         return sent
 
     def receive(self, sent: Sent) -> Any:
@@ -60,7 +65,7 @@ class Mover:
             for tensor in sent.tensors:
                 # Or its memory would go to a later batch as soon as it is dropped, under queued kernels.
                 tensor.record_stream(stream)
-        return _mapped(sent.batch, "", self._finish) if sent.unfinished else sent.batch
+        return _mapped(sent.batch, "", self._finish, self._erased) if sent.unfinished else sent.batch
 
     @contextlib.contextmanager
     def _on_side_stream(self, sent: Sent) -> Iterator[None]:
@@ -73,6 +78,10 @@ class Mover:
             sent.event = stream.record_event()
 
     def _send(self, sent: Sent, name: str, value: Any) -> Any:
+        if name in self._erased and isinstance(value, Mapping):
+            images = self._send(sent, name, value[LEVELS])
+            is_done = bool(sent.tensors) and images is sent.tensors[-1]
+            return self._with_erasures(name, images, value[KEYS]) if is_done else value
         if isinstance(value, Undecoded):
             value = decode_batch(name, value, self._device)
         elif not self._moves_all:
@@ -92,6 +101,8 @@ class Mover:
         return value
 
     def _finish(self, name: str, value: Any) -> Any:
+        if name in self._erased and isinstance(value, Mapping):
+            return self._with_erasures(name, self._finish(name, value[LEVELS]), value[KEYS])
         if not _moves_itself(value):
             return value
         if not isinstance(value, torch.Tensor):
@@ -107,6 +118,30 @@ class Mover:
         scale, shift = _factors(conversion, levels.shape[-3], levels.device)
         # Two roundings, as on the host. A fused multiply-add would give other last bits.
         return torch.mul(levels, scale).add_(shift).to(getattr(torch, conversion.dtype))
+
+    def _with_erasures(self, name: str, images: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        """Erases in place what the host would have, with the same values."""
+        stage = self._left[name].erasing
+        assert stage is not None
+        channels, height, width = images.shape[1:]
+        patches = [
+            (row, patch)
+            for row, key in enumerate(keys.numpy().view(np.uint64).tolist())
+            for patch in stage.moves((height, width), key)[1]
+            if isinstance(patch, Patch)
+        ]
+        if not patches:
+            return images
+        fillings = [filling_of(patch, channels, stage.dtype) for _, patch in patches]
+        # One copy to the device for all patches.
+        values = to_tensor(np.concatenate([filling.ravel() for filling in fillings]))
+        values = (values.pin_memory() if self._is_cuda else values).to(
+            self._device, non_blocking=self._is_cuda
+        )
+        pieces = values.split([filling.size for filling in fillings])
+        for (row, patch), filling, piece in zip(patches, fillings, pieces, strict=True):
+            images[row, :, patch.rows, patch.columns] = piece.view(filling.shape)
+        return images
 
 
 def _check_type(name: str, tensor: torch.Tensor, device: torch.device) -> None:
@@ -157,14 +192,14 @@ def _moves_itself(value: Any) -> bool:
     return callable(getattr(type(value), "to", None))
 
 
-def _mapped(value: Any, name: str, change: Callable[[str, Any], Any]) -> Any:
-    """`value` with `change` applied to all that it holds, in containers of the same types."""
+def _mapped(value: Any, name: str, change: Callable[[str, Any], Any], whole: Container[str] = ()) -> Any:
+    """Applies `change` to all that `value` holds, in containers of the same types. `whole` is not opened."""
 
     def inner(key: object, member: Any) -> Any:
-        return _mapped(member, f"{name}.{key}" if name else str(key), change)
+        return _mapped(member, f"{name}.{key}" if name else str(key), change, whole)
 
     # A PackedSequence is a tuple, but keeps one of its tensors on the CPU.
-    if isinstance(value, Undecoded) or _moves_itself(value):
+    if name in whole or isinstance(value, Undecoded) or _moves_itself(value):
         return change(name, value)
     if isinstance(value, Mapping):
         members = {key: inner(key, member) for key, member in value.items()}

@@ -122,7 +122,9 @@ def _bind(root: Node, wanted: Wanted, frozen_by: str | None) -> tuple[list[Node]
         if isinstance(one.op, Apply):
             one.op.place, one.op.frozen_by = place, frozen_by
         # An unused step keeps its place too, so that selecting other columns changes no draw.
-        place += isinstance(node, Step) and (node.step.random or node.step.user_code)
+        place += isinstance(node, Step) and (
+            node.step.random or node.step.user_code or node.step.keeps_its_number
+        )
     _move_ops(compiled)
     return [one.node for one in compiled], compiled
 

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from stoker.core.errors import ConfigError, DataError, printable
@@ -15,9 +14,7 @@ from stoker.image.counterparts import StepList
 from stoker.image.explain import explain_steps
 from stoker.image.map_image import MapImage
 from stoker.image.pixels import to_tensor
-from stoker.protocols.transform import Context
 
-_ONE_ROW = np.zeros(1, np.int64)
 #: Only `stoker.Loader` can skip a row, and a `Compose` is usually run by another loader.
 _LOADERS_REMEDY = re.compile(', or pass the loader on_error="skip"')
 
@@ -75,8 +72,5 @@ def draw_key() -> int:
 
 def apply(step: MapImage, image: Any) -> Any:
     """Returns the step's result for one image as a tensor, or raises that image's error."""
-    context = Context(_ONE_ROW, draw_key() if step.random or step.user_code else 0)
-    column: Any = step({"image": [image]}, context)["image"]
-    if error := context.lost.get(0):
-        raise error
-    return to_tensor(column[0])
+    made = step.run_one(image, draw_key() if step.random or step.user_code else 0)
+    return tuple(map(to_tensor, made)) if isinstance(made, tuple) else to_tensor(made)

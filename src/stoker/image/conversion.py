@@ -68,7 +68,7 @@ def widened(values: NDArray[Any]) -> NDArray[np.float32]:
     return values.astype(np.float32, copy=False)
 
 
-def narrowed(values: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
+def narrowed(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if dtype != BFLOAT16:
         return values.astype(dtype, copy=False)
     bits = values.view(np.uint32)

@@ -1,19 +1,19 @@
-"""What is known of torchvision's transforms, by their exact class and without importing torchvision."""
+"""What is known of foreign transforms, by their exact class and without importing their libraries."""
 
 from __future__ import annotations
 
+import contextlib
+import enum
+import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.core.errors import ConfigError
-from stoker.image import steps
-
 #: Those that give the same result every time. Any other is taken to be random.
 _DETERMINISTIC = frozenset({
-    "CenterCrop", "ConvertImageDtype", "FiveCrop", "Grayscale", "Identity", "LinearTransformation",
-    "Normalize", "Pad", "PILToTensor", "Resize", "RGB", "TenCrop", "ToDtype", "ToImage", "ToPILImage",
-    "ToPureTensor", "ToTensor",
+    "CenterCrop", "ConvertImageDtype", "FiveCrop", "Grayscale", "Identity", "ImageClassification",
+    "LinearTransformation", "Normalize", "ObjectDetection", "Pad", "PILToTensor", "Resize", "RGB",
+    "SemanticSegmentation", "TenCrop", "ToDtype", "ToImage", "ToPILImage", "ToPureTensor", "ToTensor",
 })  # fmt: skip
 #: Those that leave every pixel in its place, so that a mask still fits.
 _IN_PLACE = frozenset({
@@ -23,12 +23,55 @@ _IN_PLACE = frozenset({
     "RandomPhotometricDistort", "RandomPosterize", "RandomSolarize", "RGB", "ToDtype", "ToImage",
     "ToPILImage", "ToPureTensor", "ToTensor",
 })  # fmt: skip
+_MAKING_FLOATS = frozenset({
+    "ConvertImageDtype", "ImageClassification", "LinearTransformation", "Normalize", "ObjectDetection",
+    "SemanticSegmentation", "ToDtype", "ToTensor",
+})  # fmt: skip
+_TIMM_IN_PLACE = frozenset({"MaybePILToTensor", "MaybeToTensor", "RandomErasing", "ToNumpy", "ToTensor"})
 _CONTAINERS = frozenset({"Compose", "RandomApply", "RandomChoice", "RandomOrder"})
 
 
+class UntranslatableError(Exception):
+    """Its text says why a step runs as it is written, and what would put it on the kernel."""
+
+
 @dataclass(frozen=True)
-class ToLevels:
-    """Turns a PIL image into a uint8 tensor."""
+class ToForm:
+    """Changes no pixel, only what a later foreign step is given: "pil", "tensor" or "tv_image"."""
+
+    form: str
+    #: Whether torchvision's own kind of tensor stays one.
+    keeps_tv_image: bool = False
+
+
+class Needs(enum.IntEnum):
+    """What a transform must be given for its translation to have the same result. Later ones are stricter."""
+
+    #: Floats, or a PIL image with alpha, or any of the following.
+    PIXELS = 0
+    #: A uint8 tensor of one or three channels, or the following.
+    LEVELS = 1
+    #: A grey or RGB PIL image.
+    PIL = 2
+
+
+class Original:
+    """Holds a foreign step. It is unpickled only when asked for, which spares a worker its library."""
+
+    def __init__(self, step: Any, pickled: bytes | None = None) -> None:
+        self._step, self._pickled = step, pickled
+
+    def get(self) -> Any:
+        if self._step is None and self._pickled:
+            self._step = pickle.loads(self._pickled)
+        return self._step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only a library's own transform is sure to come back from plain pickling.
+        if self._pickled is None and library_of(self._step):
+            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+                self._pickled = pickle.dumps(self._step)
+        return Original, (None, self._pickled) if self._pickled else (self._step,)
 
 
 class StepList:
@@ -44,6 +87,21 @@ def torchvision_name(step: object) -> str | None:
     return kind.__name__ if known else None
 
 
+def library_of(step: object) -> str | None:
+    """Returns "torchvision" or "timm" for an instance of exactly one of their transforms' classes."""
+    if type(step).__module__.startswith("timm.data."):
+        return "timm"
+    return "torchvision" if torchvision_name(step) else None
+
+
+def is_processor(step: object) -> bool:
+    """Whether it is one of Hugging Face's image processors, or a subclass."""
+    return any(
+        kind.__name__ == "BaseImageProcessor" and kind.__module__.startswith("transformers.")
+        for kind in type(step).__mro__
+    )
+
+
 def flattened(given: Iterable[Any]) -> Iterator[Any]:
     for step in given:
         if isinstance(step, list | tuple):
@@ -52,7 +110,9 @@ def flattened(given: Iterable[Any]) -> Iterator[Any]:
             yield from flattened(step._steps)
         elif torchvision_name(step) == "Compose":
             yield from flattened(step.transforms)
-        elif torchvision_name(step) not in ("Identity", "ToPureTensor"):
+        elif is_processor(step) and type(step).__name__ == "TimmWrapperImageProcessor":
+            yield from flattened([step.val_transforms])
+        elif torchvision_name(step) != "Identity":
             yield step
 
 
@@ -68,7 +128,9 @@ def moves_pixels(step: Any) -> bool:
     name = torchvision_name(step)
     if name in _CONTAINERS:
         return any(map(moves_pixels, step.transforms))
-    return name is not None and name not in _IN_PLACE
+    if library_of(step) == "timm":
+        return type(step).__name__ not in _TIMM_IN_PLACE
+    return is_processor(step) or (name is not None and name not in _IN_PLACE)
 
 
 def keeps_levels(step: Any) -> bool:
@@ -76,45 +138,4 @@ def keeps_levels(step: Any) -> bool:
     name = torchvision_name(step)
     if name in _CONTAINERS:
         return all(map(keeps_levels, step.transforms))
-    return name not in (None, "ConvertImageDtype", "LinearTransformation", "Normalize", "ToDtype", "ToTensor")
-
-
-def counterpart(step: Any, surely_pil: bool, dtype: str | None) -> object | None:
-    """The built-in step that does the same, if any. `dtype` is that of its input, where known."""
-    try:
-        return _counterpart(step, surely_pil, dtype)
-    except ConfigError:
-        return None  # an argument that only torchvision has, such as Lanczos
-
-
-def _counterpart(step: Any, surely_pil: bool, dtype: str | None) -> object | None:
-    name = torchvision_name(step)
-    if name in ("Resize", "RandomResizedCrop"):
-        resize: steps.Resize | steps.RandomResizedCrop = (
-            steps.Resize(step.size, step.interpolation, step.max_size)
-            if name == "Resize"
-            else steps.RandomResizedCrop(step.size, step.scale, step.ratio, step.interpolation)
-        )
-        # On tensors, antialiasing is optional and "nearest" picks other pixels.
-        return resize if surely_pil or (step.antialias and resize.interpolation != "nearest") else None
-    if name == "CenterCrop":
-        return steps.CenterCrop(step.size)
-    if name == "RandomCrop":
-        padding = step.padding
-        if padding and ".v2." in type(step).__module__:
-            left, right, top, bottom = padding
-            padding = (left, top, right, bottom)
-        return steps.RandomCrop(step.size, padding, step.pad_if_needed, step.fill, step.padding_mode)
-    if name in ("RandomHorizontalFlip", "RandomVerticalFlip"):
-        return getattr(steps, name)(step.p)
-    if name in ("ToImage", "PILToTensor"):
-        return ToLevels()
-    if name == "ToTensor":
-        return steps.ToFloat()
-    if name == "ToDtype" and str(step.dtype) == "torch.uint8" and dtype == "uint8":
-        return ToLevels()
-    if name == "ConvertImageDtype" or (name == "ToDtype" and step.scale):
-        return steps.ToFloat(step.dtype)
-    if name == "Normalize" and dtype:
-        return steps.Normalize(step.mean, step.std, "float32" if dtype == "uint8" else dtype)
-    return None
+    return name is not None and name not in _MAKING_FLOATS

@@ -15,8 +15,8 @@ from stoker.core.errors import DataError, describe, printable
 from stoker.core.keys import KeyParts, key_parts
 from stoker.image.pixels import (
     Array,
+    borrowed,
     channels_first,
-    from_pil,
     require_within,
     to_pil,
 )
@@ -64,7 +64,7 @@ class Decoder:
             _require_levels(np.asarray(stored))
         elif isinstance(stored.info.get("transparency"), bytes):
             stored = stored.convert("RGBA")  # Pillow warns if a palette's alpha is dropped at once
-        return from_pil(stored if stored.mode == self.mode else stored.convert(self.mode))
+        return borrowed(stored, self.mode)
 
     def labels(self, value: Any) -> Array:
         """A mask's upright HW numbers. For a palette image those are its indices."""

@@ -4,34 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from stoker.core.errors import ConfigError
 from stoker.image import kernel
 from stoker.image.counterparts import flattened
 from stoker.image.map_image import MapImage
-from stoker.image.stages import Foreign, name_of
-
-
-class Placement(NamedTuple):
-    name: str
-    reason: str | None
-    view: int | None
-
-
-def placements_in(step: MapImage) -> list[Placement]:
-    foreign = [stage.function for stage in step.stages if isinstance(stage, Foreign)]
-    reason = "The kernel has no counterpart for it. Use a step of stoker.image, if one does the same."
-    return [
-        Placement(name_of(each), reason if any(each is f for f in foreign) else None, None)
-        for each in step.given
-    ]
+from stoker.image.stages import Placement, name_of
 
 
 def placements_of(steps: Sequence[Any]) -> list[Placement]:
     """Returns where `map_image` would run these steps. If it would refuse them, that is their reason."""
     try:
-        return placements_in(MapImage(steps))
+        return list(MapImage(steps).placements)
     except ConfigError as error:
         return [Placement(name_of(step), str(error), None) for step in flattened(steps)]
 
@@ -62,8 +47,8 @@ def explain_steps(step: MapImage) -> list[str]:
     """Returns the lines for a `map_image` or a `Compose`, with what keeps the whole of it off the kernel."""
     if step._first.decoder.mode == "RGBA":
         note = '  Pillow does the work, because of mode="RGBA". The kernel takes "RGB" and "L".'
-        return [*lines_for(placements_in(step), "Pillow"), note]
-    lines = lines_for(placements_in(step), "kernel" if kernel.native else "Pillow")
+        return [*lines_for(step.placements, "Pillow"), note]
+    lines = lines_for(step.placements, "kernel" if kernel.native else "Pillow")
     if kernel.native is None or not kernel.native.JPEG_LIBRARY:
         return [*lines, f"  The image kernel was {kernel.describe()}"]
     return lines or ["  It only decodes, on the kernel."]

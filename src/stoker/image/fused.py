@@ -4,109 +4,75 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stoker.core.errors import ConfigError
-from stoker.core.keys import KeyParts, Keys, key_parts
+from stoker.core.keys import Keys
 from stoker.image import kernel
 from stoker.image.conversion import Conversion
+from stoker.image.counterparts import Needs, Original
 from stoker.image.decode import CHANNELS, Decoder
-from stoker.image.geometry import Size, draws_for, fixed_size, moves_for
-from stoker.image.pixels import Array, moved
-from stoker.image.steps import Geometric, RandomCrop, RandomResizedCrop, Resize
+from stoker.image.effects import moved
+from stoker.image.geometry import Move, Size, fixed_size, moves_for, size_after
+from stoker.image.pixels import Array
+from stoker.image.primitives import Choice, Erase, Primitive, channels_after, for_mask, leaves, rewritten
 from stoker.table.columns import ARROW, Column
 
 if TYPE_CHECKING:
-    from stoker._image import Program
+    from stoker._image import Chain, Images, Program
 
-#: (shape of a row, dtype) to an array with that for every row.
-Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
-Fail = Callable[[int, BaseException], None]
+#: (output's number, shape of a row, dtype) to an array with that for every row.
+Allocate = Callable[[int, tuple[int, ...], np.dtype[Any]], Array]
+#: A stage inside a `RandomApply` runs only if, for each of these, that draw of the row is below that chance.
+Gates = tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True)
 class Fused:
     decoder: Decoder
-    steps: tuple[Geometric, ...] = ()
-    #: How many of a row's random numbers earlier steps have taken.
-    first_draw: int = 0
+    steps: tuple[Primitive, ...] = ()
+    #: Where each step's draws begin in a row's stream.
+    first_draws: tuple[int, ...] = ()
     conversion: Conversion | None = None
-    #: Whether a foreign step that follows gets a tensor rather than a PIL image.
-    to_tensor: bool = False
+    #: How many of the last steps erase after the conversion.
+    erasing: int = 0
+    #: What a foreign step that follows gets: "pil", "tensor" or "tv_image". None keeps the input's form.
+    form: str | None = None
+    #: What its input must be. Any other goes through `parts`, which hold one of the user's steps each.
+    needs: Needs = Needs.PIXELS
+    parts: tuple[Fused, ...] = ()
+    #: The transform that a part stands for.
+    original: Original | None = field(default=None, compare=False)
+    gates: Gates = ()
+
+    def __post_init__(self) -> None:
+        assert len(self.steps) == len(self.first_draws)
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.conversion.array_dtype if self.conversion else np.dtype(np.uint8)
 
-    def run(self, column: Column, keys: Keys, allocate: Allocate, fail: Fail) -> Array | list[Any]:
-        """A whole task: one array, or a list where the rows' shapes differ. Failed rows hold anything."""
-        channels = CHANNELS[self.decoder.mode]
-        result: Array | list[Any] = [None] * len(keys)
-        declined: list[int] | range = range(len(keys))
-        if program := _program(self, channels):
-            images = kernel.images_of(column, channels)
-            size = fixed_size(self.steps)
-            sizes = [size] if size else list(map(tuple, program.measure(images, keys).tolist()))
-            if len(set(sizes)) == 1 and sizes[0][0]:
-                result = allocate((channels, *sizes[0]), self.dtype)
-                declined = program.run(images, keys, [result])
-            else:
-                outs = [np.empty((1, channels, *size), self.dtype) for size in sizes]
-                declined = program.run(images, keys, outs)
-                result = [out[0] for out in outs]
-        for row in declined:
-            try:
-                pixels = self.apply(self.decoder.pixels(value_at(column, row)), keys[row : row + 1])
-            except ConfigError:
-                raise
-            except Exception as error:
-                fail(row, error)
-                continue
-            if isinstance(result, np.ndarray) and (result.shape[1:], result.dtype) != (
-                pixels.shape,
-                pixels.dtype,
-            ):
-                result = list(result)
-            result[row] = pixels
-        return result
-
-    def run_one(self, value: Any, key: Keys) -> Array:
-        result = self._natively(value, CHANNELS[self.decoder.mode], key)
-        return self.apply(self.decoder.pixels(value), key) if result is None else result
-
-    def skim(self, files: Column, keys: Keys) -> None:
-        program = _program(self, 3)
-        if program is None or program.skim(kernel.images_of(files, 3), keys):
-            raise ConfigError(
-                "Skimming takes a kernel built with libjpeg-turbo, and JPEG files that it accepts."
-            )
-
-    def upright_size(self, value: Any, key: Keys) -> Size | None:
-        """The size before any step, if the kernel can read it from the header."""
-        channels = CHANNELS[self.decoder.mode]
-        if program := _program(Fused(self.decoder), channels):
-            [(height, width)] = program.measure(kernel.images_of([value], channels), key).tolist()
-            return (height, width) if height else None
-        return None
+    def moves(self, size: Size, key: int) -> tuple[list[Move], list[Move]]:
+        """Returns one row's moves before the conversion, and those after it."""
+        cut = len(self.steps) - self.erasing
+        moves = moves_for(self.steps[:cut], self.first_draws, size, key)
+        return moves, moves_for(self.steps[cut:], self.first_draws[cut:], size_after(moves, size), key)
 
     def apply(self, pixels: Array, key: Keys) -> Array:
-        """The steps, on one row's CHW pixels."""
-        if pixels.dtype == np.uint8:
-            if pixels.strides[2] != 1 and pixels.strides[::2] != (1, len(pixels)):
-                pixels = np.ascontiguousarray(pixels)
-            if (result := self._natively(pixels, len(pixels), key)) is not None:
-                return result
-        [draws] = draws_for(self.steps, key, self.first_draw)
-        moves = moves_for(self.steps, (pixels.shape[1], pixels.shape[2]), draws)
+        """Applies the steps to one row's CHW pixels."""
+        if results := self.alone.run_on_pixels(pixels, key):
+            return results[0]
+        moves, patches = self.moves((pixels.shape[1], pixels.shape[2]), int(key[0]))
         pixels = moved(pixels, moves, self.decoder.max_pixels)
-        return np.ascontiguousarray(self.conversion.apply(pixels)) if self.conversion else pixels.copy()
+        pixels = np.ascontiguousarray(self.conversion.apply(pixels)) if self.conversion else pixels.copy()
+        return moved(pixels, patches, self.decoder.max_pixels)
 
     def apply_to_mask(self, labels: Array, key: Keys) -> Array:
-        """The same crops and flips, on HW numbers."""
-        nearest = _for_masks(self)
+        """Moves HW numbers as the image's pixels are moved."""
+        nearest = self._for_masks
         if labels.dtype == np.uint8:
             return nearest.apply(labels[None], key)[0]
         # Nearest resampling only copies, so wider numbers can go through it a byte at a time.
@@ -117,41 +83,150 @@ class Fused:
         )
         return functools.reduce(np.bitwise_or, parts)
 
-    def _natively(self, value: Any, channels: int, key: Keys) -> Array | None:
-        if program := _program(self, channels):
-            images = kernel.images_of([value], channels)
-            size = fixed_size(self.steps) or program.measure(images, key)[0].tolist()
-            out = np.empty((1, channels, *size), self.dtype)
-            if not program.run(images, key, [out]):
-                return out[0]
+    def upright_size(self, value: Any, key: Keys) -> Size | None:
+        """Returns the size before any step, if the kernel can read it from the header."""
+        channels = CHANNELS[self.decoder.mode]
+        if program := self._decoding.program(channels):
+            [[(height, width)]] = program.measure(kernel.images_of([value], channels), key).tolist()
+            return (height, width) if height else None
         return None
 
-    def key_parts(self) -> KeyParts:
-        return key_parts("Fused", self, "decoder", "steps", "first_draw", "conversion", "to_tensor")
+    def split(self) -> tuple[Fused, Fused]:
+        """Returns a stage that ends at levels, and one that converts those and erases."""
+        cut = len(self.steps) - self.erasing
+        left = Fused(self.decoder, self.steps[cut:], self.first_draws[cut:], self.conversion, self.erasing)
+        converting = [n for n, part in enumerate(self.parts) if part.conversion]
+        parts = (
+            part
+            for n, part in enumerate(self.parts)
+            if not (
+                converting and n >= converting[0] and all(isinstance(s, Erase) for s in leaves(part.steps))
+            )
+        )
+        steps, first_draws = self.steps[:cut], self.first_draws[:cut]
+        return replace(
+            self, steps=steps, first_draws=first_draws, conversion=None, erasing=0, parts=tuple(parts)
+        ), left
+
+    def with_decoder(self, decoder: Decoder) -> Fused:
+        return replace(self, decoder=decoder, parts=tuple(part.with_decoder(decoder) for part in self.parts))
+
+    @functools.cached_property
+    def alone(self) -> KernelCall:
+        return KernelCall((replace(self),))  # a copy, so that no cycle keeps the native program alive
+
+    @functools.cached_property
+    def _decoding(self) -> KernelCall:
+        return KernelCall((Fused(self.decoder),))
+
+    @functools.cached_property
+    def _for_masks(self) -> Fused:
+        return Fused(self.decoder, rewritten(self.steps, for_mask), self.first_draws)
+
+
+class KernelCall:
+    """Has the kernel decode images once, apply `shared` if there is one, and make each of `outputs`."""
+
+    def __init__(self, outputs: tuple[Fused, ...], shared: Fused | None = None) -> None:
+        self.outputs = outputs
+        self.shared = shared if shared and shared.steps else None
+        before = self.shared.steps if self.shared else ()
+        self._steps = [(*before, *output.steps) for output in outputs]
+        self._sizes = list(map(fixed_size, self._steps))
+        #: The native program and each output's channels, by the number of channels that are decoded.
+        self._programs: dict[int, tuple[Program | None, list[Any]]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KernelCall, (self.outputs, self.shared)
+
+    def program(self, channels: int) -> Program | None:
+        # Pillow weighs colours by alpha when it resamples, which the kernel does not.
+        if kernel.native is None or channels not in (1, 3):
+            return None
+        if channels not in self._programs:
+            counts = [channels_after(steps, channels) for steps in self._steps]
+            self._programs[channels] = self.compiled(channels, kernel.native.INSTRUCTIONS[0]), counts
+        return self._programs[channels][0]
+
+    def compiled(self, channels: int, instructions: str) -> Program | None:
+        """Returns a new native program, or None where the number of channels depends on the draws."""
+        if any(_channels_vary(steps, channels) for steps in self._steps):
+            return None
+        between = channels_after(self.shared.steps, channels) if self.shared else channels
+        shared, decoder = self.shared and _chain(self.shared, channels), self.outputs[0].decoder
+        outputs = [_chain(output, between) for output in self.outputs]
+        return kernel.native.Program(
+            shared, outputs, channels, decoder.exif, decoder.max_pixels, instructions
+        )
+
+    def run(self, column: Column, keys: Keys, allocate: Allocate) -> tuple[list[Any], Any]:
+        """Runs a whole task. Returns each output's rows, and the numbers of the rows that were declined.
+
+        An output is one array, or a list where the rows' shapes differ. A declined row holds anything.
+        """
+        channels = CHANNELS[self.outputs[0].decoder.mode]
+        if (program := self.program(channels)) is None:
+            return [[None] * len(keys) for _ in self.outputs], range(len(keys))
+        images = kernel.images_of(column, channels)
+        results: list[Any] = []
+        outs = []
+        for number, (dtype, shapes) in enumerate(self._forms(program, images, keys, channels)):
+            if len(set(shapes)) == 1 and shapes[0][1]:
+                results.append(allocate(number, shapes[0], dtype))
+                outs.append(results[-1:])
+            else:
+                outs.append([np.empty((1, *shape), dtype) for shape in shapes])
+                results.append([out[0] for out in outs[-1]])
+        return results, program.run(images, keys, outs)
+
+    def run_one(self, value: Any, channels: int, key: Keys) -> list[Array] | None:
+        """Returns each output for one row, or None where the kernel declines it."""
+        if (program := self.program(channels)) is None:
+            return None
+        images = kernel.images_of([value], channels)
+        outs = [
+            [np.empty((1, *shape), dtype)] for dtype, [shape] in self._forms(program, images, key, channels)
+        ]
+        return None if program.run(images, key, outs) else [out[0] for [out] in outs]
+
+    def run_on_pixels(self, pixels: Array, key: Keys) -> list[Array] | None:
+        if pixels.dtype != np.uint8:
+            return None
+        if pixels.strides[2] != 1 and (pixels.strides[0] != 1 or not len(pixels) <= pixels.strides[2] <= 4):
+            pixels = np.ascontiguousarray(pixels)
+        return self.run_one(pixels, len(pixels), key)
+
+    def skim(self, files: Column, keys: Keys) -> None:
+        program = self.program(3)
+        if program is None or program.skim(kernel.images_of(files, 3), keys):
+            raise ConfigError(
+                "Skimming takes a kernel built with libjpeg-turbo, and JPEG files that it accepts."
+            )
+
+    def _forms(
+        self, program: Program, images: Images, keys: Keys, channels: int
+    ) -> list[tuple[np.dtype[Any], list[tuple[int, ...]]]]:
+        """Returns each output's type, and its shape for every row or one shape for all."""
+        sizes: list[Any] = (
+            [[size] for size in self._sizes] if all(self._sizes) else program.measure(images, keys).tolist()
+        )
+        return [
+            (output.dtype, [(count, *size) for size in own])
+            for output, count, own in zip(self.outputs, self._programs[channels][1], sizes, strict=True)
+        ]
+
+
+def _chain(fused: Fused, channels: Any) -> Chain:
+    return kernel.chain_for(fused.steps, fused.first_draws, fused.erasing, fused.conversion, channels)
+
+
+def _channels_vary(steps: tuple[Primitive, ...], channels: int) -> bool:
+    for index, step in enumerate(steps):
+        now = channels_after(steps[:index], channels)
+        if now is None or (isinstance(step, Choice) and any(_channels_vary(o, now) for o in step.options)):
+            return True
+    return channels_after(steps, channels) is None
 
 
 def value_at(column: Any, row: int) -> Any:
     return column[row].as_py() if isinstance(column, ARROW) else column[row]
-
-
-@functools.lru_cache(256)
-def _program(fused: Fused, channels: int) -> Program | None:
-    # Pillow weighs colours by alpha when it resamples, which the kernel does not.
-    if kernel.native is None or channels not in (1, 3):
-        return None
-    decoder = fused.decoder
-    return kernel.program_for(
-        fused.steps, fused.first_draw, fused.conversion, channels, decoder.exif, decoder.max_pixels
-    )
-
-
-@functools.lru_cache(256)
-def _for_masks(fused: Fused) -> Fused:
-    def for_mask(step: Geometric) -> Geometric:
-        if isinstance(step, Resize):
-            return Resize(step.size or None, "nearest", step.max_size)
-        if isinstance(step, RandomResizedCrop):
-            return replace(step, interpolation="nearest")
-        return replace(step, fill=(0,)) if isinstance(step, RandomCrop) else step
-
-    return Fused(fused.decoder, tuple(map(for_mask, fused.steps)), fused.first_draw)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +12,15 @@ import pyarrow as pa
 from stoker.core.errors import warn
 from stoker.core.native import native_module
 from stoker.image.conversion import Conversion
+from stoker.image.effects import palette_of
+from stoker.image.geometry import spaced_draws
 from stoker.image.pixels import fill_for
-from stoker.image.steps import Geometric, Resize
+from stoker.image.primitives import Amount, Choice, Erase, Primitive, channels_after
+from stoker.image.steps import RandomShortestSize, Resize, ScaleJitter
 from stoker.table.columns import ARROW, Column
 
 if TYPE_CHECKING:
-    from stoker._image import Images, Program
+    from stoker._image import Chain, Images
 
 native = native_module("image")
 
@@ -47,27 +50,28 @@ def warn_if_slow() -> None:
         warn(f"the image kernel was {describe()}")
 
 
-def program_for(
-    steps: tuple[Geometric, ...],
-    first_draw: int,
+def chain_for(
+    steps: Sequence[Primitive],
+    first_draws: Sequence[int],
+    erasing: int,
     conversion: Conversion | None,
     channels: int,
-    exif: bool,
-    max_pixels: int,
-    instructions: str | None = None,
-) -> Program:
-    described = []
-    for step in steps:
-        described.append({**_fields(step, channels), "first_draw": first_draw})
-        first_draw += step._draws
-    program = native.Program(described, channels, exif, max_pixels, instructions or native.INSTRUCTIONS[0])
+) -> Chain:
+    """Describes steps to the kernel. The last `erasing` of them follow the conversion."""
+    cut, final = len(steps) - erasing, channels_after(steps, channels)
+    assert final is not None
+    chain = native.Chain(
+        _described(steps[:cut], first_draws, channels, np.dtype(np.uint8)),
+        _described(steps[cut:], first_draws[cut:], final, conversion.array_dtype) if conversion else [],
+        final,
+    )
     if conversion and conversion.dtype == "float32":
-        conversion = conversion.for_channels(channels)
-        program.convert_to_float32(_four(conversion.scale), _four(conversion.shift))
+        conversion = conversion.for_channels(final)
+        chain.convert_to_float32(_four(conversion.scale), _four(conversion.shift))
     elif conversion:
-        levels = np.tile(np.arange(256, dtype=np.uint8), (channels, 1, 1))
-        program.convert_by_table(conversion.apply(levels).view(np.uint16).ravel().tolist())
-    return program
+        levels = np.tile(np.arange(256, dtype=np.uint8), (final, 1, 1))
+        chain.convert_by_table(conversion.apply(levels).view(np.uint16).ravel().tolist())
+    return chain
 
 
 def images_of(column: Column, channels: int) -> Images:
@@ -92,11 +96,34 @@ def _four(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return values + (0,) * (_MOST_CHANNELS - len(values))
 
 
-def _fields(step: Geometric, channels: int) -> dict[str, Any]:
-    fields = {name: value for name, value in asdict(step).items() if value is not None}
+def _described(
+    steps: Sequence[Primitive], first_draws: Iterable[int], channels: Any, dtype: np.dtype[Any]
+) -> list[dict[str, Any]]:
+    described = []
+    for step, first in zip(steps, first_draws, strict=False):
+        described.append({**_fields(step, channels, dtype), "first_draw": first})
+        channels = channels_after([step], channels)
+    return described
+
+
+def _fields(step: Primitive, channels: int, dtype: np.dtype[Any]) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(step).items() if value is not None}
     size = fields.pop("size", ())
     names = ("short_side",) if isinstance(step, Resize) and len(size) == 1 else ("height", "width")
     if "fill" in fields:
         fields["fill"] = _four(fill_for(fields["fill"], channels))
-    kind = next(kind for kind in type(step).__mro__ if kind.__module__ == Resize.__module__)
+    match step:
+        case ScaleJitter():
+            size, fields["scale"] = step.target_size[::-1], step.scale_range
+        case RandomShortestSize():
+            fields["amount"] = Amount.among(step.min_size)
+        case Erase():
+            fields["palette"] = palette_of(step, channels, dtype)
+        case Choice():
+            fields["options"] = [
+                _described(option, spaced_draws(), channels, dtype) for option in step.options
+            ]
+    kind = next(
+        kind for kind in type(step).__mro__ if kind.__module__ in (Resize.__module__, Erase.__module__)
+    )
     return {"kind": kind.__name__, **dict(zip(names, size, strict=False)), **fields}

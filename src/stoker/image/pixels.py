@@ -1,18 +1,20 @@
-"""CHW arrays: to and from PIL images and tensors, and moved without the kernel."""
+"""CHW arrays: to and from PIL images and tensors, and cropped, resampled and warped without the kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image
 
 from stoker.core.errors import ConfigError, DataError
 from stoker.image.arguments import FILTERS
 from stoker.image.conversion import narrowed, widened
-from stoker.image.geometry import Crop, Flip, Move, Resample
+from stoker.image.geometry import Crop, Resample, Warp
 
 Array = NDArray[Any]
 
@@ -29,6 +31,17 @@ def from_pil(image: Image.Image) -> Array:
     if image.mode in ("P", "1"):
         image = image.convert("RGB" if image.mode == "P" else "L")
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def borrowed(image: Image.Image, mode: str) -> Array:
+    """Returns an image's CHW pixels in a mode. They may be the image's own, so use them before it changes."""
+    image = image if image.mode == mode else image.convert(mode)
+    # Only Arrow's interface gives them without a copy: if they lie in one block.
+    if mode == "RGB" and image.width * image.height and not image.readonly:
+        with contextlib.suppress(ValueError):
+            words = pa.Array._import_from_c_capsule(*image.__arrow_c_array__()).buffers()[-1]
+            return np.frombuffer(words, np.uint8).reshape(image.height, image.width, 4).transpose(2, 0, 1)[:3]
+    return from_pil(image)
 
 
 def to_pil(pixels: Array) -> Image.Image:
@@ -51,10 +64,11 @@ def channels_first(array: Array, channels: int) -> Array:
     )
 
 
-def fill_for(fill: tuple[int, ...], channels: int) -> tuple[int, ...]:
+def fill_for(fill: tuple[Any, ...], channels: int) -> tuple[Any, ...]:
     if len(fill) not in (1, channels):
         raise ConfigError(
-            f"RandomCrop: fill has {len(fill)} values, but the image's channels number {channels}."
+            f"map_image: the fill {fill} has {len(fill)} values, but the image's channels number {channels}. "
+            "Give one value, or one for each channel."
         )
     return (fill * channels)[:channels]
 
@@ -67,17 +81,7 @@ def require_within(height: int, width: int, max_pixels: int, subject: str) -> No
         )
 
 
-def moved(pixels: Array, moves: Sequence[Move], max_pixels: int) -> Array:
-    for move in moves:
-        if isinstance(move, Flip):
-            pixels = np.flip(pixels, move.axis)
-        else:
-            require_within(move.height, move.width, max_pixels, "a step would make the image")
-            pixels = _cropped(pixels, move) if isinstance(move, Crop) else _resampled(pixels, move)
-    return pixels
-
-
-def _cropped(pixels: Array, crop: Crop) -> Array:
+def cropped(pixels: Array, crop: Crop) -> Array:
     _, height, width = pixels.shape
     if 0 <= crop.top <= height - crop.height and 0 <= crop.left <= width - crop.width:
         return pixels[:, crop.top : crop.top + crop.height, crop.left : crop.left + crop.width]
@@ -85,7 +89,8 @@ def _cropped(pixels: Array, crop: Crop) -> Array:
     columns = padded_positions(width, crop.left, crop.width, crop.padding_mode)
     result = pixels[:, rows[:, None], columns]
     if crop.padding_mode == "constant":
-        fill = narrowed(np.array(fill_for(crop.fill, len(pixels)), np.float32), pixels.dtype)
+        scale = 1 if pixels.dtype.kind in "biu" else crop.fill_scale
+        fill = narrowed(np.array(fill_for(crop.fill, len(pixels)), np.float32) / scale, pixels.dtype)
         result[:, (rows[:, None] < 0) | (columns < 0)] = fill[:, None]
     return result
 
@@ -104,7 +109,7 @@ def padded_positions(length: int, start: int, count: int, mode: Any) -> Array:
     return np.where(positions < length, positions, period - repeats_edge - positions)
 
 
-def _resampled(pixels: Array, move: Resample) -> Array:
+def resampled(pixels: Array, move: Resample) -> Array:
     def resize(planes: Array) -> Array:
         image = to_pil(planes)
         if move.interpolation == "bicubic" and image.height - move.height > max(
@@ -116,6 +121,26 @@ def _resampled(pixels: Array, move: Resample) -> Array:
 
     if pixels.shape[1:] == (move.height, move.width):
         return pixels
+    return resize(pixels) if pixels.dtype == np.uint8 else by_plane(pixels, lambda _, plane: resize(plane))
+
+
+def warped(pixels: Array, move: Warp) -> Array:
+    def warp(planes: Array, fill: Any) -> Array:
+        size, how = (move.width, move.height), FILTERS[move.interpolation]
+        return from_pil(
+            to_pil(planes).transform(size, Image.Transform.AFFINE, move.matrix, how, fillcolor=fill)
+        )
+
+    fill = fill_for(move.fill, len(pixels))
     if pixels.dtype == np.uint8:
-        return resize(pixels)
-    return narrowed(np.concatenate([resize(plane[None]) for plane in widened(pixels)]), pixels.dtype)
+        return warp(pixels, fill)
+    return by_plane(pixels, lambda channel, plane: warp(plane, fill[channel]))
+
+
+def by_plane(pixels: Array, change: Callable[[int, Array], Array]) -> Array:
+    """Applies a function to each channel's number and its 1HW floats, and returns the type that came in."""
+    planes = np.concatenate([change(channel, plane[None]) for channel, plane in enumerate(widened(pixels))])
+    if pixels.dtype.kind in "iu":
+        limits = np.iinfo(pixels.dtype)
+        planes = np.rint(planes).clip(limits.min, limits.max)
+    return narrowed(planes, pixels.dtype)

@@ -1,18 +1,28 @@
-"""The public steps. They only describe: `geometry` and `conversion` say what they come to."""
+"""The public steps that crop, resize, pad, flip and convert.
+
+They only hold their arguments. `geometry` and `conversion` work out what they do to an image.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from stoker.core.keys import KeyParts, key_parts
 from stoker.image import arguments
 
 
-def _settle(step: object, **values: object) -> None:
-    for name, value in values.items():
-        object.__setattr__(step, name, value)
+class Step:
+    """The base of all public steps, which are frozen dataclasses."""
+
+    def _settle(self, **values: object) -> None:
+        vars(self).update(values)
+
+    def key_parts(self) -> KeyParts:
+        # The names and the order of the fields are therefore part of the keys of users' caches.
+        names = (field.name for field in fields(self))  # type: ignore[arg-type]
+        return key_parts(type(self).__qualname__, self, *names)
 
 
 def _require_antialias(step: object, antialias: object) -> None:
@@ -21,7 +31,7 @@ def _require_antialias(step: object, antialias: object) -> None:
 
 
 @dataclass(frozen=True, init=False)
-class Resize:
+class Resize(Step):
     """Resizes to `size`: (height, width), or one number for the shorter side.
 
     With one number, `max_size` caps the longer side; with `size=None` it sets the longer side.
@@ -46,28 +56,34 @@ class Resize:
             if len(sides) == 2:
                 raise arguments.refusal(self, "max_size", max_size, "None where size gives both sides")
             [max_size] = arguments.whole_numbers(self, "max_size", max_size, (1,), least=sum(sides) + 1)
-        _settle(self, size=sides, interpolation=arguments.filter_name(self, interpolation), max_size=max_size)
-
-    def key_parts(self) -> KeyParts:
-        return key_parts("Resize", self, "size", "interpolation", "max_size")
+        self._settle(size=sides, interpolation=arguments.filter_name(self, interpolation), max_size=max_size)
 
 
 @dataclass(frozen=True, init=False)
-class CenterCrop:
+class CenterCrop(Step):
     """Keeps the middle: (height, width), or one number for a square. A smaller image is padded with zeros."""
 
     size: tuple[int, int]
     _draws: ClassVar[int] = 0
 
     def __init__(self, size: int | Sequence[int]) -> None:
-        _settle(self, size=arguments.height_and_width(self, size))
-
-    def key_parts(self) -> KeyParts:
-        return "CenterCrop", {"size": self.size}
+        self._settle(size=arguments.height_and_width(self, size))
 
 
 @dataclass(frozen=True, init=False)
-class RandomCrop:
+class ProcessorCrop(CenterCrop):
+    """A `CenterCrop` whose corner is rounded down, as in Hugging Face's image processors."""
+
+    #: Whether the odd pixel of a small image's padding goes before the image or after it.
+    pads_before: bool
+
+    def __init__(self, size: int | Sequence[int], *, pads_before: bool) -> None:
+        super().__init__(size)
+        self._settle(pads_before=pads_before)
+
+
+@dataclass(frozen=True, init=False)
+class RandomCrop(Step):
     """Keeps a random part: (height, width), or one number for a square.
 
     `padding` is added first: one number, (sides, top and bottom) or (left, top, right, bottom). An image that
@@ -93,19 +109,17 @@ class RandomCrop:
         sides = arguments.whole_numbers(
             self, "padding", 0 if padding is None else padding, (1, 2, 4), least=0
         )
-        modes = ("constant", "edge", "reflect", "symmetric")
-        _settle(
-            self,
+        self._settle(
             size=arguments.height_and_width(self, size),
             padding=(sides * 4)[:4],
             pad_if_needed=bool(pad_if_needed),
             fill=arguments.whole_numbers(self, "fill", fill, (1, 3, 4), least=0, most=255),
-            padding_mode=arguments.one_of(self, "padding_mode", padding_mode, modes),
+            padding_mode=arguments.one_of(self, "padding_mode", padding_mode, arguments.BORDERS),
         )
 
 
 @dataclass(frozen=True, init=False)
-class RandomResizedCrop:
+class RandomResizedCrop(Step):
     """Resizes a random part to `size`. `scale` bounds its share of the area, `ratio` its aspect ratio."""
 
     size: tuple[int, int]
@@ -124,8 +138,7 @@ class RandomResizedCrop:
         antialias: bool | None = True,
     ) -> None:
         _require_antialias(self, antialias)
-        _settle(
-            self,
+        self._settle(
             size=arguments.height_and_width(self, size),
             scale=arguments.bounds(self, "scale", scale, may_be_zero=True),
             ratio=arguments.bounds(self, "ratio", ratio, may_be_zero=False),
@@ -134,15 +147,12 @@ class RandomResizedCrop:
 
 
 @dataclass(frozen=True)
-class RandomFlip:
+class RandomFlip(Step):
     p: float = 0.5
     _draws: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
-        p = arguments.finite_numbers(self, "p", self.p)
-        if len(p) != 1 or not 0 <= p[0] <= 1:
-            raise arguments.refusal(self, "p", self.p, "a probability from 0 to 1")
-        _settle(self, p=p[0])
+        self._settle(p=arguments.probability(self, self.p))
 
 
 class RandomHorizontalFlip(RandomFlip):
@@ -154,17 +164,110 @@ class RandomVerticalFlip(RandomFlip):
 
 
 @dataclass(frozen=True, init=False)
-class ToFloat:
+class Pad(Step):
+    """Adds a border: one number, (sides, top and bottom) or (left, top, right, bottom).
+
+    Negative numbers crop. `padding_mode` is "constant" (with `fill`, a level or one for each channel),
+    "edge", "reflect" or "symmetric".
+    """
+
+    padding: tuple[int, int, int, int]
+    fill: tuple[int, ...]
+    padding_mode: str
+    _draws: ClassVar[int] = 0
+
+    def __init__(
+        self, padding: int | Sequence[int], fill: int | Sequence[int] = 0, padding_mode: str = "constant"
+    ) -> None:
+        sides = arguments.whole_numbers(self, "padding", padding, (1, 2, 4), least=-arguments.LONGEST_SIDE)
+        self._settle(
+            padding=(sides * 4)[:4],
+            fill=arguments.fill_levels(self, fill),
+            padding_mode=arguments.one_of(self, "padding_mode", padding_mode, arguments.BORDERS),
+        )
+
+
+@dataclass(frozen=True, init=False)
+class ScaleJitter(Step):
+    """Resizes to fit `target_size`, times a random factor from `scale_range`. It keeps the aspect ratio.
+
+    As in torchvision, the first number of `target_size` bounds the width and the second the height.
+    """
+
+    target_size: tuple[int, int]
+    scale_range: tuple[float, float]
+    interpolation: str
+    _draws: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        target_size: int | Sequence[int],
+        scale_range: Sequence[float] = (0.1, 2.0),
+        interpolation: Any = "bilinear",
+        antialias: bool | None = True,
+    ) -> None:
+        _require_antialias(self, antialias)
+        self._settle(
+            target_size=arguments.height_and_width(self, target_size, "target_size"),
+            scale_range=arguments.bounds(self, "scale_range", scale_range, may_be_zero=False),
+            interpolation=arguments.filter_name(self, interpolation),
+        )
+
+
+@dataclass(frozen=True, init=False)
+class RandomShortestSize(Step):
+    """Resizes the shorter side to one of `min_size`, or less where the longer would exceed `max_size`."""
+
+    min_size: tuple[int, ...]
+    max_size: int | None
+    interpolation: str
+    _draws: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        min_size: int | Sequence[int],
+        max_size: int | None = None,
+        interpolation: Any = "bilinear",
+        antialias: bool | None = True,
+    ) -> None:
+        _require_antialias(self, antialias)
+        sides = arguments.listed(min_size) or [min_size]
+        self._settle(
+            min_size=tuple(arguments.whole_number(self, "min_size", side) for side in sides),
+            max_size=None if max_size is None else arguments.whole_number(self, "max_size", max_size),
+            interpolation=arguments.filter_name(self, interpolation),
+        )
+
+
+@dataclass(frozen=True, init=False)
+class Letterbox(Step):
+    """Resizes to fit `size`, keeping the aspect ratio, and pads both sides evenly with the level `fill`."""
+
+    size: tuple[int, int]
+    fill: tuple[int, ...]
+    interpolation: str
+    _draws: ClassVar[int] = 0
+
+    def __init__(self, size: int | Sequence[int], fill: int | Sequence[int] = 114) -> None:
+        self._settle(
+            size=arguments.height_and_width(self, size),
+            fill=arguments.fill_levels(self, fill),
+            interpolation="bilinear",
+        )
+
+
+@dataclass(frozen=True, init=False)
+class ToFloat(Step):
     """Scales levels to 0-1, as "float32", "float16" or "bfloat16"."""
 
     dtype: str
 
     def __init__(self, dtype: Any = "float32") -> None:
-        _settle(self, dtype=arguments.float_name(self, dtype))
+        self._settle(dtype=arguments.float_name(self, dtype))
 
 
 @dataclass(frozen=True, init=False)
-class Normalize:
+class Normalize(Step):
     """Gives `(x - mean) / std` for each channel, as "float32", "float16" or "bfloat16".
 
     `mean` and `std`, ImageNet's by default, are on the 0-1 scale, to which integer levels are brought first.
@@ -180,8 +283,7 @@ class Normalize:
         std: float | Sequence[float] = (0.229, 0.224, 0.225),
         dtype: Any = "float32",
     ) -> None:
-        _settle(
-            self,
+        self._settle(
             mean=arguments.finite_numbers(self, "mean", mean),
             std=arguments.finite_numbers(self, "std", std),
             dtype=arguments.float_name(self, dtype),
@@ -190,4 +292,14 @@ class Normalize:
             raise arguments.refusal(self, "std", std, "other than zero")
 
 
-Geometric = Resize | CenterCrop | RandomCrop | RandomResizedCrop | RandomFlip
+Geometric = (
+    Resize
+    | CenterCrop
+    | RandomCrop
+    | RandomResizedCrop
+    | RandomFlip
+    | Pad
+    | ScaleJitter
+    | RandomShortestSize
+    | Letterbox
+)

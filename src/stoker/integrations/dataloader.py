@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
-from stoker.core.errors import ConfigError, printable
+from stoker.core.errors import ConfigError, describe, printable
 from stoker.dataset import Dataset
 from stoker.image import kernel
 from stoker.image.explain import lines_for
@@ -112,7 +112,10 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
 
         copies = Copies()
         search = Search((lambda owner, _: owner) if self.num_workers else copies.assign)
-        fetched = search.run(self.dataset)
+        try:
+            fetched = search.run(self.dataset)
+        except Exception as error:  # a proxy among its attributes, say, that fails when it is looked at
+            return _Route(f"{as_written}: looking for its transforms failed with {describe(error)}.")
         if not search.found:
             return _Route(
                 f"{as_written}: none of its attributes is a torchvision or timm transform. {_COMPOSE}"

@@ -7,7 +7,6 @@ at the same moments in every run. Each batch that the sampler gives is submitted
 from __future__ import annotations
 
 import contextlib
-import random
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -30,6 +29,7 @@ from stoker.executors.cores import share_of_cores
 from stoker.executors.threads import finished, start
 from stoker.graph.chain import Leaf, Step
 from stoker.graph.pipeline import Pipeline
+from stoker.integrations.fast_transform import seeded
 from stoker.integrations.image_folder import NativeFolder
 from stoker.runtime.resources import RunSettings
 from stoker.table.columns import Column
@@ -173,7 +173,7 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
         stock = self._folder.target_transform is None and made is not None and not made.faults
         if stock or not self._num_workers:
             return contextlib.nullcontext()
-        return _seeded(derive(self._base_seed, self._epochs, self._delivered))
+        return seeded(derive(self._base_seed, self._epochs, self._delivered))
 
 
 async def _make(submitted: futures.Future[Delivery], pins: bool) -> _Made:
@@ -195,19 +195,3 @@ def _harmless_pulls(index_sampler: Any) -> int:
         at_once = type(sampler) in _DRAWN_AT_ONCE
     # Only full batches count: a RandomSampler draws once more as it runs out.
     return len(sampler) // (index_sampler.batch_size if batched else 1) if at_once else 0
-
-
-@contextlib.contextmanager
-def _seeded(key: int) -> Iterator[None]:
-    """Seeds the global generators for a while. `torch.manual_seed` would seed those of the GPUs too."""
-    generator = torch.default_generator
-    states = random.getstate(), np.random.get_state(legacy=False), generator.get_state()
-    random.seed(key)
-    np.random.seed(key >> 32)
-    generator.manual_seed(key)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        generator.set_state(states[2])

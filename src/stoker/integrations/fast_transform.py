@@ -13,7 +13,7 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -24,11 +24,10 @@ from stoker.image import kernel
 from stoker.image.compose import apply
 from stoker.image.counterparts import StepList, torchvision_name
 from stoker.image.decode import Decoder
-from stoker.image.explain import Placement, placements_of
-from stoker.image.fused import Fused
+from stoker.image.explain import placements_of
 from stoker.image.map_image import MapImage
-from stoker.image.pixels import Array, from_pil, to_pil
-from stoker.image.stages import name_of
+from stoker.image.pixels import Array, borrowed, from_pil, to_pil
+from stoker.image.stages import Placement, name_of
 from stoker.table.to_torch import to_tensor
 
 #: What a step is given: an RGB PIL image, a uint8 RGB tensor of that class, or something else.
@@ -196,9 +195,7 @@ def _translated(steps: Sequence[Any]) -> MapImage | None:
         return None
     if not step.native:
         return None
-    fused = [stage for stage in step.stages if isinstance(stage, Fused)]
-    step.stages = tuple(replace(each, decoder=_ClippingDecoder(**vars(each.decoder))) for each in fused)
-    return step
+    return step.with_decoder(lambda decoder: _ClippingDecoder(**vars(decoder)))
 
 
 def _tried(steps: Sequence[Any], native: MapImage, form: Form) -> KernelRun | None:
@@ -303,4 +300,4 @@ class _ClippingDecoder(Decoder):
 
     def pixels(self, value: Any) -> Array:
         stored = self._stored(value)
-        return from_pil(stored.convert("RGB")) if isinstance(stored, Image.Image) else super().pixels(stored)
+        return borrowed(stored, "RGB") if isinstance(stored, Image.Image) else super().pixels(stored)

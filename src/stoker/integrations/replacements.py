@@ -19,7 +19,7 @@ from PIL import Image
 from torch.utils import data
 
 from stoker.image.counterparts import StepList, torchvision_name
-from stoker.image.explain import Placement
+from stoker.image.stages import Placement
 from stoker.integrations.fast_transform import FastTransform, steps_in
 from stoker.integrations.image_folder import folder_library, is_plain_attribute
 from stoker.integrations.user_code import is_known, names_used_by
@@ -77,6 +77,9 @@ class Search:
     _folders: list[tuple[Any, Found]] = field(default_factory=list)
     #: What takes the place of each object that has been visited, by its id.
     _seen: dict[int, Any] = field(default_factory=dict)
+    #: The ids of the pipelines and of the objects that hold one, and how often the walk has met those.
+    _holding: set[int] = field(default_factory=set)
+    _hits: int = 0
     #: The entries of `found`, by the id of their transform.
     _entries: dict[int, Found] = field(default_factory=dict)
 
@@ -103,6 +106,7 @@ class Search:
 
     def _replaced(self, value: Any, place: str, depth: int, is_transform: bool = False) -> Any:
         if id(value) in self._seen or depth > _DEEPEST:
+            self._hits += id(value) in self._holding
             return self._seen.get(id(value), value)
         is_pipeline = torchvision_name(value) in _PIPELINES or isinstance(value, StepList)
         if is_pipeline or (is_transform and callable(value) and is_known(type(value).__module__)):
@@ -121,6 +125,8 @@ class Search:
         fast = FastTransform(value, steps)
         self._entries[id(fast)] = found = Found(place, fast)
         self.found.insert(before, found)
+        self._holding.add(id(value))
+        self._hits += 1
         # A lone function has nothing to gain, and a stand-in could only get in its way.
         return self._seen.setdefault(id(value), value if inspect.isroutine(value) else fast)
 
@@ -136,7 +142,7 @@ class Search:
 
     def _holder(self, owner: Any, place: str, depth: int) -> Any:
         """A dataset, or a callable of the user's that may hold pipelines, as DINO's multi-crop class does."""
-        self._seen[id(owner)], changes = owner, {}
+        self._seen[id(owner)], changes, hits = owner, {}, self._hits
         for name, old in list(getattr(owner, "__dict__", {}).items()):
             # Labels are left to the code that was written for them.
             is_for_labels = any(word in name for word in _LABELS) and not _is_dataset(old)
@@ -144,9 +150,11 @@ class Search:
                 inner = place if name == "_modules" else f"{place}.{name}"
                 if (new := self._replaced(old, inner, depth + 1, name == "transform")) is not old:
                     changes[name] = new
+        if self._hits > hits:
+            self._holding.add(id(owner))
+            self.names.setdefault(type(owner).__name__, set()).update(names_used_by(owner))
         if not changes:
             return owner
-        self.names.setdefault(type(owner).__name__, set()).update(names_used_by(owner))
         self._seen[id(owner)] = result = self.assign(owner, changes)
         transform = changes.get("transform")
         if type(transform) is FastTransform and folder_library(owner):

@@ -93,6 +93,8 @@ class Transform:
     random: bool = False
     #: Whether it runs Python for every row, and so belongs in a worker process.
     user_code: bool = False
+    #: Whether it counts among the steps that may draw because it once did. Later steps' draws depend on that.
+    keeps_its_number: bool = False
     #: How it depends on batches: it is "given" exactly one; the "types" of its result follow from its input,
     #: which after a function differ from batch to batch; or it "pads" rows, which later functions will see.
     batch: Literal["given", "types", "pads"] | None = None

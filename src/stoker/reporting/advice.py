@@ -11,7 +11,6 @@ from stoker.executors.cores import share_of_cores
 from stoker.graph.chain import Leaf, Step, refuse_random
 from stoker.graph.node import Node
 from stoker.image import kernel
-from stoker.image.explain import placements_in
 from stoker.image.fused import Fused
 from stoker.image.map_image import MapImage
 from stoker.image.steps import RandomResizedCrop
@@ -201,7 +200,7 @@ def _on_function(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
 
 def _why_as_written(culprit: Cost, node: Step) -> str:
     """Returns the reason that `explain()` gives for a step inside a `map_image`, and a space after it."""
-    placements = placements_in(node.step) if isinstance(node.step, MapImage) else []
+    placements = node.step.placements if isinstance(node.step, MapImage) else ()
     named = (each for each in placements if each.reason and culprit.name.startswith(f"{each.name} in "))
     return next((f"{each.reason} " for each in named), "")
 

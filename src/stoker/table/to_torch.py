@@ -28,6 +28,8 @@ def to_tensors(value: Any) -> Any:
         return to_tensor(value) if value.dtype.kind in "biufcV" else value
     if isinstance(value, dict):
         return {name: to_tensors(member) for name, member in value.items()}
+    if type(value) is tuple:
+        return tuple(map(to_tensors, value))
     if isinstance(value, Ragged):
         return Ragged(*map(to_tensor, value))
     return collate(value) if isinstance(value, Uncollated) else value

@@ -15,6 +15,7 @@ from stoker.protocols.transform import Context, is_wanted
 from stoker.table.columns import Column, Columns, dotted, row_count, with_column
 from stoker.table.dense import BatchError
 from stoker.table.finish import Formats, Ragged, finish, settle
+from stoker.table.tuples import AsTuple, numbered
 from stoker.table.values import as_array, column_of, numpy_column, python_values
 from stoker.transforms.functions import Calls, call_on_batch
 from stoker.transforms.lengths import AsRagged
@@ -43,6 +44,8 @@ class MapBatches(Calls):
         columns: Columns = {}
         for name, value in returned.items():
             before = given.get(name) if isinstance(given, dict) else None
+            if type(value) is type(before) is tuple:
+                value, formats[dotted(outer, name)] = numbered(value), AsTuple()
             if isinstance(value, Mapping):
                 columns[name] = self._columns(dotted(outer, name), value, rows, before, formats)
                 continue
