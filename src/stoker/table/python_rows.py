@@ -12,6 +12,7 @@ import pyarrow as pa
 from stoker.table.columns import Column, Columns, NeedsBatch, require_alike
 from stoker.table.dense import dense
 from stoker.table.flat import is_numeric
+from stoker.table.tensors import is_tensor_subclass
 from stoker.table.values import as_array, column_of, is_picture, with_nulls
 
 
@@ -62,8 +63,15 @@ class PythonRows:
         """Does for one row the costly part of `columns`, which a worker should do. It may raise."""
         for picture in filter(is_picture, row.values()):
             picture.load()
-        typed = ((name, value, self.dtypes.get(name)) for name, value in row.items())
+        typed = ((n, v, object if is_tensor_subclass(v) else self.dtypes.get(n)) for n, v in row.items())
         return type(row)({n: v if t is object else as_array(v, _float_dtype(t)) for n, v, t in typed})
+
+
+def with_subclasses(converted: Any, returned: Any) -> Any:
+    """Puts the tensor subclasses that a function returned in a row back in place of their arrays."""
+    if isinstance(converted, dict) and isinstance(returned, Mapping):
+        converted.update({name: with_subclasses(v, returned.get(name)) for name, v in converted.items()})
+    return returned if is_tensor_subclass(returned) else converted
 
 
 def dtype_of(column: Column) -> Any:

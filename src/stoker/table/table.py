@@ -14,7 +14,7 @@ from stoker.table.columns import Columns, find_column, require_alike, size_in_by
 from stoker.table.finish import WHOLE, Formats, TorchItems
 from stoker.table.flat import unpacked
 from stoker.table.join import join
-from stoker.table.python_rows import PythonRows, Row, dtype_of
+from stoker.table.python_rows import PythonRows, Row, dtype_of, with_subclasses
 from stoker.table.values import python_values
 
 
@@ -84,7 +84,10 @@ class Table:
         if self.is_foreign:
             return self.to_python()
         columns, formats = self.to_columns()
-        return Table(columns, self.slots, formats).to_python()
+        finished = Table(columns, self.slots, formats).to_python()
+        if not isinstance(self.data, PythonRows):
+            return finished
+        return replace(finished, rows=list(map(with_subclasses, finished.rows, self.data.rows)))
 
     def to_python(self) -> PythonRows:
         """Returns the rows as a function sees them. Where a column is padded, they must be one batch."""
