@@ -49,6 +49,22 @@ SCRIPTS = {
     " def __call__(s, r): return {'x': s.k}\nf = A()\nf.set(HOLE)",
     "given or lazy": "class A:\n def __init__(s, k=None): s.k = k\n"
     " def __call__(s, r):\n  s.k = s.k or 9\n  return {'x': s.k}\nf = A(HOLE)",
+    "global that it may fill in": "K = HOLE\ndef f(row):\n global K\n K = K or 9\n return {'x': K}",
+    "zero or None": "K = [0, None][HOLE - 1]\ndef f(row):\n global K\n if K is None: K = 9\n return {'x': K}",
+    "closure that it may fill in": "def g(k):\n def f(row):\n  nonlocal k\n  k = k or 9\n  return {'x': k}\n"
+    " return f\nf = g(HOLE)",
+    "attribute that it may fill in": "class A:\n k = None\n"
+    " def __call__(s, r):\n  s.k = s.k or 9\n  return {'x': s.k}\nf = A()\nf.k = HOLE",
+    "class attribute that it may fill in": "class A:\n k = HOLE\n"
+    " def __call__(s, r):\n  s.k = s.k or 9\n  return {'x': s.k}\nf = A()",
+    "function's attribute": "def f(row):\n f.k = f.k or 9\n return {'x': f.k}\nf.k = HOLE",
+    "updated and used": "K = HOLE\ndef f(row):\n global K\n K *= 1\n return {'x': K}",
+    "name set on another object": "import types\nclass A:\n def __call__(s, r):\n"
+    "  o = types.SimpleNamespace()\n  o.k = s.k\n  return {'x': o.k}\nf = A()\nf.k = HOLE",
+    "cached property": "import functools\nclass A:\n @functools.cached_property\n def k(s): return HOLE\n"
+    " def __call__(s, r): return {'x': s.k}\nf = A()",
+    "annotated class": "import dataclasses\n@dataclasses.dataclass\nclass A:\n k: int = HOLE\n"
+    " def __call__(s, r: dict) -> dict: return {'x': s.k}\nf = A()",
     "module": "import types\nm = types.ModuleType('mine')\nm.k = HOLE\ndef f(row): return {'x': m.k}",
     "enum": "import enum\nclass E(enum.Enum):\n A = HOLE\ndef f(row): return {'x': E.A.value}",
 }
@@ -59,6 +75,7 @@ OBJECTS = {
     "pattern": "import re\nP = re.compile('HOLE')\ndef f(row): return {'x': int(P.pattern)}",
     "weights": "import torch\nM = torch.nn.Linear(1, 1, False)\nM.weight.data.fill_(HOLE)\n"
     "def f(row): return {'x': int(M.weight.item())}",
+    "list that it may fill in": "L = [HOLE]\ndef f(row):\n global L\n L = L or [9]\n return {'x': L[0]}",
     "slots": "class A:\n __slots__ = ('k',)\na = A()\na.k = HOLE\ndef f(row): return {'x': a.k}",
 }
 
@@ -138,11 +155,13 @@ LAZY = {
     """,
     "global": """
         import sqlite3
-        MODEL = None
+        MODEL, CALLS = None, 0
         def load():
             global MODEL
             MODEL = MODEL or sqlite3.connect(":memory:")
         def f(row):
+            global CALLS
+            CALLS += 1
             load()
             return MODEL and row
     """,
@@ -155,6 +174,23 @@ def test_a_model_that_loads_on_first_use_does_not_change_the_key(kind):
     before = folder_of(dataset)
     assert column(epoch(dataset), "n") == [0, 1, 2]
     assert folder_of(dataset) == before
+
+
+def test_a_table_that_loads_on_first_use_keeps_the_cache_and_a_changed_setting_does_not():
+    class Lookup:
+        table, factor, calls = None, None, 0
+
+        def __call__(self, row):
+            self.calls += 1
+            self.table, self.factor = self.table or {0: 5, 1: 6}, self.factor or 1
+            return {"x": self.table[row["n"]] * self.factor}
+
+    lookup = Lookup()
+    lookup.factor = 2
+    cached = numbers(2).map(lookup).cache()
+    assert [column(epoch(cached), "x"), column(epoch(cached), "x"), lookup.calls] == [[10, 12], [10, 12], 2]
+    lookup.factor = 3
+    assert column(epoch(cached), "x") == [15, 18]
 
 
 def test_a_list_that_a_function_fills_does_not_start_a_new_cache_for_each_loader():

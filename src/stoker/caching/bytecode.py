@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import dis
-import site
-import sys
-import sysconfig
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
-from pathlib import Path
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
+
+from stoker.core.installed import is_installed
 
 #: The methods through which a step enters an object.
 _ENTRIES = ("__call__", "__getitem__", "forward")
 _SET_UP = ("__init__", "__post_init__")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Usage:
     attributes_set: frozenset[str]
     #: The attributes that it sets to something other than a constant.
     attributes_computed: frozenset[str]
+    #: The variables and the attributes that it reads only to update them, as in `calls += 1`.
+    variables_counted: frozenset[str]
+    attributes_counted: frozenset[str]
     #: Each import, with a leading dot for each level of a relative one. `from a import b` gives a and a.b.
     imports: tuple[str, ...]
 
@@ -56,11 +60,26 @@ def usage_of(code: CodeType) -> Usage:
     return Usage(
         named("LOAD_GLOBAL", "LOAD_NAME"),
         frozenset(named("STORE_GLOBAL")) | (frozenset(named("STORE_DEREF")) & frozenset(code.co_freevars)),
-        named("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"),
+        named(*_ATTRIBUTE_LOADS),
         frozenset(named("STORE_ATTR")),
         frozenset(_computed_attributes(steps)),
+        _counted(steps, ("LOAD_GLOBAL", "LOAD_DEREF"), ("STORE_GLOBAL", "STORE_DEREF")),
+        _counted(steps, _ATTRIBUTE_LOADS, ("STORE_ATTR",)),
         tuple(sorted(imports)),
     )
+
+
+def _counted(steps: list[dis.Instruction], loads: tuple[str, ...], stores: tuple[str, ...]) -> frozenset[str]:
+    """Returns the names that are loaded once for each augmented assignment to them, and never besides."""
+    steps = [step for step in steps if step.opname not in ("SWAP", "ROT_TWO")]
+    loaded = Counter(step.argval for step in steps if step.opname in loads)
+    updated = Counter(
+        step.argval
+        for last, step in pairwise(steps)
+        if step.opname in stores
+        and (last.opname.startswith("INPLACE_") or (last.opname == "BINARY_OP" and last.argrepr[-1] == "="))
+    )
+    return frozenset(name for name, count in updated.items() if loaded[name] == count)
 
 
 def _computed_attributes(steps: list[dis.Instruction]) -> Iterator[str]:
@@ -106,8 +125,16 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-def working_variables(function: FunctionType) -> set[str]:
-    """The variables that it, or a helper in its module, assigns: a model loaded on first use, or a count."""
+class Assigned(NamedTuple):
+    """The names that some code assigns as it runs, such as a model that it loads on first use."""
+
+    names: Set[str]
+    #: Those of them whose values it never uses, but to count on from.
+    counters: Set[str]
+
+
+def assigned_variables(function: FunctionType) -> Assigned:
+    """Returns the variables that a function, or a helper in its module, assigns."""
     names: set[str] = set()
     reached = [function]
     for each in reached:
@@ -116,7 +143,7 @@ def working_variables(function: FunctionType) -> set[str]:
             near = isinstance(value, FunctionType) and value.__globals__ is function.__globals__
             if near and value not in reached:
                 reached.append(value)
-    return names
+    return Assigned(names, usage_of(function.__code__).variables_counted)
 
 
 def functions_in(member: Any) -> list[Any]:
@@ -129,8 +156,8 @@ def functions_in(member: Any) -> list[Any]:
 
 
 @lru_cache(256)
-def working_attributes(kind: type, entry: str | None = None) -> set[str]:
-    """The attributes that an object sets itself when it is used, and that start as a constant or unset."""
+def assigned_attributes(kind: type, entry: str | None = None) -> Assigned:
+    """Returns the attributes that an object sets when it is used, and that start as a constant or unset."""
     classes = [base for base in kind.__mro__ if not is_installed(base.__module__)]
 
     def usages(name: str) -> Iterator[Usage]:
@@ -147,36 +174,12 @@ def working_attributes(kind: type, entry: str | None = None) -> set[str]:
                 every += [other for other in usage.attributes_read if other not in every]
         return found
 
-    working = {name for usage in reached(*_ENTRIES, entry or "") for name in usage.attributes_set}
+    running = reached(*_ENTRIES, entry or "")
+    working = {name for usage in running for name in usage.attributes_set}
     working -= {name for usage in reached(*_SET_UP) for name in usage.attributes_computed}
     lazy = {
         name for base in classes for name, member in vars(base).items() if type(member) is cached_property
     }
-    return working | lazy
-
-
-@cache
-def _installed_folders() -> tuple[Path, ...]:
-    paths = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    paths += [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[1])]
-    return tuple(Path(path).resolve() for path in paths)
-
-
-@lru_cache(4096)
-def is_installed_file(file: str) -> bool:
-    path = Path(file).resolve()
-    packaged = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return packaged or path.suffix in (".so", ".pyd") or any(map(path.is_relative_to, _installed_folders()))
-
-
-def is_installed(module: object) -> bool:
-    """Whether a module is a library's, whose version stands for its code, and not the user's own."""
-    if not isinstance(module, str) or module in ("__main__", "__mp_main__"):
-        return False
-    top = module.partition(".")[0]
-    for name in (module, top):
-        if isinstance(file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str):
-            return is_installed_file(file)
-    if top in sys.stdlib_module_names or top in sys.builtin_module_names:
-        return True
-    return any(map(is_installed_file, getattr(sys.modules.get(top), "__path__", ())))
+    counted = {name for usage in running for name in usage.attributes_counted}
+    used = {name for usage in running for name in set(usage.attributes_read) - usage.attributes_counted}
+    return Assigned(working | lazy, counted - used)

@@ -25,6 +25,7 @@ import numpy as np
 
 from stoker.caching import bytecode
 from stoker.core.errors import ConfigError, describe, printable
+from stoker.core.installed import is_installed, is_installed_file
 from stoker.core.keys import digest
 from stoker.protocols.transform import Transform
 from stoker.storage import StorageOptions
@@ -45,6 +46,8 @@ _INERT = (
 _RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
 #: The attributes in which Stoker's steps hold something of the user's.
 _USERS = ("function", "dataset")
+#: From Python 3.14, these functions compute a class's annotations, which decide no row.
+_ANNOTATIONS = ("__annotate_func__", "__annotate__")
 #: A user's function may refer to a public class, which is hashed under the module that first held it.
 _FIRST_MODULES: dict[type, str] = {Ragged: "stoker.core.batch"}
 
@@ -92,22 +95,49 @@ class Hasher:
         return digest(digests)
 
     def _captured(self, value: Any) -> str:
-        if self._deep or type(value) in _SCALARS or isinstance(value, np.generic | PurePath | enum.Enum):
-            return self._of(value)
-        if _is_code(value):
+        if self._deep or _is_plain(value) or _is_code(value):
             return self._of(value)
         if isinstance(value, tuple):
             return digest([self._captured(item) for item in value])
-        return (
-            self._of(type(value)) if bytecode.is_installed(type(value).__module__) else self._outline(value)
-        )
+        return self._of(type(value)) if is_installed(type(value).__module__) else self._outline(value)
+
+    def _settings(self, state: Mapping[str, Any], assigned: bytecode.Assigned) -> list[tuple[str, Any]]:
+        """Returns `state` without what is only the code's own record of its work.
+
+        The script may have set any name that the code also assigns, so its value counts wherever it can.
+        """
+        return [
+            (name, value)
+            for name, value in state.items()
+            if name not in assigned.names
+            or (name not in assigned.counters and value is not None and self._can_count(value))
+        ]
+
+    def _can_count(self, value: Any) -> bool:
+        if not self._deep:
+            # A model that has loaded since the previous loader must not start a new cache.
+            if isinstance(value, tuple):
+                return all(map(self._can_count, value))
+            return _is_plain(value) or isinstance(value, FunctionType | type)
+        seen, trail = self._seen.copy(), self._trail.copy()
+        try:
+            self._of(value)
+        except Exception:
+            self._seen, self._trail = seen, trail
+            return False
+        return True
+
+    def _attributes(
+        self, state: Mapping[str, Any], kind: type, entry: str | None = None
+    ) -> list[tuple[str, Any]]:
+        return self._settings(dict(sorted(state.items())), bytecode.assigned_attributes(kind, entry))
 
     def _outline(self, value: Any, entry: str | None = None) -> str:
         """An object's class and its plain attributes."""
         with self._once(value, "outline") as result:
             if not result:
-                state = _without_working(getattr(value, "__dict__", {}), type(value), entry)
-                result.append(digest(self._of(type(value)), self._named(sorted(state.items()))))
+                state = self._attributes(getattr(value, "__dict__", {}), type(value), entry)
+                result.append(digest(self._of(type(value)), self._named(state)))
         return result[0]
 
     @contextlib.contextmanager
@@ -144,7 +174,7 @@ class Hasher:
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, ModuleType):
-            return _library(value.__name__) if bytecode.is_installed(value.__name__) else ("module",)
+            return _library(value.__name__) if is_installed(value.__name__) else ("module",)
         if isinstance(value, partial):
             arguments = [*((f"argument_{at}", v) for at, v in enumerate(value.args)), *value.keywords.items()]
             return self._users(value.func), self._named(arguments)
@@ -186,7 +216,7 @@ class Hasher:
         space, body = function.__globals__, function.__code__
         last_first = body.co_varnames[: body.co_argcount][::-1], (function.__defaults__ or ())[::-1]
         defaults = [*zip(*last_first, strict=False), *(function.__kwdefaults__ or {}).items()]
-        if bytecode.is_installed(module := space.get("__name__")):
+        if is_installed(module := space.get("__name__")):
             known = (*_library(module), function.__qualname__, self._of(body))
             if (inner := vars(function).get("__wrapped__")) is not None:
                 # A library's decorator, whose arguments are in its closure beside its machinery.
@@ -197,22 +227,26 @@ class Hasher:
             if "<locals>" not in function.__qualname__:
                 return known
             return *known, self._named([*bytecode.closure_of(function).items(), *defaults])
-        usage, working = bytecode.usage_of(body), bytecode.working_variables(function)
-        captured = [(name, v) for name, v in bytecode.captured_by(function).items() if name not in working]
+        usage = bytecode.usage_of(body)
+        captured = self._settings(bytecode.captured_by(function), bytecode.assigned_variables(function))
         members = [
             member for name, v in captured for member in _module_members(name, v, usage.attributes_read, ())
         ]
-        members += [
-            (n, v) for n, v in vars(function).items() if n not in usage.attributes_set and n[:2] != "__"
-        ]
+        members += self._settings(
+            {name: value for name, value in vars(function).items() if name[:2] != "__"},
+            bytecode.Assigned(usage.attributes_set, usage.attributes_counted),
+        )
         imports = [_imported(name, space.get("__package__")) for name in usage.imports]
         return self._of(body), self._named([*captured, *members, *defaults]), imports
 
     def _class(self, kind: type) -> Iterable[object]:
-        if bytecode.is_installed(kind.__module__):
+        if is_installed(kind.__module__):
             return *_library(_FIRST_MODULES.get(kind, kind.__module__)), kind.__qualname__
         members = []
-        for name, member in sorted(_without_working(vars(kind), kind).items()):
+        settings = dict(self._attributes(vars(kind), kind))
+        for name, member in sorted(vars(kind).items()):
+            if name in _ANNOTATIONS or not (name in settings or hasattr(type(member), "__get__")):
+                continue
             functions = bytecode.functions_in(member)
             machinery = name[0] == name[-1] == "_" or name == "_abc_impl"
             if any(map(_is_code, functions)) or not (machinery or hasattr(type(member), "__get__")):
@@ -253,7 +287,7 @@ class Hasher:
         except Exception:
             if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
                 owner = getattr(value, "__self__", None)
-                if bytecode.is_installed(getattr(value, "__module__", None)) and owner is None:
+                if is_installed(getattr(value, "__module__", None)) and owner is None:
                     return *_library(value.__module__), name
             raise _UnstableError(f"is or holds a {printable(kind.__qualname__)}") from None
         if isinstance(reduced, str):
@@ -263,7 +297,7 @@ class Hasher:
         parts = []
         for part in states:
             if part is None or (type(part) is dict and set(map(type, part)) <= {str}):
-                parts.append(self._named(sorted(_without_working(part or {}, kind, entry).items())))
+                parts.append(self._named(self._attributes(part or {}, kind, entry)))
             else:
                 parts.append(self._of(part))
         return (
@@ -285,9 +319,8 @@ def _is_code(value: Any) -> bool:
     return isinstance(value, kinds) or _is_wrapper(value)
 
 
-def _without_working(state: Mapping[str, Any], kind: type, entry: str | None = None) -> dict[str, Any]:
-    working = bytecode.working_attributes(kind, entry)
-    return {name: value for name, value in state.items() if name not in working}
+def _is_plain(value: Any) -> bool:
+    return type(value) in _SCALARS or isinstance(value, np.generic | PurePath | enum.Enum)
 
 
 def _library(module: Any) -> tuple[object, object]:
@@ -299,7 +332,7 @@ def _module_members(
     name: str, value: Any, used: tuple[str, ...], outer: tuple[ModuleType, ...]
 ) -> Iterator[tuple[str, Any]]:
     """What a function may reach through one of the user's modules, as in `features.morgan(row)`."""
-    if isinstance(value, ModuleType) and not bytecode.is_installed(value.__name__) and value not in outer:
+    if isinstance(value, ModuleType) and not is_installed(value.__name__) and value not in outer:
         for member in used:
             if member in vars(value):
                 yield f"{name}_{member}", vars(value)[member]
@@ -314,7 +347,7 @@ def _imported(name: str, package: str | None) -> str | None:
         for part in rest:
             folders = spec and spec.submodule_search_locations
             spec = PathFinder.find_spec(part, list(folders)) if folders else None
-        if spec is None or not (spec.origin or "").endswith(".py") or bytecode.is_installed_file(spec.origin):
+        if spec is None or not (spec.origin or "").endswith(".py") or is_installed_file(spec.origin):
             return None
         return digest(ast.dump(ast.parse(Path(str(spec.origin)).read_bytes())))
     except (ImportError, ValueError, OSError, SyntaxError):
