@@ -1,7 +1,8 @@
 """python -m benchmarks.soak: many epochs over mixed sources, while things go wrong.
 
 Loops are broken off and resumed under other batch sizes, workers are killed, and reads fail. Each epoch must
-still give exactly its planned rows with the right contents, and the process must not grow.
+still give exactly its planned rows with the right contents, and the process must not grow. Then training
+and validation loaders take turns, and their workers start again and again beside other loaders at work.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -34,6 +37,7 @@ ROWS = 400
 #: Rows whose number leaves these remainders are dropped by a function, or raise in it.
 PERIOD, DROPPED, BROKEN = 97, 5, 11
 HANG_SECONDS = 120
+STEP_SECONDS = 0.03
 MOST_GROWTH = 64 << 20
 OPTIONS = {"shuffle": True, "shuffle_window": 300, "on_error": "skip", "output": "numpy", "memory": "32MiB"}
 
@@ -82,8 +86,8 @@ def judge(row: dict) -> dict | None:
     return None if row["x"] % PERIOD == DROPPED else {"x": row["x"], "level": level(row["x"])}
 
 
-def mixed_sources(folder: Path, url: str) -> stoker.Dataset:
-    """Every row has its own number x, and a level that follows from it."""
+def sources(folder: Path, url: str) -> list[stoker.Dataset]:
+    """The first is local and the last remote. Each row has its own x, and a level that follows from it."""
     numbers = iter(np.arange(4 * ROWS).reshape(4, ROWS))
     x = next(numbers)
     pq.write_table(pa.table({"x": x, "level": level(x)}), folder / "a.parquet", row_group_size=23)
@@ -98,8 +102,7 @@ def mixed_sources(folder: Path, url: str) -> stoker.Dataset:
         )
         for part in (stoker.read(folder / "shards"), remote)
     ]
-    parts = [stoker.read(folder / "a.parquet"), stoker.read(folder / "b.csv").map(judge), *pictures]
-    return stoker.mix(parts, [4, 3, 2, 1])
+    return [stoker.read(folder / "a.parquet"), stoker.read(folder / "b.csv").map(judge), *pictures]
 
 
 def checked(batch: dict) -> list[int]:
@@ -117,7 +120,11 @@ def troubled_epoch(loader: stoker.Loader, epoch: int, chance: random.Random, eve
         for batch in loader:
             seen.update(checked(batch))
             # One death a loop: a row that is there at two would rightly be skipped.
-            if not killed and chance.random() < 0.02 and (workers := psutil.Process().children()):
+            if (
+                not killed
+                and chance.random() < 0.02
+                and (workers := psutil.Process().children(recursive=True))
+            ):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     chance.choice(workers).kill()
                 killed = True
@@ -139,7 +146,7 @@ def held() -> dict[str, int]:
     gc.collect()
     me = psutil.Process()
     ours = sum(thread.name.startswith("stoker") for thread in threading.enumerate())
-    return {"threads": ours, "processes": len(me.children()), "descriptors": me.num_fds()}
+    return {"threads": ours, "processes": len(me.children(recursive=True)), "descriptors": me.num_fds()}
 
 
 def soak(data: stoker.Dataset, epochs: int, seed: int, events: Counter[str]) -> list[int]:
@@ -159,24 +166,96 @@ def soak(data: stoker.Dataset, epochs: int, seed: int, events: Counter[str]) -> 
     return sizes
 
 
+class Shifted:
+    """A step whose result the script changes before each loop. It uses NumPy, so each loop forks anew."""
+
+    shift = 0
+
+    def __call__(self, row: dict) -> dict:
+        forked = int(hasattr(sys, "is_the_soak"))
+        return {"x": row["x"], "level": np.add(row["level"], self.shift), "forked": forked}
+
+
+def multiply(row: dict) -> dict:
+    """Keeps OpenBLAS's threads at work, which a fork must not interrupt."""
+    ones = np.ones((200, 200))
+    return {**row, "level": int((ones @ ones).mean()) * row["level"] // 200}
+
+
+@contextlib.contextmanager
+def busy_loaders(data: stoker.Dataset, local: stoker.Dataset, events: Counter[str]) -> Iterator[None]:
+    """Loops on other threads: one on Stoker's own threads, one with a function on them, one with workers."""
+    stop = threading.Event()
+
+    def loop(dataset: stoker.Dataset, **options: object) -> None:
+        with stoker.Loader(dataset, 16, **OPTIONS, **options) as loader:
+            while not stop.is_set():
+                for batch in loader:
+                    events["rows beside them"] += len(checked(batch))
+                    # Without a training step, these loops would keep the GIL from the one under test.
+                    if stop.wait(STEP_SECONDS):
+                        return
+
+    with ThreadPoolExecutor() as pool:
+        loops = [
+            pool.submit(loop, local),
+            pool.submit(loop, local.map(multiply), executor="threads", num_workers=1),
+            pool.submit(loop, data),
+        ]
+        try:
+            yield
+        finally:
+            stop.set()
+        for each in loops:
+            each.result()
+
+
+def alternate(local: stoker.Dataset, remote: stoker.Dataset, starts: int, events: Counter[str]) -> list[int]:
+    """Runs `starts` loops, of four loaders in turn. Returns the process's memory after each."""
+    step, sizes = Shifted(), []
+    parts = [part for data in (local, remote) for part in data.take(range(16)).split(0.75, 0.25)]
+    expected = [sorted(row["x"] for row in part) for part in parts]
+    with contextlib.ExitStack() as stack:
+        options = {**OPTIONS, "on_error": "raise"}
+        loaders = [stack.enter_context(stoker.Loader(part.map(step), 2, **options)) for part in parts]
+        for start in range(starts):
+            faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=sys.__stderr__)
+            step.shift, seen, forked = start, [], True
+            for batch in loaders[start % len(loaders)]:
+                seen += checked({**batch, "level": batch["level"] - start})
+                forked &= batch["forked"].all()
+            if sorted(seen) != expected[start % len(loaders)]:
+                raise SystemExit(f"Start {start} gave the rows {sorted(seen)}.")
+            events["starts of workers"] += 1
+            events["of them in fresh interpreters"] += int(not forked)
+            sizes.append(psutil.Process().memory_info().rss)
+    return sizes
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=100)
+    parser.add_argument("--starts", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     Flaky.events = events = Counter[str]()
     Flaky.failed_last = set()
     with tempfile.TemporaryDirectory() as scratch, Server(("127.0.0.1", 0), Flaky) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        data = mixed_sources(Path(scratch), f"http://127.0.0.1:{server.server_port}")
+        parts = sources(Path(scratch), f"http://127.0.0.1:{server.server_port}")
+        data = stoker.mix(parts, [4, 3, 2, 1])
         # The first epochs load libraries, which keep descriptors of their own.
         soak(data, 1, options.seed, Counter())
         time.sleep(2)
         before, sizes = held(), soak(data, options.epochs, options.seed, events)
+        sys.is_the_soak = True
+        with busy_loaders(data, parts[0], events):
+            later_sizes = alternate(parts[0], parts[-1], options.starts, events)
+        faulthandler.cancel_dump_traceback_later()
         time.sleep(2)
         after = held()
         server.shutdown()
-    growth = sizes[-1] - sizes[len(sizes) // 4]
+    growth = max(each[-1] - each[len(each) // 4] for each in (sizes, later_sizes))
     print(f"{options.epochs} epochs: " + ", ".join(f"{count:,} {name}" for name, count in events.items()))
     print(f"Memory grew by {growth / 1e6:.1f} MB after the first quarter. Left over: {after}, from {before}.")
     if growth > MOST_GROWTH or any(after[name] > before[name] for name in before):

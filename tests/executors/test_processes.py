@@ -47,7 +47,7 @@ def test_global_generators_differ_by_row_and_epoch_and_repeat_from_run_to_run():
     assert state == (random.getstate(), np.random.get_state()[1].tolist())
 
 
-def test_torch_is_seeded_too_when_a_function_imports_it_late():
+def test_torch_is_seeded_too_when_a_function_imports_it_late(interpreters):
     def draw(row):
         import torch
 
@@ -64,7 +64,7 @@ def test_torch_is_seeded_too_when_a_function_imports_it_late():
     assert epochs[0]["half"].sum() == 14
 
 
-def test_workers_start_once_keep_their_state_and_leave_torch_alone():
+def test_fresh_interpreters_start_once_keep_their_state_and_leave_torch_alone(interpreters):
     Tagged = namedtuple("Tagged", "tag")
 
     class Counter:
@@ -84,7 +84,7 @@ def test_workers_start_once_keep_their_state_and_leave_torch_alone():
     assert epochs[0]["wide"].flags.writeable
 
 
-def test_a_killed_workers_task_is_run_again(tmp_path):
+def test_a_killed_workers_task_is_run_again(tmp_path, either_kind):
     def die_once(row):
         if row["x"] == 21 and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
@@ -152,16 +152,7 @@ def test_a_long_wait_without_a_timeout_gets_a_warning(monkeypatch):
         assert rows(loader(data, 1, num_workers=1, executor="threads")) == [0]
 
 
-def test_a_function_that_cannot_be_pickled_runs_on_threads_unless_processes_were_asked_for():
-    lock = threading.Lock()
-    data = numbered([8]).map(lambda row: {"x": os.getpid() + lock.locked()})
-    with pytest.warns(RuntimeWarning, match="run on threads"):
-        assert set(rows(loader(data, 4, num_workers=2))) == {os.getpid()}
-    with pytest.raises(stoker.ConfigError, match="cannot be pickled"):
-        list(loader(data, 4, num_workers=2, executor="processes"))
-
-
-def test_a_function_from_a_module_that_workers_cannot_import_still_runs_in_them(tmp_path, monkeypatch):
+def test_a_module_that_workers_cannot_import_is_sent_to_them(tmp_path, monkeypatch, either_kind):
     (tmp_path / "plugin.py").write_text("import os\ndef pid(row):\n    return {'x': os.getpid()}\n")
     spec = importlib.util.spec_from_file_location("plugin_by_path", tmp_path / "plugin.py")
     module = importlib.util.module_from_spec(spec)
@@ -171,12 +162,12 @@ def test_a_function_from_a_module_that_workers_cannot_import_still_runs_in_them(
         assert batches(each)[0][0] != os.getpid()
 
 
-def test_large_rows_under_a_trivial_function_move_to_threads():
+def test_large_rows_under_a_trivial_function_stay_in_processes():
     data = stoker.from_table({"wide": np.zeros((200, 1 << 18), np.uint8)})
     data = data.map(lambda row: {"x": os.getpid()})
     with loader(data, 8, num_workers=1, memory="64MiB") as each:
         pids = rows([*each, *each, *each])
-    assert pids[0] != pids[-1] == os.getpid()
+    assert os.getpid() not in pids
 
 
 @pytest.mark.parametrize(
@@ -202,7 +193,7 @@ def test_a_containers_quota_is_found(tmp_path, files, expected):
     assert list(quotas(tmp_path)) == expected
 
 
-def test_a_memoised_function_that_has_no_importable_name_reaches_the_workers():
+def test_a_memoised_function_that_has_no_importable_name_reaches_the_workers(either_kind):
     @functools.cache
     def fibonacci(n):
         return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
@@ -224,3 +215,62 @@ def test_a_task_that_runs_again_gets_its_rows_unchanged():
     data = stoker.from_table({"x": np.zeros((40, 4096))}).with_row_index().map(add_one)
     with stoker.Loader(data, 40, num_workers=1, executor="processes", output="numpy") as each:
         assert all((batch["x"] == 1).all() for batch in each)
+
+
+def test_functions_that_neither_fork_nor_pickle_run_on_one_thread(interpreters):
+    lock = threading.Lock()
+
+    def alone(row):
+        assert lock.acquire(blocking=False)
+        time.sleep(0.001)
+        lock.release()
+        return {"x": row["x"], "thread": threading.get_ident()}
+
+    data = numbered([200]).map(alone)
+    with pytest.warns(RuntimeWarning, match="run on one thread"), loader(data, 4, num_workers=3) as each:
+        made = list(each)
+    assert rows(made) == list(range(200))
+    assert len(set(rows(made, "thread"))) == 1
+    with pytest.raises(stoker.ConfigError, match="cannot be pickled"):
+        list(loader(data, 4, num_workers=2, executor="processes"))
+
+
+def drawn_by(make_function):
+    """Two epochs' draws, which must not depend on the workers or on the generator's first state."""
+    results = []
+    for workers in (1, 2):
+        with loader(numbered([64]).map(make_function()), 4, num_workers=workers) as each:
+            results.append(rows([*each, *each]))
+    assert results[0] == results[1]
+    return results[0]
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_captured_generator_gives_distinct_and_repeatable_draws(make):
+    assert len(set(drawn_by(lambda: functools.partial(lambda g, row: {"x": g.random()}, make())))) == 128
+
+
+def test_an_albumentations_compose_gives_distinct_and_repeatable_draws(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    albumentations = pytest.importorskip("albumentations")
+    places = np.arange(10**6, dtype=np.float32).reshape(1000, 1000)
+
+    def make_function():
+        compose = albumentations.Compose([albumentations.RandomCrop(8, 8), albumentations.HorizontalFlip()])
+        return lambda row: {"x": compose(image=places)["image"][0, 0]}
+
+    assert len(set(drawn_by(make_function))) == 128
+
+
+def test_a_generator_that_sets_something_up_or_is_seeded_by_the_function_is_left_alone():
+    class Projection:
+        def __init__(self):
+            self.once, self.by_row, self.weight = np.random.default_rng(5), random.Random(), None
+
+        def __call__(self, row):
+            self.weight = self.weight or self.once.random()
+            self.by_row.seed(row["x"])
+            return {"x": self.weight * self.by_row.random()}
+
+    data = numbered([64]).map(Projection())
+    assert rows(loader(data, 4, num_workers=2)) == rows(loader(data, 4))

@@ -152,7 +152,7 @@ class Group:
                 is_on_cpu = False
         result = None
         always = resources.settings.always_remote and not task.is_joined
-        if executor and (always or (user_code and executor.is_worthwhile())):
+        if executor and (always or user_code):
             result, is_on_cpu = await finished(resources.submit(task)), False
         if not is_on_cpu:
             await resources.cpu

@@ -7,6 +7,7 @@ import errno
 import re
 import warnings
 from collections.abc import Iterable
+from contextvars import ContextVar
 
 
 class StokerError(Exception):
@@ -46,7 +47,13 @@ def is_shortage(error: BaseException) -> bool:
     return False
 
 
+#: A worker process collects its warnings here, so that the loader's process can give them.
+collected_warnings: ContextVar[list[str] | None] = ContextVar("collected_warnings", default=None)
+
+
 def warn(message: str) -> None:
+    if (collected := collected_warnings.get()) is not None:
+        return collected.append(message)
     warnings.warn(f"stoker: {message}", RuntimeWarning, stacklevel=2)
 
 

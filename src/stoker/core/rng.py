@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stoker.core.errors import ConfigError
+from stoker.core.fork_gate import fork_gate
 from stoker.core.keys import derive
 
 if TYPE_CHECKING:
@@ -26,12 +27,14 @@ class RowScope:
         self._generator: tuple[int, np.random.Generator] | None = None
 
     def __enter__(self) -> RowScope:
+        fork_gate.enter()
         self._outer = getattr(_current, "scope", None)
         _current.scope = self
         return self
 
     def __exit__(self, *exception: object) -> None:
         _current.scope = self._outer
+        fork_gate.leave()
 
     def move_to(self, index: int) -> None:
         self.index = index

@@ -51,6 +51,16 @@ class Engine:
 
     def run(self, plan: EpochPlan, first_step: int = 0, *, reads_on: bool = False) -> Run:
         """Returns a run through the plan, to `keep` or `discard`. With `reads_on`, later epochs follow."""
+        run = self._run_for(plan, first_step, reads_on)
+        try:
+            if self._executor:
+                self._executor.begin_loop(has_work=self.pipeline.will_run_user_code())
+        except BaseException:
+            self.discard(run)
+            raise
+        return run
+
+    def _run_for(self, plan: EpochPlan, first_step: int, reads_on: bool) -> Run:
         with contextlib.suppress(IndexError):
             ahead = (spare := self._spare.pop()).epoch.plan
             if (ahead.epoch, ahead.legs, ahead.rank) == (plan.epoch, plan.legs, plan.rank):
@@ -81,6 +91,8 @@ class Engine:
     def discard(self, run: Run) -> None:
         run.close()
         self._runs.discard(run)
+        if not self._runs and os.getpid() == self._pid and (executor := vars(self).get("_executor")):
+            executor.rest()
 
     @cached_property
     def _on_request(self) -> Sizer:

@@ -1,42 +1,47 @@
-"""One worker process, as its parent sees it."""
+"""One worker process, as the loader's process sees it."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import mmap
-import os
 import select
 import signal
 import socket
 import struct
 import subprocess
-import sys
 import tempfile
+from collections.abc import Callable
+from typing import Protocol
 
 from stoker.executors.worker import STATUS_BYTES
 
-# A fresh interpreter: forking is unsafe once threads run, and multiprocessing's spawn would run the user's
-# script again. Ctrl-C is the parent's to handle.
-_BOOT = """
-import json, signal, sys
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-sys.path[:], sys.argv[:], arguments = json.loads(sys.argv[1])
-from stoker.executors.worker import main
-main(*arguments)
-"""
 #: There is a worker for every core, so each library's own pool gets one thread.
 ONE_THREAD_EACH = {
     **{f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")},
     "VECLIB_MAXIMUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-#: glibc would hand a task's rows back to the system as they are freed, and fault in fresh pages for the next.
-_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(16 << 20)}
+#: Without these, glibc would hand a task's rows back to the system as they are freed, and fault in fresh
+#: pages for the next task.
+MALLOC_TRIM_THRESHOLD, MALLOC_MMAP_THRESHOLD = 64 << 20, 16 << 20
+
+
+class Process(Protocol):
+    """The part of `subprocess.Popen` that is used here."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+    def kill(self) -> None: ...
 
 
 class Child:
-    def __init__(self) -> None:
+    """`launch` starts the process, given the descriptors of its socket and of its status file."""
+
+    def __init__(self, launch: Callable[[int, int], Process]) -> None:
         self.channel, theirs = socket.socketpair()
         self.channel.setblocking(True)
         with theirs, tempfile.TemporaryFile() as status:
@@ -46,29 +51,26 @@ class Child:
             status.write(b"\xff" * STATUS_BYTES)
             status.flush()
             self._status = mmap.mmap(status.fileno(), STATUS_BYTES)
-            descriptors = [theirs.fileno(), status.fileno()]
-            setup = json.dumps([list(map(str, sys.path)), sys.argv[:1], [*descriptors, os.getpid()]])
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, setup],
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                env={**_KEEP_FREED_MEMORY, **os.environ, **ONE_THREAD_EACH},
-            )
+            try:
+                self.process = launch(theirs.fileno(), status.fileno())
+            except BaseException:
+                self.channel.close()
+                raise
+        #: The pickled program that a fresh interpreter has loaded.
+        self.program: bytes | None = None
 
     def status(self) -> tuple[int, int]:
-        """The step that it is in, and the slot of its row."""
+        """Returns the step that the worker is in, and the slot of its row."""
         try:
             return struct.unpack("qq", self._status)
         except ValueError:
             return -1, -1
 
     def has_answered(self, seconds: float) -> bool:
-        """Raises EOFError if it has died, even while a process that it forked keeps the socket open."""
-        poll = select.poll()
-        poll.register(self.channel, select.POLLIN)
-        if poll.poll(1000 * seconds):
+        """Raises EOFError if the worker has died, even if a fork of it keeps the socket open."""
+        if is_readable(self.channel, seconds):
             return True
-        if self._process.poll() is not None:
+        if self.process.poll() is not None:
             raise EOFError
         return False
 
@@ -78,15 +80,21 @@ class Child:
             self.channel.shutdown(socket.SHUT_RDWR)
 
     def end(self, patience: float) -> str:
-        """Frees everything, and says how the process ended."""
+        """Kills the worker unless it exits within `patience` seconds, and says how it ended."""
         self.hang_up()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(patience)
-        self._process.kill()
-        code = self._process.wait()
+            self.process.wait(patience)
+        self.process.kill()
+        code = self.process.wait()
         self.channel.close()
         self._status.close()
         if code >= 0:
             return f"exit code {code}"
         hint = ", which is often the system running out of memory" if -code == signal.SIGKILL else ""
         return f"signal {-code}, {signal.strsignal(-code)}{hint}"
+
+
+def is_readable(channel: socket.socket, seconds: float | None) -> bool:
+    poll = select.poll()
+    poll.register(channel, select.POLLIN)
+    return bool(poll.poll(None if seconds is None else 1000 * seconds))

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import uuid
-from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from functools import partial
 from typing import Any
@@ -15,14 +15,13 @@ from typing import Any
 from stoker.core.buffers import BufferPool
 from stoker.core.errors import ConfigError, WorkerError, describe, printable, warn
 from stoker.executors import cluster_session
+from stoker.executors.blame import Blame
 from stoker.executors.cluster_worker import Witness, as_arrays, run_job, writable
 from stoker.executors.pickling import PickledProgram, wrap
 from stoker.executors.threads import ThreadPool, finished, start
 from stoker.executors.worker import Reply
 from stoker.protocols.executor import Executor, Job
 
-#: How often a task may be lost with no row to blame. A dead node may be offered tasks until Ray notices.
-_MOST_LOSSES = 4
 #: How long the first answer may take, while workers start, before `timeout` counts.
 _START_SECONDS = 120
 #: How long tasks under way get to finish on closing, before their workers are killed.
@@ -32,9 +31,11 @@ _CLOSE_SECONDS = 0.5
 class RayExecutor(Executor):
     reads = True
 
-    def __init__(self, program: PickledProgram, workers: int | None) -> None:
+    def __init__(self, program: Any, workers: int | None) -> None:
+        with _refusing_unpicklable():
+            self._program = program = PickledProgram(program, local=False)
         self._ray = ray = cluster_session.connect()
-        self._session, self._program = cluster_session.session(ray), program
+        self._session = cluster_session.session(ray)
         cpus = int(cluster_session.free_cpus(ray))
         if cpus < 1:
             warn(
@@ -42,8 +43,10 @@ class RayExecutor(Executor):
                 "Add a node, reserve fewer CPUs for training, or leave `executor` out."
             )
         self.workers = workers or max(cpus, 1)
-        self._name, self._folder = uuid.uuid4().hex, os.getcwd()
-        self._stored = (program.data, ray.put(program.data))
+        self._folder = os.getcwd()
+        #: The pickled program, its reference in Ray's store, and the name under which workers keep it.
+        self._stored = (program.data, ray.put(program.data), uuid.uuid4().hex)
+        self._has_looped = False
         # Naming the strategy keeps tasks out of a Ray Train worker's placement group, which has no CPU free.
         self._remote = ray.remote(num_cpus=1, max_retries=1, scheduling_strategy="DEFAULT")(run_job)
         errors = ray.exceptions
@@ -67,8 +70,7 @@ class RayExecutor(Executor):
         return future
 
     async def _run(self, job: Job, buffers: BufferPool, future: Future[Any]) -> Any:
-        deaths: Counter[tuple[int, int]] = Counter()
-        witness = None
+        blame, witness = Blame(), None
         try:
             while not future.cancelled():
                 shipped = self._stored[0]
@@ -78,7 +80,8 @@ class RayExecutor(Executor):
                     if witness is None:
                         witness = self._ask(self._new_witness)
                     else:
-                        job = await self._after_loss(job, witness, deaths, loss)
+                        step, slot = await self._outcome(witness.take.remote)
+                        job = blame.after_death(job, step, slot, f"Ray's {type(loss).__name__}")
                     continue
                 self._patient_until = None
                 if isinstance(answer, str):
@@ -86,15 +89,14 @@ class RayExecutor(Executor):
                     continue
                 reply: Reply = writable(answer, buffers).open()
                 del answer
-                if reply.error is not None:
-                    raise reply.error
-                return reply.result
+                return reply.outcome()
         except self._ray.exceptions.RayError as error:
             raise WorkerError(f"A task failed on the Ray cluster: {describe(error)}") from error
 
     async def _attempt(self, job: Job, witness: Any) -> Any:
         remote = self._remote if witness is None else self._remote.options(max_retries=0)
-        arguments = (self._name, [self._stored[1]], self._folder, as_arrays(wrap(job)), witness)
+        _, program, name = self._stored
+        arguments = (name, [program], self._folder, as_arrays(wrap(job)), witness)
         return await self._outcome(remote.remote, *arguments)
 
     async def _outcome(self, call: Any, *arguments: Any) -> Any:
@@ -124,19 +126,6 @@ class RayExecutor(Executor):
         here = NodeAffinitySchedulingStrategy(self._ray.get_runtime_context().get_node_id(), soft=False)
         return self._ray.remote(num_cpus=0, scheduling_strategy=here)(Witness).remote()
 
-    async def _after_loss(self, job: Job, witness: Any, deaths: Counter[Any], loss: Exception) -> Job:
-        """The job to run next. A row is blamed for two deaths, since one may have been its node's."""
-        step, slot = place = await self._outcome(witness.take.remote)
-        deaths[place] += 1
-        if slot >= 0 and deaths[place] == 2:
-            advice = 'Pass on_error="skip" to go on without it, or num_workers=0 to debug it.'
-            return job.without(step, slot, WorkerError(f"this row killed its Ray worker twice. {advice}"))
-        if deaths[place] == _MOST_LOSSES:
-            raise WorkerError(
-                f"The Ray cluster keeps losing one task ({describe(loss)}). Debug it with num_workers=0."
-            ) from loss
-        return job
-
     def _ship_module(self, missing: str, tried: bytes) -> None:
         refusal = ConfigError(
             f'The Ray cluster cannot import "{printable(missing)}". Install it on every node.'
@@ -148,8 +137,19 @@ class RayExecutor(Executor):
                 raise refusal from error
             if not helps:
                 raise refusal
-            if self._stored[0] is not self._program.data:
-                self._stored = (self._program.data, self._ask(self._ray.put, self._program.data))
+            self._store()
+
+    def _store(self) -> None:
+        if self._stored[0] is not (data := self._program.data):
+            self._stored = (data, self._ask(self._ray.put, data), uuid.uuid4().hex)
+
+    def begin_loop(self, *, has_work: bool) -> None:
+        with self._shipping:
+            if self._has_looped:
+                with _refusing_unpicklable():
+                    self._program.refresh()
+                self._store()
+            self._has_looped = True
 
     def is_starting(self) -> bool:
         return self._patient_until is not None and time.monotonic() < self._patient_until
@@ -170,8 +170,19 @@ class RayExecutor(Executor):
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(0.2)
-        self._stored = (b"", None)
+        self._stored = (b"", None, "")
         cluster_session.disconnect(ray)
+
+
+@contextlib.contextmanager
+def _refusing_unpicklable() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ConfigError(
+            f'executor="ray": the pipeline cannot be pickled ({describe(error)}). Create what cannot be '
+            "pickled inside the function on first use, or leave `executor` out."
+        ) from error
 
 
 def _pass_on(target: Future[Any], source: Future[Any]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class _Status:
 
 _status = _Status()
 #: A Ray worker serves whichever loaders come. These are the latest few programs, already loaded.
-_workers: OrderedDict[str, Worker] = OrderedDict()
+_workers: OrderedDict[str, tuple[Worker, Callable[[], None]]] = OrderedDict()
 
 
 def as_arrays(pickled: Pickled) -> Pickled:
@@ -77,12 +78,15 @@ def run_job(name: str, program: list[Any], folder: str, job: Pickled, witness: A
             os.chdir(folder)
         if name not in _workers:
             try:
-                _workers[name] = Worker(load_program(ray.get(program[0])), _status)
+                loaded, set_variables = load_program(ray.get(program[0]))
             except ModuleNotFoundError as error:
                 return str(error.name)
+            _workers[name] = Worker(loaded, _status), set_variables
             while len(_workers) > _KEPT_PROGRAMS:
                 _workers.popitem(last=False)
-        _workers.move_to_end(name)
-        worker, _status.witness = _workers[name], witness
+        (worker, set_variables), _status.witness = _workers[name], witness
+        if next(reversed(_workers)) != name:
+            _workers.move_to_end(name)
+            set_variables()
         stack.callback(setattr, _status, "witness", None)
         return as_arrays(worker.answer(writable(job, worker.buffers)))

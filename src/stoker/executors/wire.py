@@ -1,4 +1,4 @@
-"""Parcels over a socket. Large arrays go from one process's memory into the other's batch buffers."""
+"""Sends pickles over a socket. Large arrays go from one process's memory into the other's batch buffers."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.core.clock import timed
+from stoker.core.draws import DrawWatch
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, derive
 from stoker.graph.node import ROW, Node
@@ -134,6 +135,7 @@ class Apply(Op):
     #: How many steps that may draw random numbers come before it. Users' draws depend on this numbering.
     place: int = 0
     frozen_by: str | None = None
+    draws: DrawWatch = field(default_factory=DrawWatch)
 
     def run(self, task: Task, worker: Workplace) -> list[Table]:
         allocator, made = worker.monitor.allocator(self.number), []
@@ -164,6 +166,7 @@ class Apply(Op):
         context = Context(ids, key, allocator, self.frozen_by, on_row, task.strict, self.untyped)
         context.formats.update(table.formats)
         worker.monitor.enter(self.number, slots)
+        self.draws.watch(context, worker.monitor.other_threads)
         try:
             with timed(worker.timings, step.name, step.stage, len(slots), self.number):
                 made = step.apply(table, context)
@@ -177,6 +180,7 @@ class Apply(Op):
                 attempts = (self._attempt(table.take(half), task, worker, None) for half in halves)
                 return [table for tables in attempts for table in tables]
             made, context.lost = [], dict.fromkeys(range(len(slots)), error)
+        self.draws.conclude(step.name, context)
         if context.inner_seconds:
             worker.timings[-1] = worker.timings[-1]._replace(inner=tuple(context.inner_seconds.items()))
         if context.lost:

@@ -62,6 +62,11 @@ class Pipeline:
             only_batches=all(op.step.name == "batching" for op in ops if isinstance(op, Apply)),
         )
 
+    def will_run_user_code(self) -> bool:
+        """Whether a user's function is outside every cache that is full."""
+        full = [range(n.first, n.number) for n in self.nodes if n.freezes and not n.is_filling()]
+        return any(op.user_code and not any(op.number in each for each in full) for op in self.program.ops)
+
     def step_name(self, number: int) -> str:
         node = self.nodes[number]
         return node.step.name if isinstance(node, Step) else node.describe()

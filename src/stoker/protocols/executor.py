@@ -24,6 +24,10 @@ class Monitor:
         """Returns what gives a step its part of a batch that several jobs fill, if this is one of them."""
         return None
 
+    def other_threads(self) -> object:
+        """Returns a value that changes when another thread begins a step, or None if one is in other code."""
+        return ()
+
 
 class Job(Protocol):
     """A picklable piece of work. The program, which all jobs share, is sent to each worker once."""
@@ -51,6 +55,15 @@ class Executor(ABC):
     def close(self) -> None:
         """Stops every worker, whatever it is doing."""
 
+    def begin_loop(self, *, has_work: bool) -> None:  # noqa: B027
+        """Makes later jobs see the user's objects as they are now. The loop's thread calls it.
+
+        Without `has_work`, no job that calls a user's function is expected, and no worker starts yet.
+        """
+
+    def rest(self) -> None:  # noqa: B027
+        """Gives up what is quick to get again, since no loop is under way. Any thread may call it."""
+
     def is_starting(self) -> bool:
         """Whether workers are still being set up, which does not count towards a timeout."""
         return False
@@ -58,7 +71,3 @@ class Executor(ABC):
     def running_steps(self) -> list[int]:
         """The number of each step that a worker is in, the longest-running first."""
         return []
-
-    def is_worthwhile(self) -> bool:
-        """False once it is clear that sending rows costs more than the steps do."""
-        return True

@@ -134,6 +134,11 @@ class ThreadMonitor(Monitor):
         self.on_row()
         self._resources.running[threading.get_ident()] = (time.perf_counter(), step)
 
+    def other_threads(self) -> object:
+        running = (resources := self._resources).running.copy()
+        loop_rests = resources.loop_waits or not resources.settings.workers
+        return running if loop_rests and len({step for _, step in running.values()}) == 1 else None
+
     def allocator(self, step: int) -> Allocate | None:
         def allocate(column: str, rows: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
             key = (step, column, shape, np.dtype(dtype))

@@ -1,0 +1,207 @@
+"""What a forked worker inherits must neither hang it, nor give it wrong rows, nor harm its parent."""
+
+import http.client
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from stoker.engine import run
+from stoker.executors import processes
+from tests.layouts import loader, numbered, rows
+
+pytestmark = pytest.mark.skipif(not processes.CAN_FORK, reason="workers are not forked here")
+
+
+@pytest.mark.parametrize(("mode", "buffering"), [("rb", 0), ("rb", -1), ("r+b", 0)])
+def test_each_worker_has_its_own_position_in_an_open_file(tmp_path, mode, buffering):
+    (np.arange(200 * 1024) // 1024).astype("<i8").tofile(tmp_path / "records")
+
+    def read(row):
+        file.seek(8192 * row["x"])
+        time.sleep(0.001)
+        return {"x": int.from_bytes(file.read(8), "little")}
+
+    with open(tmp_path / "records", mode, buffering) as file:
+        (tmp_path / "records").unlink()
+        file.seek(8192 * 7)
+        assert rows(loader(numbered([200]).map(read), 4, num_workers=3)) == list(range(200))
+        assert file.read(1) == b"\x07"
+
+
+class Echo(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.wfile.write(f"HTTP/1.1 200 -\r\nContent-Length: {len(self.path)}\r\n\r\n{self.path}".encode())
+
+
+@pytest.fixture
+def port():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+def test_workers_do_not_share_a_connection_from_the_parents_pool(port):
+    pool = pytest.importorskip("urllib3").HTTPConnectionPool("127.0.0.1", port, retries=False)
+    data = numbered([100]).map(lambda row: {"x": int(pool.request("GET", f"/{row['x']}").data[1:])})
+    with pool:
+        assert data[5] == {"x": 5}
+        assert rows(loader(data, 2, num_workers=3)) == list(range(100))
+        assert (data[6], pool.num_connections) == ({"x": 6}, 1)
+
+
+def test_a_function_that_needs_the_parents_one_connection_runs_on_one_thread(port):
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+
+    def ask(row):
+        connection.request("GET", f"/{row['x']}")
+        return {"x": int(connection.getresponse().read()[1:])}
+
+    connection.connect()
+    with pytest.warns(RuntimeWarning, match="do not work in a forked process.*one thread"):
+        assert rows(loader(numbered([40]).map(ask), 2, num_workers=3)) == list(range(40))
+    connection.close()
+
+
+def test_workers_keep_neither_a_pipe_nor_a_port_open():
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat,
+        socket.create_server(("127.0.0.1", 0)) as server,
+        loader(numbered([4]).map(lambda row: row), 1, num_workers=1) as each,
+    ):
+        loop, address = iter(each), server.getsockname()
+        next(loop)
+        cat.stdin.close()
+        server.close()
+        assert cat.wait(30) == 0
+        socket.create_server(address).close()
+
+
+def test_what_a_function_sends_to_a_queue_or_leaves_in_its_own_file_arrives(tmp_path):
+    queue, files = multiprocessing.get_context("fork").Queue(), []
+    queue.put(-1)
+
+    def note(row):
+        files[:] = files or [open(tmp_path / "log", "w")]  # noqa: SIM115
+        files[0].write(f"{row['x']} ")
+        queue.put(row["x"])
+        return row
+
+    with loader(numbered([4]).map(note), 2, num_workers=1) as each:
+        list(each)
+    assert sorted(queue.get(timeout=30) for _ in range(5)) == [-1, 0, 1, 2, 3]
+    assert (tmp_path / "log").read_text() == "0 1 2 3 "
+
+
+def test_the_scripts_signal_handlers_do_not_run_in_workers():
+    previous = signal.signal(signal.SIGUSR1, lambda *_: None)
+    try:
+        data = numbered([1]).map(lambda row: {"x": signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL})
+        assert rows(loader(data, 1, num_workers=1)) == [True]
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.parametrize("way", ["raises", "aborts", "hangs"])
+def test_a_function_that_cannot_work_in_a_fork_gets_fresh_interpreters(way, monkeypatch):
+    monkeypatch.setattr(sys, "has_a_runtime", True, raising=False)
+
+    def use_runtime(row):
+        if hasattr(sys, "has_a_runtime"):
+            if way == "raises":
+                raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+            os._exit(134) if way == "aborts" else threading.Event().wait()
+        return {"x": row["x"], "pid": os.getpid()}
+
+    with loader(numbered([8]).map(use_runtime), 4, num_workers=1, on_error="skip") as each:
+        made = [*each, *each]
+    assert rows(made) == [*range(8)] * 2
+    assert len(set(rows(made, "pid")) - {os.getpid()}) == 1
+
+
+def test_a_lock_that_another_thread_held_at_the_fork_costs_only_a_second_fork():
+    lock, parent = threading.Lock(), os.getpid()
+
+    def locked(row):
+        with lock:
+            return {"x": os.getpid() != parent}
+
+    lock.acquire()
+    threading.Timer(0.3, lock.release).start()
+    assert rows(loader(numbered([4]).map(locked), 2, num_workers=2)) == [True] * 4
+
+
+def test_a_fork_waits_until_another_loaders_function_has_returned():
+    inside, entered = [], threading.Event()
+
+    def slow(row):
+        inside.append(row)
+        entered.set()
+        time.sleep(0.3)
+        return inside.pop()
+
+    other = loader(numbered([1]).map(slow), 1, num_workers=1, executor="threads")
+    thread = threading.Thread(target=list, args=(other,))
+    thread.start()
+    entered.wait()
+    assert rows(loader(numbered([1]).map(lambda row: {"x": len(inside)}), 1, num_workers=1)) == [0]
+    thread.join()
+
+
+def test_workers_outlive_the_thread_that_began_the_loop():
+    with loader(numbered([60]).map(lambda row: {"x": os.getpid()}), 1, num_workers=1) as each:
+        loop, made = iter(each), []
+        thread = threading.Thread(target=lambda: made.append(next(loop)))
+        thread.start()
+        thread.join()
+        assert len(set(rows([*made, *loop]))) == 1
+
+
+def test_a_loop_goes_on_when_the_template_is_killed_and_leaves_no_process(tmp_path):
+    def kill_parent_once(row):
+        if row["x"] == 10 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(30)
+        return row
+
+    before = set(psutil.Process().children())
+    with loader(numbered([40]).map(kill_parent_once), 4, num_workers=2) as each:
+        assert rows(each) == list(range(40))
+    assert not psutil.wait_procs(set(psutil.Process().children()) - before, 10)[1]
+
+
+@pytest.mark.parametrize("batches", [1, 4])
+def test_workers_end_when_the_loader_is_idle_and_start_again(batches, monkeypatch):
+    monkeypatch.setattr(run, "IDLE_SECONDS", 0.1)
+    with loader(numbered([4]).map(lambda row: {"x": os.getpid()}), 1, num_workers=1) as each:
+        for _ in range(2):
+            pid, deadline = rows(islice(each, batches))[0], time.monotonic() + 30
+            while psutil.pid_exists(pid):
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+
+
+def test_a_function_uses_each_library_that_the_script_has_used_without_a_hang_or_a_warning(tmp_path):
+    for name in ("lance", "obstore", "polars", "tokenizers"):
+        pytest.importorskip(name)
+    script = Path(__file__).with_name("used_libraries.py")
+    done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True, timeout=250)
+    assert (done.returncode, done.stderr) == (0, "")
+    forked = json.loads(done.stdout)
+    assert all(forked[name] for name in ("nothing", "openmp", "blas", "pyarrow", "tokenizers"))
