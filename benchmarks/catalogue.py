@@ -1,7 +1,7 @@
 """Every benchmark, in the order in which they run and are shown."""
 
 from benchmarks.harness.workload import Study, Workload
-from benchmarks.studies import gil, plan, size, training
+from benchmarks.studies import gil, plan, size, start, training
 from benchmarks.workloads import arrays, functions, photos, recipes, storage, tokens, vectors, wide
 
 BENCHMARKS: dict[str, Workload | Study] = {
@@ -15,6 +15,7 @@ BENCHMARKS: dict[str, Workload | Study] = {
         *arrays.WORKLOADS,
         *functions.WORKLOADS,
         *tokens.WORKLOADS,
+        start.STUDY,
         training.STUDY,
         gil.STUDY,
         plan.STUDY,

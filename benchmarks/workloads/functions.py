@@ -180,7 +180,6 @@ WORKLOADS = (
         ),
         Check("row", _fingerprints, equal, every=2, slack=0.005),
         (Target(1.7, (_LOOP,)), Target(1, ("DataLoader",)), Target(15, (_LOOP,), _CACHED)),
-        first_batch=3,
     ),
     Workload(
         "chain",
@@ -189,6 +188,5 @@ WORKLOADS = (
         (Contender("Stoker", stoker_chain), peer(_LOOP, plain_chain)),
         Check("id", _scores, equal),
         (Target(0.8, (_LOOP,)),),
-        first_batch=3,
     ),
 )
