@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import io
 import os
 import posixpath
@@ -24,6 +25,9 @@ from stoker.storage.failures import at_location
 from stoker.storage.names import pack_names
 from stoker.storage.options import StorageOptions
 from stoker.table.columns import take_rows
+
+#: It is enough compressed data for any look at the start of a file's contents.
+_START_BYTES = 512 << 10
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ class File:
 
     def stream(self, start: int = 0, chunk: int | None = None) -> io.BufferedReader:
         """A seekable file object for small consecutive reads. It fetches `chunk` bytes at a time."""
-        reader = FileReader(self)
+        reader = _StartKeeper(self) if self.remote and chunk is None else FileReader(self)
         reader.seek(start)
         return io.BufferedReader(reader, chunk or (8 << 20 if self.remote else 1 << 18))
 
@@ -177,6 +181,31 @@ class FileReader(io.RawIOBase):
     def close(self) -> None:
         self._starts, self._held = [], []
         super().close()
+
+
+class _StartKeeper(FileReader):
+    """Shares a remote file's first bytes with its other streams. Opening looks at them several times."""
+
+    def readinto(self, buffer: Any) -> int:
+        at, view = self.tell(), memoryview(buffer).cast("B")
+        if at >= _START_BYTES:
+            return super().readinto(view)
+        data = _start_of(_Version(self._file.cache_key, self._file))
+        data = data[at : at + len(view)]
+        view[: len(data)] = data
+        self.seek(len(data), os.SEEK_CUR)
+        return len(data)
+
+
+@dataclass(frozen=True)
+class _Version:
+    key: str
+    file: File = field(compare=False)
+
+
+@functools.lru_cache(maxsize=32)
+def _start_of(version: _Version) -> bytes:
+    return version.file.read(0, _START_BYTES)
 
 
 def open_file(path: str | os.PathLike[str], options: StorageOptions, name: str | None = None) -> File:

@@ -114,3 +114,17 @@ def test_a_list_of_urls_is_a_class_folder_and_shows_no_credentials(server):
     assert "s3cret" not in shown
     with pytest.raises(FileNotFoundError, match=r"none\.jpg"):
         stoker.read_images(server.url("none.jpg"))
+
+
+@pytest.mark.parametrize("rows", [20, 1000])
+@pytest.mark.parametrize("codec", ["zstd", "gzip"])
+def test_opening_downloads_a_compressed_file_once(server, codec, rows):
+    rng, path = np.random.default_rng(0), server.root / f"a.jsonl.{codec[:3].replace('i', '')}"
+    texts = [f"x{rng.bytes(2000).hex()}" for _ in range(rows)]
+    with pa.CompressedOutputStream(path, codec) as out:
+        out.write("".join(f'{{"text": "{text}"}}\n' for text in texts).encode())
+    dataset = stoker.read(server.url(path.name))
+    assert len(dataset) == rows
+    # Telling the format takes up to 4 KiB.
+    assert server.take_count() <= path.stat().st_size + 5000
+    assert [dataset[row]["text"] for row in (0, rows - 1)] == [texts[0], texts[-1]]
