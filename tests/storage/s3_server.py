@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -65,7 +64,7 @@ def _seaweed(folder, ports, address):
         *("weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 's3.json'}"),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-s3.ip.bind={address}"),
         *("-master.telemetry=false", "-s3.port.iceberg=0"),
-        *("-master.peers=none", "-master.volumeSizeLimitMB=1024", "-volume.max=32", "-volume.minFreeSpace=0"),
+        *("-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"),
         *(f"-{name}={port}" for name, port in zip(listeners, ports, strict=True)),
     ]
 
@@ -88,9 +87,7 @@ def serve_bucket(folder, *, seaweed, address="127.0.0.1"):
     endpoint = f"http://{address}:{ports[0]}"
     with open(folder / "log", "wb") as log:
         command = _seaweed(folder, ports, address) if seaweed else moto
-        # A new SeaweedFS waits 15 s before it makes a bucket's second volume.
-        variables = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=variables)
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
     try:
         config = Config(retries={"total_max_attempts": 1}, signature_version="s3v4")
         client = boto3.Session(KEY, SECRET, region_name="us-east-1").client(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stoker.core.errors import DataError, WorkerError, describe, is_shortage
+from stoker.core.errors import DataError, WorkerError, describe, is_outage, is_shortage
 from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.plan.epoch import EpochPlan
@@ -31,6 +31,8 @@ class LocatedFailure:
             cause = f"{step.name} raised {cause}"
         if is_shortage(error):
             cause += "\nThis is no fault of the row, so it is not skipped. Free memory or raise `ulimit -n`."
+        elif is_outage(error):
+            cause += "\nNo other file can be read there either, so this row is not skipped. Resume later."
         return LocatedFailure(position, RowError(place, cause), error, step)
 
     def error(self) -> Exception:
@@ -40,9 +42,9 @@ class LocatedFailure:
 
 
 def refuse_shortages(failures: Sequence[LocatedFailure]) -> None:
-    """Raises a failure that says nothing of its row, since the process ran out of memory or descriptors."""
+    """Raises a failure that says nothing of its row, since the process ran short or the store is out."""
     for failure in failures:
-        if is_shortage(failure.cause):
+        if is_shortage(failure.cause) or is_outage(failure.cause):
             raise failure.error()
 
 

@@ -6,7 +6,7 @@ import difflib
 import errno
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 
 
@@ -20,6 +20,10 @@ class ConfigError(StokerError, ValueError):
 
 class DataError(StokerError):
     """A row or a file is bad. The message names the place, and the original exception is chained."""
+
+
+class Outage(DataError):
+    """A store or a server has stopped answering. That is no fault of the row that was being read."""
 
 
 class WorkerError(StokerError):
@@ -36,15 +40,25 @@ def is_shortage(error: BaseException) -> bool:
 
     Such a failure is no fault of the row that was being read, so `on_error="skip"` must not drop that row.
     """
+    return any(
+        isinstance(link, MemoryError)
+        or getattr(link, "errno", None) in _SHORTAGES
+        or (isinstance(link, OSError | RuntimeError | ValueError) and _SHORTAGE_TEXT.search(str(link)))
+        for link in _causes(error)
+    )
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the error, or one that caused it, is an `Outage`, which must not be skipped either."""
+    return any(isinstance(link, Outage) for link in _causes(error))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
-        says_so = isinstance(link, OSError | RuntimeError | ValueError) and _SHORTAGE_TEXT.search(str(link))
-        if says_so or isinstance(link, MemoryError) or getattr(link, "errno", None) in _SHORTAGES:
-            return True
-        link = link.__cause__
-    return False
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
 
 
 #: A worker process collects its warnings here, so that the loader's process can give them.

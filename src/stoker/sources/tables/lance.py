@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.errors import ConfigError, DataError, StokerError, is_shortage, printable, warn
+from stoker.core.errors import ConfigError, DataError, Outage, StokerError, is_shortage, printable, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Stored
@@ -40,6 +40,8 @@ _BLOCK_BYTES = 4 << 20
 #: In order, a read is as long as a span, and covers no more than this many blocks however few rows it takes.
 _JOINED_BLOCKS = 32
 _MOST_FRAGMENT_ROWS = 1 << 32
+#: How Lance's store reports that a request got no answer, or none but a refusal to serve for now.
+_OUTAGE = re.compile(r"error sending request|timed out|response body error|status code: (429|5\d\d)")
 _MOST_OPEN_FRAGMENTS = 1024
 
 
@@ -194,7 +196,7 @@ class LanceSource(TableSource):
             cause = OSError(self._cause(error)) if remote else error
             if is_shortage(error):
                 raise DataError(f"{place}: {self._cause(error)}") from cause
-            kind = DataError if remote else DamageError
+            kind = DamageError if not remote else Outage if _OUTAGE.search(str(error)) else DataError
             raise kind(
                 f"{place}: Lance cannot read it ({self._cause(error)}). Its files are damaged, out of reach, "
                 "or were removed by a clean-up of old versions."

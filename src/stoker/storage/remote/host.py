@@ -7,10 +7,10 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import TypeVar
 
-from stoker.core.errors import DataError, printable
+from stoker.core.errors import ConfigError, DataError, Outage, printable
 from stoker.storage.addresses import display, is_http, plain_path, split_url
 from stoker.storage.options import StorageOptions
 from stoker.storage.remote import azure, runtime
@@ -18,6 +18,7 @@ from stoker.storage.remote.aws import is_s3, region_url
 from stoker.storage.remote.client import (
     Client,
     Expired,
+    RangesIgnored,
     Response,
     Throttled,
     Transient,
@@ -49,6 +50,9 @@ class Host:
         self._region: str | None = None
         self._reconnecting = threading.Lock()
         self._avoid_objects_until = 0.0
+        self._last_read = _last_read_by(options.opened)
+        if len(self._last_read) < 2:
+            self._last_read.setdefault(origin, "")
         self.ignores_ranges = False
         self._connect()
         self._retries = Retries(printable(display(origin).rstrip("/")), self._settings.max_retries)
@@ -92,7 +96,7 @@ class Host:
                     raise
             return self._fallback().head(address)
 
-        reply = self.retrying(attempt)
+        reply = self.retrying(attempt, address)
         assert reply.size is not None
         return reply.size, reply.version
 
@@ -114,13 +118,16 @@ class Host:
             except Unparsed:
                 reply = self._fallback().getter(address, span)()
             in_flight.note_reply(time.perf_counter() - began)
-            return consume(reply)
+            result = consume(reply)
+            if self._origin in self._last_read:
+                self._last_read[self._origin] = address
+            return result
 
-        return partial(self.retrying, attempt)
+        return partial(self.retrying, attempt, address)
 
-    def retrying(self, attempt: Callable[[], T]) -> T:
-        """Calls `attempt` until it succeeds or its failure is final."""
-        tries = 0
+    def retrying(self, attempt: Callable[[], T], address: str | None = None) -> T:
+        """Calls `attempt` until it succeeds or its failure is final. `address` is the file that it reads."""
+        tries, is_out = 0, None
         while True:
             tries += 1
             self._retries.wait_if_told()
@@ -133,9 +140,34 @@ class Host:
                 self._retries.reached = True
                 return result
             if error := self._retries.final_error(failure, tries):
-                raise error
+                break
             self._adapt_to(failure, objects)
             self._retries.pause(failure, tries)
+            if tries == self._settings.max_retries:
+                # Asked after the last try, a host that had just come back would put the blame on the file.
+                is_out = self._is_out(address)
+        if isinstance(error, ConfigError) or not (self._is_out(address) if is_out is None else is_out):
+            raise error
+        if isinstance(error, DataError):
+            raise Outage(str(error))
+        raise error from Outage("the store accepts the credentials for no file")
+
+    def _is_out(self, failing: str | None) -> bool:
+        """Whether the host fails for all files, and not only for this one."""
+        good = self._last_read.get(self._origin)
+        # Among links from all over the web, a host that is gone is an ordinary bad row.
+        if self._http and (not good or len(self._last_read) > 1):
+            return False
+        if not good or good == failing:
+            return True
+        try:
+            for _ in self._client(good, (0, 1)).getter(good, (0, 1))().chunks:
+                pass
+        except Transient:
+            return True
+        except (OSError, DataError, RangesIgnored, Unparsed):
+            pass
+        return False
 
     def _adapt_to(self, failure: Transient, objects: ObjectClient | None) -> None:
         if isinstance(failure, Throttled) and self._http:
@@ -179,6 +211,12 @@ class Host:
             ) from None
         self._avoid_objects_until = float("inf")
         return self._urls
+
+
+@lru_cache(maxsize=256)
+def _last_read_by(opened: int) -> dict[str, str]:
+    """The last file that a dataset has read from each of its first two hosts. It outlives `release`."""
+    return {}
 
 
 def _is_unusual(address: str) -> bool:
