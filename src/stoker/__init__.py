@@ -3,6 +3,7 @@
 What this module, `stoker.image` and `stoker.integrations` export is public. Everything else is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from stoker import image
@@ -69,6 +70,8 @@ if not TYPE_CHECKING:  # a type checker would take this to mean that every name 
             from stoker.integrations.dataloader import DataLoader
 
             return DataLoader
+        if name == "integrations":
+            return importlib.import_module("stoker.integrations")
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
 
     def __dir__():

@@ -17,8 +17,9 @@ from stoker.batch.on_error import skip_or_raise
 from stoker.core.errors import ConfigError
 from stoker.dataset import Dataset, node_of
 from stoker.device.placement import Placement, placement_of
+from stoker.distributed.accelerate_schedule import ScheduleWatch
 from stoker.distributed.agreement import compare_with_other_ranks, warn_if_alone
-from stoker.distributed.lightning_count import recount
+from stoker.distributed.lightning_count import fit_of, recount
 from stoker.distributed.neighbours import neighbours
 from stoker.distributed.ranks import find_rank, process_group
 from stoker.distributed.sampler import Sampler
@@ -167,6 +168,7 @@ class Loader:
         self._open.append(loop)
         stats.started = asked
         bar = ProgressBar(f"epoch {plan.epoch}", plan.steps, step) if options.progress else None
+        schedules = ScheduleWatch(self, plan.batching.world_size)
         try:
             for delivery in run.one_ahead(mover.send, mover.receive) if mover else run.deliveries():
                 if self._reached is not loop:
@@ -192,6 +194,8 @@ class Loader:
                     if waited > NOTABLE_WAIT or stats.steps == 1:
                         stats.add_wait(asked, waited)
                     yield delivery.batch
+                    if schedules.waiting:
+                        schedules.check()
                     stats.latest = asked = clock()
         finally:
             if step < plan.steps:
@@ -230,6 +234,11 @@ class Loader:
         return {"batch_size": options.batch_size, "drop_last": options.drop_last, **self.state_dict()}
 
     def _announce_epoch(self, epoch: int) -> None:
+        fit = fit_of(self)
+        if fit.forgotten_state:
+            self.load_state_dict(fit.forgotten_state)
+        if fit.passes > 1:
+            epoch = self._upcoming.epoch if self._restored and fit.is_mid_epoch else epoch * fit.passes
         legs = self._upcoming.legs if self._restored else ()
         if legs and legs[-1].batching != (batching := self._batching()[1]):
             left = batching.steps(rows_left(self._recipe.layout.rows, legs))
@@ -319,8 +328,8 @@ class LoaderView:
     loader: Loader
 
     @property
-    def has_collate_fn(self) -> bool:
-        return self.loader._options.collate_fn is not None
+    def options(self) -> Options:
+        return self.loader._options
 
     @property
     def rank(self) -> int:

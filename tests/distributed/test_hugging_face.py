@@ -108,6 +108,23 @@ def test_accelerate_passes_a_loader_through_and_restores_it(ranks):
         assert rank["accelerate"]["resumed"] == rank["accelerate"]["whole"][2:]
 
 
+@pytest.mark.parametrize("script", ["trainer", "split_batches", "accelerate"])
+def test_the_standard_script_has_torchs_rows_and_learning_rates_through_a_resume(ranks, script):
+    for rank in ranks:
+        with_torch, with_stoker = rank["standard"][script]
+        assert with_stoker == with_torch
+        assert len({rate for _, rate in with_torch}) > 4
+    assert sum(rows for rank in ranks for rows, _ in rank["standard"][script][1]) == 2 * 32
+
+
+def test_a_schedule_that_accelerate_runs_too_fast_is_warned_of_and_a_right_one_is_not(ranks):
+    for rank in ranks:
+        assert len(rank["schedules"]) == 12
+        for name, warnings in rank["schedules"].items():
+            assert bool(warnings) == (len(ranks) > 1 and "unscaled" in name), name
+            assert all("accelerator.num_processes" in warning for warning in warnings)
+
+
 def test_the_dataloader_stand_in_behaves_as_torchs(ranks):
     for rank in ranks:
         with_torch, with_stoker = rank["stand_in"]

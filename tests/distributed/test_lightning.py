@@ -73,6 +73,35 @@ def test_a_resize_is_refused_where_lightning_has_moved_its_count(ranks):
         assert "Resume with the sizes that it was saved with" in resized
 
 
+def test_the_standard_script_has_torchs_rows_and_learning_rates_through_a_resume(ranks):
+    for results in ranks:
+        with_torch, with_stoker = results["standard"]
+        assert with_stoker == with_torch
+        assert [rows for rows, _ in with_torch] == [4, 4, 4, 2] * 2
+
+
+def test_the_shorter_of_two_loaders_never_repeats_a_pass(ranks):
+    for rank, results in enumerate(ranks):
+        dataset = stoker.from_table({"row": np.array(every_row(ranks))})
+        loader = stoker.Loader(dataset, 8, shuffle=True, output="numpy", rank=rank, world_size=len(ranks))
+        passes = [batch["row"].tolist() for _ in range(6) for batch in loader]
+        assert results["pairs"]["whole"]["short"] == passes[:5] + passes[6:11]
+
+
+def test_two_loaders_of_unequal_length_resume_from_every_step(ranks):
+    for results in ranks:
+        whole = results["pairs"]["whole"]
+        assert len(results["pairs"]["from"]) == 10
+        for step, run in results["pairs"]["from"]:
+            assert run == {name: batches[step:] for name, batches in whole.items()}, step
+
+
+def test_a_limit_on_an_unshuffled_loader_overfits_the_same_batches(ranks):
+    for results in ranks:
+        batches = [batch for _, batch in results["overfit"]]
+        assert batches == batches[:2] * 3
+
+
 def test_validate_and_predict_see_each_row_once(ranks):
     assert [row for results in ranks for row in results["validated"]] == every_row(ranks)
     assert [row for results in ranks for batch in results["predicted"] for row in batch] == every_row(ranks)

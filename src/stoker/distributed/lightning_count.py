@@ -1,4 +1,4 @@
-"""Corrects Lightning's count of an epoch's batches after a resume on another world size or batch size.
+"""Keeps a loader and Lightning agreed on where an epoch stands, above all after a resume on other sizes.
 
 Lightning goes on from the old run's count and ends the epoch at today's `len`, which would leave rows out. It
 has no hook through which a loader can reach the trainer: it only calls `sampler.set_epoch`. So the trainer is
@@ -9,13 +9,58 @@ the resume is refused.
 from __future__ import annotations
 
 import inspect
+import math
 import sys
+from dataclasses import dataclass
 from typing import Any
 
-from stoker.core.errors import ConfigError
+from stoker.core.errors import ConfigError, warn
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _COUNTS = ("ready", "started", "processed", "completed")
+#: Beside a loader that has no length, an epoch is taken to hold at most so many passes.
+_MOST_PASSES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A training loader's part in Lightning's `fit`, at the start of one of Lightning's epochs."""
+
+    #: Lightning starts a loader again for as long as a longer one has batches. Each pass is an epoch of the
+    #: loader, so Lightning's epoch `e` begins with the loader's `e * passes`.
+    passes: int = 1
+    is_mid_epoch: bool = False
+    #: The loader's state in the checkpoint, if Lightning has failed to load it. It loads states only while it
+    #: sets up the data, and `estimated_stepping_batches` makes it do so before it has read them.
+    forgotten_state: Any = None
+
+
+def fit_of(loader: Any) -> Fit:
+    """Returns the defaults unless the caller is a Lightning trainer that is fitting on `loader`."""
+    trainer, package = _calling_trainer()
+    try:
+        if trainer is None or trainer.state.fn != "fit":
+            return Fit()
+        loop, combined = trainer.fit_loop, trainer.fit_loop._combined_loader
+        stateful = (
+            [one for one in combined.flattened if hasattr(one, "load_state_dict")]
+            if combined is not None
+            else []
+        )
+        if not any(one is loader for one in stateful):
+            return Fit()
+        states = zip(stateful, loop._combined_loader_states_to_load if loop.restarting else (), strict=False)
+        forgotten = next((state for one, state in states if one is loader), None)
+        if len(combined.flattened) == 1 or combined._mode != "max_size_cycle":
+            return Fit(forgotten_state=forgotten)
+        passes = math.ceil(min(loop.max_batches / len(loader), _MOST_PASSES))
+        return Fit(passes, 0 < loop.epoch_loop.batch_progress.current.ready < loop.max_batches, forgotten)
+    except AttributeError:
+        warn(
+            f"Lightning {sys.modules[package].__version__} does not keep its training loaders where Stoker "
+            "looks for them, so a resume, or the shorter of two loaders, may repeat batches. Upgrade Stoker."
+        )
+        return Fit()
 
 
 def recount(loader: object, done: int | None) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 try:
     import accelerate  # noqa: F401
     import transformers
+    from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 except ModuleNotFoundError as error:
     raise ImportError(
         f'The Trainer adapter needs {error.name}. Install the extra: pip install "stoker[transformers]".'
@@ -20,7 +21,9 @@ except ModuleNotFoundError as error:
 
 from stoker.core.errors import ConfigError, describe, printable, warn
 from stoker.dataset import Dataset
-from stoker.integrations.trainer_feed import EvaluationFeed, TrainerFeed
+from stoker.integrations.trainer_arguments import changes_to_loader, column_to_bucket_by, options_for_dataset
+from stoker.integrations.trainer_feed import EvaluationFeed, ModelInputs, TrainerFeed
+from stoker.integrations.trainer_packing import needs_packed_inputs
 from stoker.loader import Loader, LoaderView
 
 #: The file in each checkpoint folder.
@@ -48,20 +51,51 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     _feed: TrainerFeed | None = None
     _resumption: _Resumption | None = None
     _checkpoint: str | None = None
+    #: All that `_feed` was made from.
+    _feed_is_for: tuple[Any, ...] = ()
+    #: The global step and the loader's state from before the batches that are now being trained on.
+    _settled: tuple[int, dict[str, Any]] | None = None
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.train_dataset, Loader):
+            # The search of `auto_find_batch_size` starts here.
+            self._train_batch_size = self.train_dataset.batch_size
+        return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        self._feed = None
-        if not isinstance(self.train_dataset, Loader | Dataset):
+        data = self.train_dataset
+        if not isinstance(data, Loader | Dataset):
+            self._feed = None
             return super().get_train_dataloader()
         if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
             raise ConfigError(
                 f"Transformers {transformers.__version__} is too old to train from a loader. "
                 'Upgrade it: pip install "stoker[transformers]".'
             )
-        loader = self._loader(self.train_dataset, self._train_batch_size, training=True)
-        self._train_batch_size = loader.batch_size
-        self._feed = TrainerFeed(loader, self._accepted_columns())
+        options = self._training_options(data)
+        # Asking again gives the loader that has trained, and so its report.
+        if self._feed is None or self._feed_is_for != (data, self.data_collator, options):
+            self._feed = TrainerFeed(*self._loader(data, options))
+            self._feed_is_for = (data, self.data_collator, options)
+        if isinstance(data, Loader):
+            self._train_batch_size = self._feed.batch_size
         return self._feed
+
+    def _training_options(self, data: Loader | Dataset) -> dict[str, Any]:
+        args, size = self.args, self._train_batch_size
+        if isinstance(data, Dataset):
+            options, dataset = options_for_dataset(args, size, training=True), data
+        else:
+            options, dataset = changes_to_loader(args, data, size), data.dataset
+            if LoaderView(data).options.bucket_by is not None:
+                return options
+        column = column_to_bucket_by(args, dataset, self.processing_class)
+        if column and self._checkpoint and not args.ignore_data_skip:
+            saved = _read_state(Path(self._checkpoint))["loader"]
+            if saved.get("bucket_by") is None:
+                warn("the checkpoint's run did not group rows by length, so this one does not either.")
+                return options
+        return {**options, "bucket_by": column} if column else options
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
@@ -75,38 +109,42 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _evaluation_feed(self, data: Any) -> EvaluationFeed | None:
         if not isinstance(data, Loader | Dataset):
             return None
-        loader = self._loader(data, self.args.eval_batch_size, training=False)
+        args = self.args
+        options = (
+            {}
+            if isinstance(data, Loader)
+            else options_for_dataset(args, args.eval_batch_size, training=False)
+        )
+        loader, inputs = self._loader(data, options)
         if loader is self.train_dataset:
             # Training must keep its place.
             loader = copy.copy(loader)
             loader.set_epoch(0)
-        return EvaluationFeed(loader, self._accepted_columns(), self.accelerator)
+        return EvaluationFeed(loader, inputs, self.accelerator)
 
-    def _loader(self, data: Loader | Dataset, batch_size: int, training: bool) -> Loader:
-        args = self.args
+    def _loader(self, data: Loader | Dataset, options: dict[str, Any]) -> tuple[Loader, ModelInputs]:
+        """A loader with these options, and the way from its batches to the model's inputs."""
+        self._set_signature_columns_if_needed()
         collator = None if self.data_collator is transformers.default_data_collator else self.data_collator
+        own = LoaderView(data).options.collate_fn if isinstance(data, Loader) else None
+        dataset = data.dataset if isinstance(data, Loader) else data
+        applies = bool(own) or isinstance(data, Dataset)
+        packed = needs_packed_inputs(dataset, own or collator, self._signature_columns, applies=applies)
+        accepted = self._signature_columns if packed or self.args.remove_unused_columns else None
+        inputs = ModelInputs(accepted, self.label_names, packed)
         if isinstance(data, Loader):
             automatic = type(collator) is transformers.DataCollatorWithPadding and self.processing_class
-            if collator and not automatic and not LoaderView(data).has_collate_fn:
+            if collator and not (automatic or own or packed):
                 warn("`data_collator` is not applied to a loader. Pass it to the loader as `collate_fn`.")
-            return data
+            options = {**options, "collate_fn": None} if own and packed else options
+            return (Loader(dataset, **vars(LoaderView(data).options) | options) if options else data), inputs
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise ConfigError(
                 "Some processes of this model must get the same rows. Pass a stoker.Loader whose `rank` and "
                 "`world_size` are those of the data-parallel group."
             )
-        return Loader(
-            data,
-            batch_size,
-            shuffle=training and args.train_sampling_strategy != "sequential",
-            drop_last=args.dataloader_drop_last,
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            collate_fn=collator and self._get_collator_with_removed_columns(collator),
-        )
-
-    def _accepted_columns(self) -> list[str] | None:
-        self._set_signature_columns_if_needed()
-        return self._signature_columns if self.args.remove_unused_columns else None
+        collate_fn = self._get_collator_with_removed_columns(collator) if collator and not packed else None
+        return Loader(data, **options, collate_fn=collate_fn), inputs
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(feed := dataloader, EvaluationFeed):
@@ -139,7 +177,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     # below take the place from the loader's state instead, which also holds on another world size.
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:
-        self._checkpoint, self._resumption = resume_from_checkpoint, None
+        self._checkpoint, self._resumption, self._settled = resume_from_checkpoint, None, None
         return super()._inner_training_loop(*args, resume_from_checkpoint=resume_from_checkpoint, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -153,17 +191,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return epochs, updates, *others, max_steps
 
     def _restore(self, loader: Loader, folder: Path, updates: int) -> _Resumption:
-        try:
-            saved = json.loads((folder / STATE_FILE).read_text())
-            if saved["version"] > _VERSION:
-                raise ValueError("a newer Stoker wrote it")
-            state, global_step, pace, lead = (saved[key] for key in ("loader", "global_step", "pace", "lead"))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ConfigError(
-                f"{printable(folder / STATE_FILE)} should say which rows the run had, but cannot be read "
-                f"({describe(error)}). Set ignore_data_skip=True to start the checkpoint's epoch again."
-            ) from error
-        loader.load_state_dict(state)
+        saved = _read_state(folder)
+        global_step, pace, lead = saved["global_step"], saved["pace"], saved["lead"]
+        loader.load_state_dict(saved["loader"])
         (epoch, left), accumulation = LoaderView(loader).next_loop(), self.args.gradient_accumulation_steps
         if pace != self._pace(loader):
             lead = global_step + -(-left // accumulation) - (epoch + 1) * updates
@@ -179,18 +209,44 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader if self._resumption else super().get_resumed_dataloader(dataloader, num_batches)
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        # This runs before trainer_state.json is written, so a checkpoint that has that file has ours too.
-        super()._save_rng_state(output_dir)
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        if self._feed is not None:
+            self._settled = (self.state.global_step, self._feed.loader.state_dict())
+        return super().get_batch_samples(*args, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        # Ours comes first, so that a checkpoint that has trainer_state.json has it too.
         if self._feed is not None and self.args.should_save:
+            step, loader = self.state.global_step, self._feed.loader
+            # A checkpoint from the middle of a step lacks what that step's batches would have taught.
+            settled_at, settled = self._settled or (None, None)
             saved = {
                 "version": _VERSION,
-                "loader": self._feed.loader.state_dict(),
-                "global_step": self.state.global_step,
-                "pace": self._pace(self._feed.loader),
+                "loader": settled if settled_at == step else loader.state_dict(),
+                "global_step": step,
+                "pace": self._pace(loader),
                 "lead": self._resumption.lead if self._resumption else 0,
             }
-            Path(output_dir, STATE_FILE).write_text(json.dumps(saved))
+            folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / STATE_FILE).write_text(json.dumps(saved))
+        super()._save_checkpoint(model, trial)
+
+
+def _read_state(checkpoint: Path) -> dict[str, Any]:
+    try:
+        saved = json.loads((checkpoint / STATE_FILE).read_text())
+        if saved["version"] > _VERSION:
+            raise ValueError("a newer Stoker wrote it")
+        return {
+            "loader": dict(saved["loader"]),
+            **{key: saved[key] for key in ("global_step", "pace", "lead")},
+        }
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ConfigError(
+            f"{printable(checkpoint / STATE_FILE)} should say which rows the run had, but cannot be read "
+            f"({describe(error)}). Set ignore_data_skip=True to start the checkpoint's epoch again."
+        ) from error
 
 
 @contextmanager

@@ -3,43 +3,69 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import recursively_apply
+from torch.utils._pytree import tree_leaves
 
 from stoker.core.errors import ConfigError, quoted
+from stoker.integrations.trainer_packing import packed_inputs
 from stoker.loader import Loader, LoaderView
 
 
-class TrainerFeed:
+@dataclass(frozen=True)
+class ModelInputs:
     """Gives batches the form that Transformers' own collators do."""
 
-    def __init__(self, loader: Loader, accepted: list[str] | None) -> None:
-        self.loader, self._accepted = loader, accepted
-        self.dataset, self.batch_size, self.set_epoch = loader.dataset, loader.batch_size, loader.set_epoch
+    #: The model's arguments, or None if it is to get every column.
+    accepted: list[str] | None
+    label_names: list[str]
+    packed: bool
+
+    def of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if self.packed:
+            return packed_inputs(batch, self.accepted or ())
+        inputs = {name: v for name, v in batch.items() if self.accepted is None or name in self.accepted}
+        if not inputs:
+            raise ConfigError(
+                f"The model takes none of the loader's columns, {quoted(batch)}. Give them the names of its "
+                f"arguments with .rename(): {quoted(self.accepted or ())}."
+            )
+        for name in ("label", "label_ids"):
+            if name in inputs:
+                labels = inputs.pop(name)
+                is_bool = isinstance(labels, torch.Tensor) and labels.dtype == torch.bool
+                inputs.setdefault("labels", labels.long() if is_bool else labels)
+        for name in inputs.keys() & {"input_ids", "labels", *self.label_names}:
+            inputs[name] = _as_from_python(inputs[name])
+        return inputs
+
+
+def _as_from_python(values: Any) -> Any:
+    """Losses and embeddings expect the types that torch gives to Python's numbers."""
+    if not isinstance(values, torch.Tensor) or values.dtype == torch.bool or values.is_complex():
+        return values
+    return values.to(torch.get_default_dtype() if values.is_floating_point() else torch.int64)
+
+
+class TrainerFeed:
+    """What `get_train_dataloader` returns."""
+
+    def __init__(self, loader: Loader, inputs: ModelInputs) -> None:
+        self.loader, self._inputs = loader, inputs
+        self.dataset, self.batch_size = loader.dataset, loader.batch_size
+        self.set_epoch, self.report = loader.set_epoch, loader.report
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
+        is_collated = LoaderView(self.loader).options.collate_fn is not None
         for batch in self.loader:
-            yield self._inputs(batch)
-
-    def _inputs(self, batch: Any) -> Any:
-        if not isinstance(batch, Mapping) or LoaderView(self.loader).has_collate_fn:
-            return batch
-        inputs = {name: v for name, v in batch.items() if self._accepted is None or name in self._accepted}
-        if not inputs:
-            raise ConfigError(
-                f"The model takes none of the loader's columns, {quoted(batch)}. Give them the names of its "
-                f"arguments with .rename(): {quoted(self._accepted or ())}."
-            )
-        for name in ("label", "label_ids"):
-            if name in inputs:
-                inputs.setdefault("labels", inputs.pop(name))
-        return inputs
+            yield self._inputs.of(batch) if isinstance(batch, Mapping) and not is_collated else batch
 
 
 class EvaluationFeed(TrainerFeed):
@@ -48,8 +74,8 @@ class EvaluationFeed(TrainerFeed):
     #: Read by Accelerate's gradient state. -1 tells it to cut nothing off the last batch.
     end_of_dataloader, remainder = False, -1
 
-    def __init__(self, loader: Loader, accepted: list[str] | None, accelerator: Any) -> None:
-        super().__init__(loader, accepted)
+    def __init__(self, loader: Loader, inputs: ModelInputs, accelerator: Any) -> None:
+        super().__init__(loader, inputs)
         self._accelerator = accelerator
         #: The rows in this process's batch, and how many of them count. Stand-ins, which come last, do not.
         self._rows = self._counting = 0
@@ -98,6 +124,12 @@ class EvaluationFeed(TrainerFeed):
         if self._loss_comes_next:
             # The batch's mean loss, repeated for a batch size that is not ours.
             self._loss_comes_next, values = False, values.mean().repeat(self._rows)
+        only_tensors = all(isinstance(leaf, torch.Tensor | None) for leaf in tree_leaves(values))
+        if not only_tensors and self._accelerator.num_processes > 1:
+            raise ConfigError(
+                "Only tensors can be gathered from a loader's uneven batches, even with "
+                "eval_use_gather_object. Make the model's outputs and labels tensors."
+            )
         return recursively_apply(self._gather_tensor, values)
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:

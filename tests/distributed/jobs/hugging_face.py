@@ -9,6 +9,7 @@ import accelerate
 import numpy as np
 import torch
 import transformers
+from hugging_face_scripts import standard_scripts
 from reports import FOLDER, refusal, report, rows_of
 
 import stoker
@@ -122,6 +123,7 @@ results["evaluated"] = {
 results["by_batch"] = evaluate_by_batch()["eval_rows"]
 results["predicted"] = trainer("predict").predict(stoker.Loader(rows, 6)).predictions[:, 0].tolist()
 results["accelerate"] = with_accelerate()
+results.update(standard_scripts())
 results["stand_in"] = [stand_in(torch.utils.data.DataLoader), stand_in(stoker.DataLoader)]
 if len(sys.argv) > 2:
     results["elastic"] = train("elastic", sys.argv[2])

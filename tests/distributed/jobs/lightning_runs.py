@@ -106,6 +106,58 @@ def stand_in(kind):
     ]
 
 
+class Paired(Model):
+    def training_step(self, batches, index):
+        self.validated.append(batches["short"]["row"].tolist())
+        return super().training_step(batches["long"], index)
+
+
+def fit_pair(*callbacks, checkpoint=None):
+    """Five batches beside two, so that an epoch ends in the middle of the shorter loader's third pass."""
+    model, short = Paired(), stoker.Loader(rows, 8, shuffle=True)
+    long = stoker.Loader(stoker.from_table({"row": np.arange(10 * DEVICES)}), 2, shuffle=True)
+    trainer(*callbacks, max_epochs=2).fit(model, {"long": long, "short": short}, ckpt_path=checkpoint)
+    return {"long": model.trained, "short": model.validated}
+
+
+def pairs():
+    whole = fit_pair(ModelCheckpoint(FOLDER / "pair", "{step}", save_top_k=-1, every_n_train_steps=1))
+    fit_pair(ModelCheckpoint(FOLDER / "pair's end", "{step}", save_top_k=-1))
+    paths = [(step, FOLDER / f"pair/step={step}.ckpt") for step in range(1, 10)]
+    paths.append((5, FOLDER / "pair's end/step=5.ckpt"))
+    return {"whole": whole, "from": [(step, fit_pair(checkpoint=path)) for step, path in paths]}
+
+
+class Scheduled(Model):
+    def training_step(self, batch, index):
+        self.validated.append([len(batch["row"]), self.lr_schedulers().get_last_lr()[0]])
+        return super().training_step(batch, index)
+
+    def configure_optimizers(self):
+        # This makes Lightning set up the data before it has read the checkpoint's loops.
+        optimizer, steps = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def standard_script():
+    """The rows and the learning rate of each step, with torch's loader and with ours through a resume."""
+
+    def steps(loader, *callbacks, checkpoint=None):
+        model = Scheduled()
+        trainer(*callbacks, max_epochs=2).fit(model, loader, ckpt_path=checkpoint)
+        return model.validated
+
+    def ours():
+        return stoker.Loader(rows.take(14 * DEVICES), 4, shuffle=True)
+
+    theirs = torch.utils.data.DataLoader([{"row": row} for row in range(14 * DEVICES)], 4, shuffle=True)
+    before = steps(
+        ours(), ModelCheckpoint(FOLDER / "standard", "{step}", save_top_k=-1, every_n_train_steps=3)
+    )
+    return [steps(theirs), before[:3] + steps(ours(), checkpoint=FOLDER / "standard/step=3.ckpt")]
+
+
 # Made before any other rank exists.
 early = stoker.Loader(rows, 4, shuffle=True)
 results = {"early": fit(loader=early), "workers": early._reported.stats.workers}
@@ -140,6 +192,8 @@ model = Model()
 (validator := trainer()).validate(model, stoker.Loader(rows, 4), verbose=False)
 results["validated"] = model.validated
 results["predicted"] = trainer().predict(model, stoker.Loader(rows, 4))
+results["pairs"], results["standard"] = pairs(), standard_script()
+results["overfit"] = fit(loader=stoker.Loader(rows, 4), validate=False, limit_train_batches=2)["trained"]
 results["fabric"] = fabric_resume()
 results["stand_in"] = [stand_in(torch.utils.data.DataLoader), stand_in(stoker.DataLoader)]
 report(validator.global_rank, **results)

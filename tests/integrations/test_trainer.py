@@ -1,0 +1,192 @@
+"""The Trainer's arguments, checkpoints and inputs on one process."""
+
+import dataclasses
+import signal
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+import stoker
+
+transformers = pytest.importorskip("transformers")
+ROWS = stoker.from_table({"row": np.arange(64)})
+
+
+class Model(torch.nn.Module):
+    """Notes the rows of each batch, and runs out of memory for one of more than `room`."""
+
+    def __init__(self, room=99):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.room, self.batches = room, []
+
+    def forward(self, row):
+        if len(row) > self.room:
+            raise RuntimeError("CUDA out of memory.")
+        self.batches.append(row.tolist())
+        return {"loss": (row * self.weight).mean()}
+
+
+@pytest.fixture
+def make(tmp_path):
+    def trainer(data, model=None, collator=None, kind=None, **settings):
+        settings = {"num_train_epochs": 1, "save_strategy": "no", "disable_tqdm": True, **settings}
+        args = transformers.TrainingArguments(tmp_path, use_cpu=True, **settings)
+        return (kind or stoker.integrations.Trainer)(model or Model(), args, collator, data)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield trainer
+    signal.signal(signal.SIGTERM, handler)
+
+
+def trained(trainer, checkpoint=None):
+    trainer.train(checkpoint and str(checkpoint))
+    return trainer.model.batches
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("hook", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+def test_a_checkpoint_on_preemption_resumes_after_the_last_finished_step(make, tmp_path, hook, accumulation):
+    settings = {"gradient_accumulation_steps": accumulation}
+    whole = trained(make(ROWS, **settings))
+    trainer = make(ROWS, enable_jit_checkpoint=True, **settings)
+    (saver,) = [one for one in trainer.callback_handler.callbacks if hasattr(one, "jit_manager")]
+
+    def preempt(args, state, control, **others):
+        saver.jit_manager.is_checkpoint_requested |= state.global_step == 2
+
+    trainer.callback_handler.callbacks.insert(0, preemption := transformers.TrainerCallback())
+    setattr(preemption, hook, preempt)
+    assert len(trained(trainer)) < len(whole)
+    assert trained(make(ROWS, **settings), tmp_path / "checkpoint-2") == whole[2 * accumulation :]
+
+
+def test_a_checkpoint_of_the_model_alone_resumes(make, tmp_path):
+    whole = trained(make(ROWS, save_only_model=True, save_strategy="steps", save_steps=3))
+    assert trained(make(ROWS), tmp_path / "checkpoint-3") == whole[3:]
+
+
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_the_batch_size_is_lowered_until_it_fits(make, as_loader):
+    data = stoker.Loader(ROWS, 16) if as_loader else ROWS
+    size = 8 if as_loader else 16
+    batches = trained(make(data, Model(room=12), per_device_train_batch_size=size, auto_find_batch_size=True))
+    assert [len(batch) for batch in batches] == [12] * 5 + [4]
+    assert sorted(row for batch in batches for row in batch) == list(range(64))
+
+
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_the_report_is_that_of_the_loader_that_trained(make, as_loader):
+    trainer = make(stoker.Loader(ROWS, 5) if as_loader else ROWS, dataloader_drop_last=True)
+    trainer.train()
+    assert trainer.get_train_dataloader().report().rows == (60 if as_loader else 64)
+
+
+LENGTHS = np.random.default_rng(0).permutation(64) + 1
+SIZED = {
+    "length": {"length": LENGTHS},
+    "tokens": {"input_ids": [[7] * length for length in LENGTHS]},
+}
+
+
+@pytest.mark.parametrize("as_loader", [False, True])
+@pytest.mark.parametrize("kind", SIZED)
+def test_rows_are_grouped_by_length(make, kind, as_loader):
+    dataset = stoker.from_table({"row": np.arange(64), **SIZED[kind]})
+    dataset = dataset.pad("input_ids") if kind == "tokens" else dataset
+    data = stoker.Loader(dataset, 8, shuffle=True) if as_loader else dataset
+    batches = trained(make(data, train_sampling_strategy="group_by_length"))
+    assert sorted(sorted(LENGTHS[batch]) for batch in batches) == np.arange(1, 65).reshape(8, 8).tolist()
+
+
+def test_a_checkpoint_whose_run_did_not_group_goes_on_without_grouping(make, tmp_path):
+    dataset = stoker.from_table({"row": np.arange(64), "length": LENGTHS})
+    whole = trained(make(dataset, save_strategy="steps", save_steps=3))
+    with pytest.warns(RuntimeWarning, match="did not group"):
+        rest = trained(make(dataset, train_sampling_strategy="group_by_length"), tmp_path / "checkpoint-3")
+    assert rest == whole[3:]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "words"),
+    [
+        ("batch_rebalance", "Choose one of"),
+        ("group_by_length", "length_column_name"),
+        ("sequential", "shuffle"),
+    ],
+)
+def test_an_order_that_cannot_be_given_is_refused(make, strategy, words):
+    with pytest.raises(stoker.ConfigError, match=words):
+        make(stoker.Loader(ROWS, 8, shuffle=True), train_sampling_strategy=strategy).train()
+
+
+def test_every_argument_about_data_has_been_considered(make):
+    """A new version of Transformers fails here until docs/distributed.md says what its new argument does."""
+    fields = [*dataclasses.fields(transformers.TrainingArguments)]
+    fields += dataclasses.fields(make(ROWS).args.accelerator_config)
+    words = ("data", "sampl", "column", "batch_size", "_batches")
+    names = [field.name for field in fields if any(word in field.name for word in words)]
+    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text()
+    assert len(names) > 15
+    assert [name for name in names if f"`{name}" not in page] == []
+
+
+SMALL = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+@pytest.mark.parametrize("column", ["label", "labels"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "bool", "float64"])
+def test_labels_of_any_type_give_the_stock_trainers_loss(make, dtype, column):
+    def loss(data, kind=None):
+        torch.manual_seed(0)
+        config = transformers.BertConfig(**SMALL, intermediate_size=8, num_labels=1 + (dtype != "float64"))
+        config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0
+        model = transformers.BertForSequenceClassification(config)
+        return make(data, model, kind=kind, train_sampling_strategy="sequential").train().training_loss
+
+    column = "label" if dtype == "bool" else column
+    tokens = pa.FixedSizeListArray.from_arrays(np.arange(16, dtype=np.uint16), 2)
+    table = pa.table({"input_ids": tokens, column: (np.arange(8) % 2).astype(dtype)})
+    assert loss(stoker.from_table(table)) == loss(table.to_pylist(), transformers.Trainer)
+
+
+DOCUMENTS = [[3, 4, 5, 6, 7], [8, 9, 10], [11, 12, 13, 14, 15, 16, 17], [18, 19]]
+PACKED = stoker.from_table({"input_ids": DOCUMENTS}).pack_tokens("input_ids", 12)
+
+
+def collator(**options):
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({"zero": 0, "pad": 1, "mask": 2}, "zero"))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="pad", mask_token="mask"
+    )
+    return transformers.DataCollatorForLanguageModeling(tokenizer, **options)
+
+
+def causal_model():
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SMALL, intermediate_size=8, initializer_range=1.0)
+    return transformers.LlamaForCausalLM(config)
+
+
+@pytest.mark.parametrize("given", ["dataset", "loader", "collate_fn"])
+def test_packed_rows_give_the_loss_of_their_documents_one_by_one(make, given):
+    model, causal = causal_model(), collator(mlm=False)
+    each = [model(ids := torch.tensor([one]), labels=ids).loss.item() for one in DOCUMENTS]
+    expected = np.average(each, weights=[len(one) - 1 for one in DOCUMENTS])
+    own = causal if given == "collate_fn" else None
+    data = PACKED if given == "dataset" else stoker.Loader(PACKED, 8, collate_fn=own)
+    trainer = make(data, model, None if own else causal, learning_rate=0, use_cache=True)
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
+    assert trainer.evaluate(data)["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("mlm", [True, False])
+def test_packed_rows_whose_documents_cannot_be_kept_apart_are_refused(make, mlm):
+    data = PACKED if mlm else PACKED.select("input_ids")
+    with pytest.raises(stoker.ConfigError, match="padding of packed rows"):
+        make(data, causal_model(), collator(mlm=mlm)).train()
