@@ -46,12 +46,14 @@ def far_links_up():
 
 
 health = {"initial_delay_ms": 0, "period_ms": 500, "timeout_ms": 3000, "failure_threshold": 3}
+# By default, a task on a silent node is given up only after seven minutes.
+keepalive = {"grpc_client_keepalive_time_ms": 2000, "grpc_client_keepalive_timeout_ms": 6000}
 ray.init(
     _node_ip_address=address("work", NEAR),
     num_cpus=1,
     include_dashboard=False,
     object_store_memory=100 << 20,
-    _system_config={f"health_check_{name}": value for name, value in health.items()},
+    _system_config={f"health_check_{name}": value for name, value in health.items()} | keepalive,
 )
 command = [*THERE, sys.executable, "-c", NODE, ray.get_runtime_context().gcs_address]
 with subprocess.Popen([*command, address("work", FAR)], stdin=subprocess.PIPE) as node:
