@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import os
 import pickle
 import threading
 import time
 from collections import OrderedDict, namedtuple
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -268,3 +270,80 @@ def test_dropped_batches_are_not_overwritten_under_a_slow_consumer(own_stream):
             torch.cuda._sleep(20_000_000)
             sums.append(batch["x"].double().mean(1))
         assert torch.cat(sums).tolist() == list(range(64))
+
+
+def test_two_loaders_on_one_device_send_one_at_a_time(monkeypatch):
+    sending, most, send = [], [], devices.Mover._send
+
+    def slowly(*arguments):
+        sending.append(1)
+        time.sleep(0.002)
+        most.append(len(sending))
+        sending.pop()
+        return send(*arguments)
+
+    monkeypatch.setattr(devices.Mover, "_send", slowly)
+    loaders = [stoker.Loader(numbers(40), 2, device="cpu") for _ in range(2)]
+    assert [torch.equal(one["x"], other["x"]) for one, other in zip(*loaders, strict=True)] == [True] * 20
+    assert max(most) == 1
+
+
+ODD_TENSORS = {
+    "expanded": lambda: torch.arange(3).expand(4, 3),
+    "channels last": lambda: torch.rand(2, 3, 4, 5).bfloat16().contiguous(memory_format=torch.channels_last),
+    "strided": lambda: (torch.rand(6, 6) > 0.5)[::2, 1::3],
+    "conjugate": lambda: torch.rand(3, dtype=torch.complex128).conj(),
+    "scalar": lambda: torch.tensor(1.5),
+    "empty": lambda: torch.empty(0, 3),
+}
+
+
+@pytest.fixture
+def pageable(monkeypatch):
+    """Memory cannot be pinned without a GPU, so ordinary memory stands in for it there."""
+    if not torch.cuda.is_available():
+        empty_like = torch.empty_like
+        monkeypatch.setattr(torch, "empty_like", lambda tensor, pin_memory: empty_like(tensor))
+
+
+@pytest.mark.usefixtures("pageable")
+@pytest.mark.parametrize("kind", ODD_TENSORS)
+def test_pinning_copies_a_tensor_of_any_layout(kind):
+    tensor = ODD_TENSORS[kind]()
+    pinned = devices._pinned(tensor)
+    torch.testing.assert_close(pinned, tensor, rtol=0, atol=0)
+    assert pinned.stride() == tensor.clone().stride()
+
+
+@pytest.mark.usefixtures("pageable")
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")
+def test_pinning_starts_no_thread():
+    tensor = torch.zeros(1 << 22)
+
+    def new_threads():
+        before = set(os.listdir("/proc/self/task"))
+        devices._pinned(tensor)
+        return set(os.listdir("/proc/self/task")) - before
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(new_threads).result() == set()
+
+
+@needs_gpu
+def test_an_expanded_tensor_arrives():
+    (batch,) = epoch(numbers(3), device="cuda", collate_fn=lambda rows: torch.arange(2).expand(len(rows), 2))
+    assert batch.is_cuda
+    assert batch.tolist() == [[0, 1]] * 3
+
+
+@needs_gpu
+def test_a_graph_can_be_captured_inside_the_loop():
+    graph, total = None, torch.zeros((), dtype=torch.int64, device="cuda")
+    static = torch.zeros(2, dtype=torch.int64, device="cuda")
+    for batch in stoker.Loader(numbers(40), 2, device="cuda"):
+        static.copy_(batch["x"])
+        if graph is None:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+                total += static.sum()
+        graph.replay()
+    assert total.item() == sum(range(40))

@@ -118,6 +118,15 @@ def test_a_file_that_the_device_declines_is_decoded_on_the_host(monkeypatch):
     assert (ours.int() - theirs).abs().max() <= 2
 
 
+def test_a_device_that_is_out_of_memory_is_not_taken_to_decline_a_file(monkeypatch):
+    def fail(*arguments):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB.")
+
+    monkeypatch.setattr(io, "decode_jpeg", fail)
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        list(stoker.Loader(table(PLAIN).map_image(CROP, device="cpu"), 2))
+
+
 def test_a_look_at_one_row_decodes_on_the_host():
     ours, theirs = (
         table(PLAIN).map_image(CROP, image.Normalize(), device=name)[1] for name in ("cuda", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -14,6 +15,8 @@ from stoker.image.pixels import fill_for, padded_positions
 
 #: Whole images are large, so a batch is decoded in runs of about this many pixels.
 _RUN_PIXELS = 64 << 20
+#: These are no fault of a file, and would hit the next one too.
+_DEVICE_FAILURE = re.compile("out of memory|CUDA error", re.IGNORECASE)
 #: For each EXIF orientation, whether rows and columns trade places, and the axes to flip after that.
 _UPRIGHT = {
     2: (False, [-1]),
@@ -69,6 +72,8 @@ def _decode_into(batch: torch.Tensor, run: dict[int, EncodedJpeg], name: str) ->
         for (index, row), image in zip(run.items(), images, strict=True):
             batch[index] = _moved(image, row)
     except RuntimeError as error:
+        if _DEVICE_FAILURE.search(str(error)):
+            raise
         for index, row in run.items():
             if len(run) > 1:
                 _decode_into(batch, {index: row}, name)

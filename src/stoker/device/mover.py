@@ -10,6 +10,8 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import os
+import threading
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -26,6 +28,12 @@ from stoker.image.geometry import Patch
 from stoker.table.to_torch import to_tensor
 
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None)})
+#: NumPy lacks some of torch's types, so values are copied as integers of the same size.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+#: Loaders on one device share its side stream. nvJPEG writes into that stream's memory from another, so it
+#: must not start while a second loader is queueing work on a block that it has just freed.
+_send_locks: dict[torch.device, threading.Lock] = {}
+os.register_at_fork(after_in_child=_send_locks.clear)
 
 
 @dataclasses.dataclass
@@ -54,7 +62,7 @@ class Mover:
 
     def send(self, batch: Any) -> Sent:
         sent = Sent()
-        with self._on_side_stream(sent):
+        with _send_locks.setdefault(self._device, threading.Lock()), self._on_side_stream(sent):
             sent.batch = _mapped(batch, "", functools.partial(self._send, sent), self._erased)
         return sent
 
@@ -86,12 +94,12 @@ class Mover:
             value = decode_batch(name, value, self._device)
         elif not self._moves_all:
             return value
-        elif not (type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided):
+        elif not _is_plain_tensor(value):
             sent.unfinished = sent.unfinished or _moves_itself(value)
             return value
         elif self._is_cuda:
             # torch keeps a pinned buffer from reuse until the copies that were queued from it are done.
-            value = value.pin_memory().to(self._device, non_blocking=True)
+            value = _pinned(value).to(self._device, non_blocking=True)
         elif self._device.type != "cpu":
             # Other backends are not all safe to use from two threads.
             sent.unfinished = True
@@ -135,13 +143,24 @@ class Mover:
         fillings = [filling_of(patch, channels, stage.dtype) for _, patch in patches]
         # One copy to the device for all patches.
         values = to_tensor(np.concatenate([filling.ravel() for filling in fillings]))
-        values = (values.pin_memory() if self._is_cuda else values).to(
-            self._device, non_blocking=self._is_cuda
-        )
+        values = (_pinned(values) if self._is_cuda else values).to(self._device, non_blocking=self._is_cuda)
         pieces = values.split([filling.size for filling in fillings])
         for (row, patch), filling, piece in zip(patches, fillings, pieces, strict=True):
             images[row, :, patch.rows, patch.columns] = piece.view(filling.shape)
         return images
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+    return is_dense and not (value.requires_grad or value.is_quantized or value.is_nested)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """`pin_memory` would refuse an expanded tensor, and start an OpenMP team on each thread that calls it."""
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    kind = _INTEGERS.get(tensor.element_size(), tensor.dtype)
+    np.copyto(pinned.view(kind).numpy(), tensor.resolve_conj().resolve_neg().view(kind).numpy())
+    return pinned
 
 
 def _check_type(name: str, tensor: torch.Tensor, device: torch.device) -> None:
