@@ -1,7 +1,8 @@
 # make demo [DATA=folder]                 trains a small network
 # make test                               runs every check
 # make bench [PHOTOS=dir MOLECULES=file]  runs the benchmarks and rewrites docs/performance.md
-# Each installs what it needs into VENV first. ARGS goes to the demo, to pytest or to the benchmarks.
+# make gpu-check [PHOTOS=dir]             runs the CUDA tests, and trains ResNet-50 from each loader
+# Each but gpu-check installs what it needs into VENV first. ARGS goes to the program that it runs.
 
 VENV ?= .venv
 PYTHON ?= python3
@@ -15,7 +16,7 @@ LOOPBACK := sh -c 'PATH=$$PATH:/usr/sbin:/sbin ip link set lo up && exec "$$@"' 
 ISOLATED = $(shell for how in -n -rn; do \
 	unshare $$how $(LOOPBACK) true 2>/dev/null && echo unshare $$how && break; done)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/.stoker
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)") $(ARGS)
@@ -33,6 +34,11 @@ bench: $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks $(if $(PHOTOS),--photos "$(PHOTOS)") \
 		$(if $(MOLECULES),--molecules "$(MOLECULES)") $(if $(WORK),--work "$(WORK)") $(ARGS)
 	$(BIN)/python -m benchmarks.publish $(if $(WORK),--work "$(WORK)")
+
+# It installs nothing, because a GPU machine may have no network and no compiler. Without VENV it uses PYTHON.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check \
+		$(if $(PHOTOS),--photos "$(PHOTOS)") $(if $(WORK),--work "$(WORK)") $(ARGS)
 
 # Dependency groups need pip 25.1.
 $(VENV)/.pip:

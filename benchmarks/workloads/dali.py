@@ -62,13 +62,15 @@ def augment(data: Data, batch_size: int = 32, folder: str = "", gpu: bool = Fals
     return epochs(graph, ("image", "label"), batch_size, data, gpu)
 
 
-def recipe(data: Data) -> Epochs:
+def recipe(data: Data, batch_size: int = 32, gpu: bool = False) -> Epochs:
     from nvidia.dali import fn, math, types
     from nvidia.dali.auto_aug.rand_augment import rand_augment
 
     def graph():
         jpegs, labels = _files(data.path)
-        crops = fn.decoders.image_random_crop(jpegs, device="cpu", random_area=[0.08, 1.0])
+        crops = fn.decoders.image_random_crop(
+            jpegs, device="mixed" if gpu else "cpu", random_area=[0.08, 1.0]
+        )
         pixels = fn.resize(crops, size=[224, 224], interp_type=types.INTERP_CUBIC)
         pixels = rand_augment(pixels, 2, 9, shape=[224, 224], fill_value=0)
         # The policy is symmetric, so the flip can be fused with the normalisation after it.
@@ -81,7 +83,7 @@ def recipe(data: Data) -> Epochs:
             pixels = fn.erase(pixels, anchor=corner, shape=shape, axis_names="HW", normalized=True)
         return pixels, labels
 
-    return epochs(graph, ("image", "label"), 32, data, enable_conditionals=True)
+    return epochs(graph, ("image", "label"), batch_size, data, gpu, enable_conditionals=True)
 
 
 def resize(data: Data) -> Epochs:
