@@ -126,7 +126,7 @@ class Archive:
         """Whole members, fetched together and checked against their CRCs, or else their errors."""
         results: list[bytes | Exception] = [missing("")] * len(names)
         found = {at: number for at, number in enumerate(map(self.find, names)) if number is not None}
-        for at in [at for at, number in found.items() if self.entries[number, _SIZE] > LARGEST_ROW]:
+        for at in np.array(list(found))[self.entries[list(found.values()), _SIZE] > LARGEST_ROW].tolist():
             results[at] = too_large()
             del found[at]
         entries = self.entries[list(found.values())]
@@ -134,7 +134,7 @@ class Archive:
         for at, entry in zip(found, entries.tolist(), strict=True):
             start, end = end, end + entry[_SPAN]
             try:
-                results[at] = b"".join(_unpack(io.BytesIO(spans[start:end]), entry, entry[_SIZE]))
+                results[at] = _whole(spans[start:end], entry)
             except DataError as error:
                 results[at] = error.with_traceback(None)
         return results
@@ -151,6 +151,21 @@ def _damaged(cause: str) -> DataError:
     return DataError(
         f"this member of the ZIP archive is damaged ({printable(cause)}). Copy the archive again."
     )
+
+
+def _whole(span: memoryview, entry: Sequence[int]) -> bytes:
+    """A member's contents. For small files in the two usual methods, `zipfile` would cost more than zlib."""
+    size, method = entry[_SIZE], entry[_METHOD]
+    if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        return b"".join(_unpack(io.BytesIO(span), entry, size))
+    packed = span[_header_size(bytes(span[: _HEADER.size])) :][: entry[_PACKED]]
+    try:
+        data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, size + 1) if method else bytes(packed)
+    except zlib.error as error:
+        raise _damaged(describe(error)) from error
+    if len(data) != size or zlib.crc32(data) != entry[_CRC]:
+        raise _damaged("its size or its CRC is not the one in the directory")
+    return data
 
 
 def _unpack(stream: IO[bytes], entry: Sequence[int], chunk: int) -> Iterator[bytes]:
