@@ -11,16 +11,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stoker.core.errors import DataError, describe, printable
+from stoker.core.errors import DataError, is_shortage, printable
 from stoker.core.keys import KeyParts, key_parts
+from stoker.image import depth
+from stoker.image.failures import REPLACE, failure_of, unrecognised
 from stoker.image.pixels import (
     Array,
     borrowed,
     channels_first,
+    from_pil,
     require_within,
     to_pil,
 )
-from stoker.storage.downloads import is_lfs_pointer, is_web_page
 from stoker.table.columns import BFLOAT16
 from stoker.table.tensors import from_tensor, is_tensor
 
@@ -38,7 +40,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_REMEDY = 'Replace or remove the file, or pass the loader on_error="skip".'
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,18 @@ class Decoder:
     mode: str
     exif: bool
     max_pixels: int
+    #: Whether 16-bit samples become floats, and not levels. It follows from the steps, so it is in no key.
+    deep: bool = False
 
     def pixels(self, value: Any) -> Array:
         """Upright CHW levels in this mode. Floats stay floats."""
         stored = self._stored(value)
+        if (samples := _deep_samples(stored)) is not None:
+            if self.deep:
+                return depth.as_floats(channels_first(samples, CHANNELS[self.mode]), CHANNELS[self.mode])
+            depth.warn_if_dark(int(samples.max(initial=0)))
+            # Pillow's own conversion would clip these.
+            stored = samples
         if isinstance(stored, np.ndarray):
             stored = as_levels(channels_first(stored, CHANNELS[self.mode]))
             if stored.dtype != np.uint8 and self.mode == "RGB" and len(stored) in (1, 4):
@@ -57,9 +66,6 @@ class Decoder:
             if stored.dtype != np.uint8 or len(stored) == CHANNELS[self.mode]:
                 return stored
             stored = to_pil(stored)
-        elif stored.mode.startswith("I;16") or (stored.mode == "I" and stored.format in ("PNG", "PPM")):
-            # Pillow's own conversion would clip these.
-            stored = Image.fromarray(as_levels(np.asarray(stored).astype(np.uint16)))
         elif stored.mode in ("I", "F"):
             _require_levels(np.asarray(stored))
         elif isinstance(stored.info.get("transparency"), bytes):
@@ -100,19 +106,29 @@ class Decoder:
             )
         raise DataError(f"the column holds a {type(value).__name__}, not an image's bytes or pixels.")
 
-    def _decoded(self, data: bytes) -> Image.Image:
+    def _decoded(self, data: bytes) -> Image.Image | Array:
         try:
             image = _opened(data)
             require_within(image.height, image.width, self.max_pixels, "the header claims")
             if image.info.get("progressive") and data.count(b"\xff\xda") > _MOST_SCANS + len(data) // 10_000:
                 raise DataError(
-                    f"the JPEG has more than {_MOST_SCANS:,} scans, which no encoder writes. {_REMEDY}"
+                    f"the JPEG has more than {_MOST_SCANS:,} scans, which no encoder writes. {REPLACE}"
                 )
+            is_deep_colour = depth.is_deep_colour(image)
             image.load()
-        except DataError:
-            raise
+            if is_deep_colour and self.deep:
+                depth.choose_low_bytes(low := _opened(data))
+                low.load()
         except Exception as error:
-            raise DataError(f"the image is damaged or cut short ({describe(error)}). {_REMEDY}") from error
+            if isinstance(error, DataError) or is_shortage(error):
+                raise
+            raise failure_of(data, error) from error
+        if image.format == "TIFF":
+            depth.warn_of_dropped_bands(image, lambda: _opened(data))
+        if is_deep_colour and self.deep:
+            return from_pil(self._upright(image)).astype(np.uint16) << 8 | from_pil(self._upright(low))
+        if is_deep_colour:
+            depth.warn_if_dark(int(np.asarray(image)[..., :3].max()) << 8 | 255)
         return self._upright(image)
 
     def _upright(self, image: Image.Image) -> Image.Image:
@@ -128,6 +144,14 @@ class Decoder:
 
     def key_parts(self) -> KeyParts:
         return key_parts("Decoder", self, "mode", "exif", "max_pixels")
+
+
+def _deep_samples(stored: Image.Image | Array) -> Array | None:
+    """The samples of a 16-bit image, as HW, CHW or HWC. None for any other."""
+    if isinstance(stored, np.ndarray):
+        return stored if stored.dtype == np.uint16 else None
+    is_deep = stored.mode.startswith("I;16") or (stored.mode == "I" and stored.format in ("PNG", "PPM"))
+    return np.asarray(stored).astype(np.uint16) if is_deep else None
 
 
 def _require_levels(samples: Array) -> None:
@@ -151,17 +175,7 @@ def _opened(data: bytes) -> Image.Image:
                     return factory(io.BytesIO(data), "")
             except (SyntaxError, IndexError, TypeError, struct.error) as error:
                 failure = failure or (error if accepts and len(data) >= 16 else None)
-    if failure:
-        raise failure
-    if not data:
-        raise DataError(f"the file is empty. {_REMEDY}")
-    if is_web_page(data):
-        raise DataError(f"the file is an HTML page, not an image: perhaps a download failed. {_REMEDY}")
-    if is_lfs_pointer(data):
-        raise DataError("the file is a Git LFS pointer, not the image itself. Run `git lfs pull`.")
-    raise DataError(
-        f"the file is in no image format that Pillow reads: it starts with {data[:16]!r}. {_REMEDY}"
-    )
+    raise failure or unrecognised(data)
 
 
 def as_levels(array: Array) -> Array:

@@ -18,7 +18,17 @@ from stoker.image.decode import CHANNELS, Decoder
 from stoker.image.effects import moved
 from stoker.image.geometry import Move, Size, fixed_size, moves_for, size_after
 from stoker.image.pixels import Array
-from stoker.image.primitives import Choice, Erase, Primitive, channels_after, for_mask, leaves, rewritten
+from stoker.image.primitives import (
+    Adjust,
+    Choice,
+    Erase,
+    Primitive,
+    channels_after,
+    for_mask,
+    leaves,
+    rewritten,
+)
+from stoker.image.steps import Letterbox
 from stoker.table.columns import ARROW, Column
 
 if TYPE_CHECKING:
@@ -54,6 +64,13 @@ class Fused:
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.conversion.array_dtype if self.conversion else np.dtype(np.uint8)
+
+    @property
+    def keeps_depth(self) -> bool:
+        """Whether 16-bit samples can go through as floats, since Stoker's own steps only move and convert."""
+        is_own = all(part.original is None for part in self.parts)
+        in_levels = any(map(_counts_in_levels, leaves(self.steps[: len(self.steps) - self.erasing])))
+        return self.conversion is not None and is_own and not in_levels and self.decoder.mode != "RGBA"
 
     def moves(self, size: Size, key: int) -> tuple[list[Move], list[Move]]:
         """Returns one row's moves before the conversion, and those after it."""
@@ -214,6 +231,12 @@ class KernelCall:
             (output.dtype, [(count, *size) for size in own])
             for output, count, own in zip(self.outputs, self._programs[channels][1], sizes, strict=True)
         ]
+
+
+def _counts_in_levels(step: Any) -> bool:
+    """Whether a step ahead of the conversion has a table or a colour that is meant for 8-bit levels."""
+    fills = any(getattr(step, "fill", ())) and not isinstance(step, Letterbox)
+    return fills or isinstance(step, Adjust | Erase)
 
 
 def _chain(fused: Fused, channels: Any) -> Chain:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,8 @@ class MapImage(Transform):
         #: The stages before any `Views`, and those of each view. Each list begins with a fused stage.
         self.stages, self.views = stages, views
         first = self._first
+        #: Decodes the files that the kernel declines.
+        self._decoder = replace(first.decoder, deep=first.keeps_depth)
         #: Whether one call of the kernel can make the first stage of every view from the file.
         self._views_at_once = bool(views) and len(stages) == 1 and not first.conversion
         self._call = KernelCall(tuple(map(_head, views)), first) if self._views_at_once else first.alone
@@ -235,14 +238,14 @@ class MapImage(Transform):
         if masks:
             size = first.upright_size(value, key)
             if size is None:
-                value = first.decoder.pixels(value)
+                value = self._decoder.pixels(value)
                 size = value.shape[1:]
             masks = [self._labels(name, mask, size) for name, mask in zip(self.masks, masks, strict=True)]
         row = Row(self.name, channels, key, seconds, masks=masks)
         # The kernel makes the first stage straight from the file if it can, and else from Pillow's pixels.
         heads = None if isinstance(value, Image.Image) else self._call.run_one(value, channels, key)
         if heads is None:
-            row.take(first.decoder.pixels(value), "pil")
+            row.take(self._decoder.pixels(value), "pil")
             heads = self._call.run_on_pixels(row.value, key)
         if heads is None:
             row.run(self.stages)
