@@ -14,7 +14,8 @@ _MOST_DEATHS = 4
 class Blame:
     """Counts one job's deaths. A row is blamed only for its second, since one may have had another cause."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: str = "worker process") -> None:
+        self._worker = worker
         self._deaths: Counter[tuple[int, int]] = Counter()
         #: The slots of the rows that have been blamed.
         self.slots: set[int] = set()
@@ -26,7 +27,7 @@ class Blame:
         if slot >= 0 and count == 2:
             self.slots.add(slot)
             error = WorkerError(
-                f"this row killed its worker process twice ({how}). "
+                f"this row killed its {self._worker} twice ({how}). "
                 'Pass on_error="skip" to go on without it, or num_workers=0 to debug it.'
             )
             return job.without(step, slot, error)

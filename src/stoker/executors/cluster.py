@@ -70,7 +70,7 @@ class RayExecutor(Executor):
         return future
 
     async def _run(self, job: Job, buffers: BufferPool, future: Future[Any]) -> Any:
-        blame, witness = Blame(), None
+        blame, witness = Blame("Ray worker"), None
         try:
             while not future.cancelled():
                 shipped = self._stored[0]
@@ -81,7 +81,7 @@ class RayExecutor(Executor):
                         witness = self._ask(self._new_witness)
                     else:
                         step, slot = await self._outcome(witness.take.remote)
-                        job = blame.after_death(job, step, slot, f"Ray's {type(loss).__name__}")
+                        job = blame.after_death(job, step, slot, type(loss).__name__)
                     continue
                 self._patient_until = None
                 if isinstance(answer, str):
