@@ -6,9 +6,11 @@ import builtins
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
+from stoker.core.doubts import warn_of
 from stoker.core.errors import ConfigError, quoted
 from stoker.dataset import Dataset, node_of
 from stoker.graph.chain import Step
@@ -17,15 +19,20 @@ from stoker.graph.union import Concat, Mix
 from stoker.graph.zipped import Zip
 from stoker.sources.tables.schemas import widen
 from stoker.table.flat import simplify, widened
+from stoker.tabular.pairing import class_doubts, order_doubts
 from stoker.transforms.each_column import Cast
 from stoker.transforms.names import Select
 
+#: Equals True, and tells the default from a caller's own statement that the rows match.
+_PRESUMED: Any = 1
 
-def zip(datasets: Mapping[str, Dataset], aligned: bool = True) -> Dataset:
+
+def zip(datasets: Mapping[str, Dataset], aligned: bool = _PRESUMED) -> Dataset:
     """Rows side by side: `batch["content"]["image"]`, which later steps call `"content.image"`.
 
     Aligned parts must be equally long. With `aligned=False` an epoch is as long as the shortest part, and a
-    shuffling loader draws from all of each part on its own.
+    shuffling loader draws from all of each part on its own. Where the names of the parts' files suggest that
+    their rows are in different orders there is a warning, unless `aligned` is passed.
     """
     if (
         not isinstance(datasets, Mapping)
@@ -33,12 +40,17 @@ def zip(datasets: Mapping[str, Dataset], aligned: bool = True) -> Dataset:
         or not all(k and isinstance(k, str) for k in datasets)
     ):
         raise ConfigError('zip() needs a dict of named datasets, as in zip({"content": a, "style": b}).')
-    return Dataset(Zip({name: node_of(part, "zip()") for name, part in datasets.items()}, bool(aligned)))
+    parts = {name: node_of(part, "zip()") for name, part in datasets.items()}
+    node = Zip(parts, bool(aligned))
+    warn_of(order_doubts(parts) if aligned is _PRESUMED else ())
+    return Dataset(node)
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """One dataset after another. They must have the same columns."""
-    return Dataset(Concat(_parts(datasets, "concat()")))
+    node = Concat(_parts(datasets, "concat()"))
+    warn_of(class_doubts("concat()", node.children))
+    return Dataset(node)
 
 
 def mix(datasets: Iterable[Dataset], weights: Sequence[float], length: int | None = None) -> Dataset:
@@ -55,7 +67,9 @@ def mix(datasets: Iterable[Dataset], weights: Sequence[float], length: int | Non
         )
     if length is not None and (not isinstance(length, numbers.Integral) or not 1 <= length <= 10**15):
         raise ConfigError(f"mix(): length={length!r} must be a whole number from 1 to 10**15, or None.")
-    return Dataset(Mix(parts, [float(share) for share in shares], length and int(length)))
+    node = Mix(parts, [float(share) for share in shares], length and int(length))
+    warn_of(class_doubts("mix()", parts))
+    return Dataset(node)
 
 
 def _parts(datasets: Iterable[Dataset], asker: str) -> list[Node]:

@@ -19,6 +19,10 @@ from stoker.graph.node import Node
 from stoker.protocols.source import Source
 from stoker.protocols.transform import Transform
 from stoker.storage import StorageOptions
+from stoker.tabular import notes
+from stoker.tabular.drop import Drop
+from stoker.tabular.sequences import sequences
+from stoker.tabular.splits import split_by
 from stoker.transforms.encode import Encode
 from stoker.transforms.functions import Keep, Map
 from stoker.transforms.lengths import MakeRagged, Pad
@@ -118,13 +122,19 @@ class Dataset:
         return explain(self._node)
 
     def _then(self, step: Transform) -> Dataset:
-        return Dataset(Step(self._node, step))
+        return Dataset(notes.with_own_classes(Step(self._node, step)))
 
     def select(self, *names: str) -> Dataset:
         """Keeps these columns, in this order. The others are not read."""
         if len(names) == 1 and isinstance(names[0], list | tuple):
             names = tuple(names[0])
         return self._then(Select(names))
+
+    def drop(self, *names: str) -> Dataset:
+        """Leaves out these columns, which are then not read."""
+        if len(names) == 1 and isinstance(names[0], list | tuple):
+            names = tuple(names[0])
+        return self._then(Drop(names, self._node.names))
 
     def rename(self, names: Mapping[str, str]) -> Dataset:
         """Renames columns: `rename({"jpg": "image"})`."""
@@ -138,9 +148,26 @@ class Dataset:
         """The first `n` rows, or the rows at some indices, in their order."""
         return Dataset(subset.take(self._node, n_or_indices))
 
-    def split(self, *fractions: float, seed: int = 0) -> tuple[Dataset, ...]:
-        """Random parts that are disjoint, complete and the same on every machine: `split(0.9, 0.1)`."""
-        return tuple(map(Dataset, subset.split(self._node, fractions, seed)))
+    def split(
+        self, *fractions: float, seed: int = 0, stratify: str | None = None, group: str | None = None
+    ) -> tuple[Dataset, ...]:
+        """Random parts that are disjoint, complete and the same on every machine: `split(0.9, 0.1)`.
+
+        Args:
+            stratify: A column whose every value is shared out by `fractions`, such as a rare label.
+            group: A column whose equal values stay in one part, such as a patient.
+        """
+        subset.check_split(self._node, fractions, seed)
+        if stratify is None and group is None:
+            return tuple(map(Dataset, subset.split(self._node, fractions, seed)))
+        return tuple(map(Dataset, split_by(self._node, fractions, seed, stratify, group)))
+
+    def sequences(self, length: int, stride: int = 1, by: str | None = None) -> Dataset:
+        """Makes a row of every `length` consecutive rows, `stride` apart. Each column gains a first axis.
+
+        No sequence crosses a change in the column `by`. Rows at the end that fill no sequence are left out.
+        """
+        return Dataset(sequences(self._node, length, stride, by))
 
     def filter(self, predicate: Any) -> Dataset:
         """Keeps the rows for which a `pyarrow.compute` expression, or a function of a row, is true.
@@ -159,7 +186,10 @@ class Dataset:
             raise ConfigError(
                 'filter() needs a function of a row, or an expression such as pc.field("a") > 0.'
             )
-        return Dataset(subset.Subset(node, test.name, partial(queries.passing_rows, node, test), scans=True))
+        tested = notes.before_filtering(node, predicate) if isinstance(test, Where) else node
+        return Dataset(
+            subset.Subset(node, test.name, partial(queries.passing_rows, tested, test), scans=True)
+        )
 
     def map(self, fn: Callable[[Any], Any], merge: bool = False) -> Dataset:
         """Replaces each row by `fn(row)`, or with `merge` adds that to it. None drops the row.
@@ -217,12 +247,14 @@ class Dataset:
 
     def unique(self, column: str) -> list[Any]:
         """Reads a column and returns its distinct values, sorted, without nulls. Lists give their items."""
-        return queries.distinct_values(self._node, column)
+        return notes.in_category_order(self._node, column, queries.distinct_values(self._node, column))
 
-    def encode(self, values: Mapping[str, Iterable[Any]], unknown: int | None = None) -> Dataset:
+    def encode(
+        self, values: Mapping[str, Iterable[Any]], unknown: int | Mapping[str, int] | None = None
+    ) -> Dataset:
         """Replaces each column by int64 positions in its list of values.
 
-        An unlisted value is a `DataError`, unless `unknown` gives its code.
+        An unlisted value is a `DataError`, unless `unknown` gives its code: one for all, or a dict by column.
         """
         return self._then(Encode(values, unknown))
 
@@ -232,15 +264,15 @@ class Dataset:
 
     def fill_null(self, value_or_dict: Any) -> Dataset:
         """Replaces nulls: by column with a dict, or with one value in every column of that value's kind."""
-        return self._then(FillNull(value_or_dict))
+        return Dataset(notes.before_filling(self._node, value_or_dict))._then(FillNull(value_or_dict))
 
     def pad(self, column: str, length: int | None = None, value: float = 0, axis: int = 0) -> Dataset:
         """Pads to the batch's longest row, or pads and cuts to `length`. Adds `<column>_length`."""
-        return self._then(Pad(column, length, value, axis))
+        return Dataset(notes.before_padding(self._node, column))._then(Pad(column, length, value, axis))
 
     def ragged(self, column: str) -> Dataset:
         """Delivers a column of varying length as `stoker.Ragged(values, offsets)`."""
-        return self._then(MakeRagged(column))
+        return Dataset(notes.before_padding(self._node, column))._then(MakeRagged(column))
 
     def cache(self, path: str | os.PathLike[str] | None = None, key: str | int | None = None) -> Dataset:
         """Keeps each row as it is at this point, on disk, the first time that it is computed.

@@ -116,17 +116,23 @@ def _scalars(array: pa.Array, null: float) -> NDArray[Any]:
     return values if valid is None else np.where(valid, values, null)
 
 
-def balancing_weights(node: Node, column: str) -> NDArray[np.float64]:
-    """Weights under which every value of `column` is drawn equally often."""
+def value_codes(node: Node, column: str, asker: str) -> Ints:
+    """Numbers a column's values from 1, as they first come. NaN counts as null, and a lost row gets 0."""
     codes: dict[Any, int] = {}
     coded = np.zeros(len(node), np.int64)
-    for rows, part in column_parts(node, column, 'weights="balanced"'):
+    for rows, part in column_parts(node, column, asker):
         array = as_arrow(part)
         if pa.types.is_nested(array.type):
-            raise ConfigError(f'weights="balanced" needs one {column} a row, but it is {array.type}.')
+            raise ConfigError(f"{asker} needs one {column} a row, but it is {array.type}.")
         encoded = hashable(array).dictionary_encode(null_encoding="encode")
         values = (value if value == value else None for value in python_values(encoded.dictionary))
         coded[rows] = np.array([codes.setdefault(v, len(codes) + 1) for v in values])[dense(encoded.indices)]
+    return coded
+
+
+def balancing_weights(node: Node, column: str) -> NDArray[np.float64]:
+    """Weights under which every value of `column` is drawn equally often."""
+    coded = value_codes(node, column, 'weights="balanced"')
     return np.where(coded > 0, 1 / np.bincount(coded)[coded], 0)
 
 

@@ -96,7 +96,7 @@ def _listed(child: Node, rows: Ints) -> Choice:
     return Choice(np.where(rows < 0, rows + count, rows))
 
 
-def split(child: Node, fractions: tuple[float, ...], seed: int) -> list[Subset]:
+def check_split(child: Node, fractions: tuple[float, ...], seed: int) -> None:
     call = f"split({', '.join(map(repr, fractions))})"
     if not fractions or not all(isinstance(f, int | float | np.number) and f >= 0 for f in fractions):
         raise ConfigError(f"{call}: pass the share of each part, as in split(0.9, 0.1).")
@@ -106,6 +106,10 @@ def split(child: Node, fractions: tuple[float, ...], seed: int) -> list[Subset]:
         raise ConfigError(f"{call}: seed={seed!r} must be a whole number.")
     if child.redraws:
         raise ConfigError("The rows of a mix or an unaligned zip change by epoch. Split its parts instead.")
+
+
+def split(child: Node, fractions: tuple[float, ...], seed: int) -> list[Subset]:
+    call = f"split({', '.join(map(repr, fractions))})"
     edges = [0.0, *np.cumsum(fractions[:-1]).tolist(), 1.0]
     return [
         Subset(child, f"{call}[{part}]", partial(_part, child, edges[part], edges[part + 1], seed))

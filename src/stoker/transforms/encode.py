@@ -21,11 +21,16 @@ from stoker.transforms.each_column import EachColumn
 class Encode(EachColumn):
     batch = "types"
 
-    def __init__(self, values: Mapping[str, Iterable[Any]], unknown: int | None) -> None:
-        if not isinstance(values, Mapping) or not isinstance(unknown, int | np.integer | None):
+    def __init__(self, values: Mapping[str, Iterable[Any]], unknown: int | Mapping[str, int] | None) -> None:
+        codes = unknown.values() if isinstance(unknown, Mapping) else [unknown]
+        if not isinstance(values, Mapping) or not all(isinstance(c, int | np.integer | None) for c in codes):
             raise ConfigError('encode() needs a dict, as in encode({"city": ["Oslo", "Rome"]}, unknown=-1).')
+        if isinstance(unknown, Mapping) and (others := [name for name in unknown if name not in values]):
+            raise ConfigError(
+                f"encode: unknown= names {quoted(others)}, but only {quoted(values)} are encoded."
+            )
         super().__init__("encode", {name: _vocabulary(name, listed) for name, listed in values.items()})
-        self.unknown = unknown
+        self.unknown = dict(unknown) if isinstance(unknown, Mapping) else unknown
 
     def change(self, name: str, column: Column, argument: Any, context: Context) -> Column:
         array = as_arrow(column)
@@ -33,9 +38,10 @@ class Encode(EachColumn):
         items = simplify(items)
         codes = argument.codes(name, items)
         missing = np.flatnonzero(codes < 0)
-        if self.unknown is not None:
-            codes[missing] = self.unknown
-        for item in missing.tolist() if self.unknown is None else ():
+        unknown = self.unknown.get(name) if isinstance(self.unknown, dict) else self.unknown
+        if unknown is not None:
+            codes[missing] = unknown
+        for item in missing.tolist() if unknown is None else ():
             error = DataError(
                 f"column {quoted([name])} holds {printable(repr(items[item].as_py()))}, which encode() was "
                 "not given. Add it to the values, or pass unknown= a code for such values."

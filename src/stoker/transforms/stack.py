@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+from stoker.core.doubts import Doubt, warn_of
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import KeyParts, key_parts
 from stoker.protocols.transform import Context, Names, Transform, Wanted
@@ -35,6 +36,7 @@ class Stack(Transform):
         if self.dtype is not None and self.dtype.kind not in "biuf":
             raise ConfigError(f'{self.name}: dtype={dtype!r} is not a type of numbers, such as "float32".')
         self.writes = (name, *self.columns)
+        self._has_warned = False
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         found: list[Any] = [unpacked(get_column(columns, name, self.name)) for name in self.columns]
@@ -51,6 +53,8 @@ class Stack(Transform):
             at += width
             for row in unfit_rows(column) if isinstance(column, pa.Array) else ():
                 context.fail(row, null_error(name, column.type))
+            if self.dtype is None and dtype.kind == "f" and part.dtype.kind in "iu" and part.itemsize > 2:
+                self._warn_if_rounded(name, part)
             if dtype.kind != "f" and not np.can_cast(part.dtype, dtype):
                 for row in np.flatnonzero((part.reshape(len(part), width) != rows.T).any(axis=1)).tolist():
                     cause = f"column {quoted([name])} holds {part[row]}, which {dtype} cannot."
@@ -63,6 +67,22 @@ class Stack(Transform):
         for name in gone - columns.keys():
             rest = with_column(rest, name, None)
         return context.survivors(pruned(with_column(rest, self.output, result)))
+
+    def _warn_if_rounded(self, name: str, integers: NDArray[Any]) -> None:
+        if self._has_warned or max(int(integers.max(initial=0)), -int(integers.min(initial=0))) <= 1 << 24:
+            return
+        with np.errstate(invalid="ignore"):
+            rounded = integers[integers.astype(np.float32).astype(integers.dtype) != integers]
+        if len(rounded):
+            self._has_warned = True
+            assumed = f"column {quoted([name])} holds integers such as {rounded[0]}, which float32 rounds."
+            remedy = 'Leave it out of the stack, or pass dtype="float64"; dtype="float32" accepts the loss.'
+            try:
+                warn_of([Doubt(self.name, assumed, remedy)])
+            except Warning:
+                # Where warnings are errors, the engine tries the rows again, and must get the same answer.
+                self._has_warned = False
+                raise
 
     def _numbers(self, name: str, column: Column) -> NDArray[Any]:
         if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
