@@ -34,7 +34,11 @@ def _commit(text: str) -> str:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", help=f"by default all but growth. Any of: {', '.join(BENCHMARKS)}")
+    add(
+        "names",
+        nargs="*",
+        help=f"by default all but growth, hand-written and scheduling. Any of: {', '.join(BENCHMARKS)}",
+    )
     add("--photos", type=_existing, help="a folder of JPEG photos (default: generated stand-ins)")
     add("--molecules", type=_existing, help="MoleculeNet's HIV.csv (default: generated stand-ins)")
     add("--work", type=Path, default=WORK, help="keeps data and results (default: %(default)s)")

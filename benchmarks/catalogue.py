@@ -1,7 +1,7 @@
 """Every benchmark, in the order in which they run and are shown."""
 
 from benchmarks.harness.workload import Study, Workload
-from benchmarks.studies import gil, plan, size, start, training
+from benchmarks.studies import gil, hand_written, plan, size, start, training
 from benchmarks.workloads import arrays, functions, photos, recipes, storage, tokens, vectors, wide
 
 BENCHMARKS: dict[str, Workload | Study] = {
@@ -20,5 +20,6 @@ BENCHMARKS: dict[str, Workload | Study] = {
         gil.STUDY,
         plan.STUDY,
         *size.STUDIES,
+        *hand_written.STUDIES,
     )
 }

@@ -68,7 +68,7 @@ def _train(batches: Iterator, step: Step, seconds: float) -> tuple[float, float]
     return waited / total, (total - waited) / steps
 
 
-def _beside(contender: Contender, data: Data, key: str, settings: Settings) -> tuple[float, float, float]:
+def beside(contender: Contender, data: Data, key: str, settings: Settings) -> tuple[float, float, float]:
     load(("torch", *contender.imports))
     warm(data.path)
     with contender.open(data) as loader:
@@ -94,7 +94,7 @@ def measure(settings: Settings) -> list[Figure]:
     figures = []
     for workload in (photos.WORKLOADS[0], wide.WORKLOADS[1], functions.WORKLOADS[0]):
         job = (workload.contenders[0], workload.data(settings), workload.check.key, settings)
-        demand, waited, slowed = apart(settings.work, _beside, *job)
+        demand, waited, slowed = apart(settings.work, beside, *job)
         figures += [
             Figure(f"{workload.name}: the share of the top rate asked for", 100 * demand, "%"),
             Figure(f"{workload.name}: the loop waits", 100 * waited, "%", 2),

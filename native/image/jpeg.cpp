@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <csetjmp>
 #include <cstdio>
+#include <cstdlib>
 
 #include <jpeglib.h>
 
@@ -36,6 +37,8 @@ struct JpegDecoder::State {
   int rows_needed = 0;  // of the stored image
   HuffmanDecoder huffman;
   bool irregular = false;  // whether `huffman` gave up on this file
+  // For a libjpeg that has been changed inside, and for measuring what `huffman` gains.
+  const bool own_huffman = kKnownEntropyMethods && !std::getenv("STOKER_LIBJPEG_HUFFMAN");
 
   static State& of(void* client) { return *static_cast<State*>(client); }
 
@@ -104,7 +107,7 @@ struct JpegDecoder::State {
     JDIMENSION left = std::max(rect.left - margin, 0);
     JDIMENSION width = std::min<JDIMENSION>(rect.left + rect.width + margin, jpeg.output_width) - left;
     jpeg_crop_scanline(&jpeg, &left, &width);
-    if (kKnownEntropyMethods && !irregular && !jpeg_has_multiple_scans(&jpeg))
+    if (own_huffman && !irregular && !jpeg_has_multiple_scans(&jpeg))
       take_over_huffman({rect.top, int(left), rect.height, int(width)}, shrink);
 
     int channels = jpeg.output_components;
