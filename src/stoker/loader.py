@@ -36,6 +36,9 @@ from stoker.reporting import Report, Setup, report_on
 from stoker.reporting.progress import ProgressBar
 from stoker.runtime.stats import NOTABLE_WAIT, Stats
 
+#: Loops that take up to this many batches, while another is under way, are taken for a look at the data.
+_MOST_PEEKED = 16
+
 
 @dataclass(eq=False)
 class _Loop:
@@ -45,6 +48,18 @@ class _Loop:
     step: int
     stats: Stats = field(default_factory=Stats)
     setup: Setup | None = None
+    is_open: bool = False
+    #: The open loop that it has interrupted, and how many batches peeks have taken since its own last one.
+    outer: _Loop | None = None
+    peeked: int = 0
+    #: The loop, and that one's step, which the state followed when this loop last went on without it.
+    rival: tuple[_Loop, int] | None = None
+
+    @property
+    def is_peek(self) -> bool:
+        if self.outer is None or self.step == self.plan.steps:
+            return False
+        return self.outer.is_open and self.outer.peeked + self.stats.steps <= _MOST_PEEKED
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Loop, (self.plan, self.step)
@@ -109,10 +124,9 @@ class Loader:
         self._node = node_of(dataset, "Loader")
         #: Where the next loop starts.
         self._upcoming = Position(0)
-        #: The loop that the state follows, the one that the report follows, and all that are under way.
+        #: The loop that the state follows, and the one that the report follows.
         self._reached: _Loop | None = None
         self._reported: _Loop | None = None
-        self._open: list[_Loop] = []
         #: Set by `load_state_dict` until the next loop, and whether `set_epoch` has confirmed its epoch.
         self._restored = self._confirmed = False
         if self._node.length_is_known():
@@ -164,15 +178,13 @@ class Loader:
         mover = self._placement.mover()
         run = engine.run(plan, step, reads_on=True)
         stats = loop.stats = run.epoch.stats
-        self._reported, loop.setup = loop, Setup(engine.pipeline, options, plan)
-        self._open.append(loop)
+        loop.outer = self._reported if self._reported and self._reported.is_open else None
+        self._reported, loop.setup, loop.is_open = loop, Setup(engine.pipeline, options, plan), True
         stats.started = asked
         bar = ProgressBar(f"epoch {plan.epoch}", plan.steps, step) if options.progress else None
         schedules = ScheduleWatch(self, plan.batching.world_size)
         try:
             for delivery in run.one_ahead(mover.send, mover.receive) if mover else run.deliveries():
-                if self._reached is not loop:
-                    self._follow(loop)
                 if delivery.failures:
                     skip_or_raise(delivery.failures, stats, plan, most_rate)
                 if delivery.error:
@@ -181,6 +193,7 @@ class Loader:
                 if step == plan.steps:
                     # Frameworks stop at `len`, without asking for more.
                     engine.keep(run)
+                    self._undo_peeks(loop)
                     if claim:
                         warn_if_alone(claim)
                 stats.rows += delivery.rows
@@ -194,6 +207,9 @@ class Loader:
                     if waited > NOTABLE_WAIT or stats.steps == 1:
                         stats.add_wait(asked, waited)
                     yield delivery.batch
+                    if self._reported is not loop:
+                        self._go_on(loop)
+                    loop.peeked = 0
                     if schedules.waiting:
                         schedules.check()
                     stats.latest = asked = clock()
@@ -202,17 +218,35 @@ class Loader:
                 engine.discard(run)
             if bar:
                 bar.close()
-            self._open.remove(loop)
-            # A loop that only peeked, as `next(iter(loader))` does, leaves the loop around it standing.
-            for other in self._open if self._reached is loop else ():
-                if other.step < other.plan.steps and other.stats.steps >= stats.steps:
-                    self._follow(other)
+            if self._reported is loop and loop.outer and loop.is_peek:
+                loop.outer.peeked += stats.steps
+                self._follow(loop.outer)
+            else:
+                self._undo_peeks(loop)
+            loop.is_open, loop.outer, loop.rival = False, None, None
+
+    def _go_on(self, loop: _Loop) -> None:
+        """Follows an interrupted loop again: at once after a peek, and else from its second batch in a row.
+
+        An iterator that is kept for a sample now and then so never takes the state from the training loop.
+        """
+        other = self._reported
+        assert other is not None
+        if other.outer is loop and other.is_peek:
+            self._follow(loop)
+            return
+        if loop.rival == (other, other.step):
+            self._follow(loop)
+        loop.rival = other, other.step
 
     def _follow(self, loop: _Loop) -> None:
-        """Makes the state and the report those of a loop that another has interrupted."""
-        if self._reached is not None:
+        """Makes the state and the report those of `loop`. After `set_epoch`, the state follows no loop."""
+        self._reported, self._reached = loop, self._reached and loop
+
+    def _undo_peeks(self, loop: _Loop) -> None:
+        """Gives back the epochs that peeks have taken, so that ranks agree even if just one has peeked."""
+        if self._reached is loop and loop.rival is None:
             self._upcoming = Position(loop.plan.epoch + 1)
-        self._reached = self._reported = loop
 
     def _begin_epoch(self) -> tuple[EpochPlan, int]:
         (rank, batching), recipe, position = self._batching(), self._recipe, self._upcoming
@@ -283,7 +317,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_engine"}
-        return state | {"_reported": None, "_open": []}
+        return state | {"_reported": None}
 
     def _batching(self) -> tuple[int, Batching]:
         options = self._options

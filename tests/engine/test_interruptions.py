@@ -1,5 +1,6 @@
 """Whatever interrupts a loop, it ends with an error or goes on correctly. It never hangs."""
 
+import itertools
 import os
 import signal
 import threading
@@ -12,20 +13,55 @@ import pytest
 import stoker
 from tests.layouts import loader, numbered, rows
 
+PEEKS = {
+    "one batch": lambda each: next(iter(each)),
+    "a few batches": lambda each: list(itertools.islice(each, 3)),
+    "twice": lambda each: [next(iter(each)) for _ in range(2)],
+}
 
-def test_a_peek_leaves_the_outer_loops_state_and_report():
+
+@pytest.mark.parametrize("at", [0, 2, 5])
+@pytest.mark.parametrize("peek", PEEKS)
+def test_a_peek_leaves_the_outer_loops_state_and_report_and_the_next_epoch(peek, at):
     data = numbered([60], bad=[3, 44])
-    with loader(data, 10, on_error="skip", max_error_rate=1, num_workers=2) as each:
-        for step, _ in enumerate(each):
-            if step == 1:
+    options = {"shuffle": True, "on_error": "skip", "max_error_rate": 1}
+    with loader(data, 10, num_workers=2, **options) as each:
+        seen = []
+        for step, batch in enumerate(each):
+            seen += batch["x"].tolist()
+            if step == at:
                 before = each.state_dict()
-                next(iter(each))
+                PEEKS[peek](each)
                 assert each.state_dict() == before
         assert (each.report().skipped, each.report().rows) == (2, 58)
-        assert each.state_dict()["epoch"] == 0
-    resumed = loader(data, 10, on_error="skip", max_error_rate=1)
-    resumed.load_state_dict(before)
-    assert rows(resumed) == [row for row in range(20, 60) if row != 44]
+        plain = loader(data, 10, **options)
+        assert (seen, each.state_dict(), rows(each)) == (rows(plain), plain.state_dict(), rows(plain))
+
+
+@pytest.mark.parametrize("steps", [1, 4, 30])
+def test_an_iterator_that_is_kept_does_not_hold_back_the_epochs(steps):
+    each, plain = (loader(numbered([200]), 2, shuffle=True) for _ in range(2))
+    kept = iter(each)
+    for _ in range(5):
+        next(kept)
+    for epoch in range(1, 4):
+        plain.set_epoch(epoch)
+        assert rows(itertools.islice(each, steps)) == rows(itertools.islice(plain, steps))
+        if steps > 16:
+            next(kept)
+            assert each.state_dict() == plain.state_dict()
+
+
+def test_a_loop_takes_the_state_back_after_a_whole_pass_inside_it():
+    each = loader(numbered([60]), 10, shuffle=True)
+    for step, _ in enumerate(each):
+        if step == 0:
+            rows(each)
+        if step == 3:
+            state = each.state_dict()
+    assert (state["epoch"], state["progress"][0]["steps"]) == (0, 4)
+    next(iter(each))
+    assert each.state_dict()["epoch"] == 2
 
 
 @pytest.mark.timeout(60)

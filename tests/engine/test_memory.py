@@ -12,6 +12,7 @@ import stoker
 from stoker.core.buffers import BufferPool
 from stoker.core.sizes import parse_bytes
 from tests.layouts import Numbered, dataset_of, loader
+from tests.tasks import tasks_of
 
 
 @pytest.fixture(scope="module")
@@ -116,3 +117,17 @@ def test_wide_batches_keep_their_columns_in_order_for_quick_and_slow_loops(pause
         assert list(batch) == list(stored)
         assert batch["first"] == list(map(str, batch["lists"][:, 1].tolist()))
         assert all(batch[f"c{n}"].equal(batch["c1"] * n) for n in range(40))
+
+
+@pytest.mark.timeout(60)
+def test_batches_that_start_again_do_not_keep_an_earlier_one_from_its_turn(tmp_path):
+    sizes = [10] * 200 + [1 << 18] * 100
+    for number, size in enumerate(sizes):
+        (tmp_path / f"{number:03}.bin").write_bytes(bytes(size))
+    with tasks_of(4, 1), loader(stoker.read_files(tmp_path), 2, memory="32MiB", num_workers=2) as each:
+        seen = []
+        for batch in each:
+            # Reads run far ahead of a slow loop, so the large rows give up while earlier ones still wait.
+            time.sleep(0.003)
+            seen += map(len, batch["bytes"])
+    assert seen == sizes

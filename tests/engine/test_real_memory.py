@@ -57,6 +57,15 @@ growth(stoker.from_table({{"n": np.arange(4200)}}).map(make), executor={executor
     assert printed(tmp_path, program) < MOST
 
 
+def test_a_batch_function_whose_results_grow(tmp_path):
+    program = """
+def make(batch):
+    return {"x": np.ones((4, 10 if batch["n"][0] < 4000 else 2 << 20), np.uint8)}
+growth(stoker.from_table({"n": np.arange(4400)}).map_batches(make), executor="threads")
+"""
+    assert printed(tmp_path, program) < MOST
+
+
 def test_small_row_groups_followed_by_large_ones(tmp_path):
     with pq.ParquetWriter(tmp_path / "a.parquet", pa.schema({"x": pa.binary()})) as writer:
         for size, groups, rows in ((10, 20, 200), (2 << 20, 40, 8)):

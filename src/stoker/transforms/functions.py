@@ -76,10 +76,13 @@ def call_on_batch(function: Callable[[Any], Any], batch: Any, context: Context) 
     with RowScope(context) as scope:
         scope.move_to(rows[0])
         try:
-            return function(batch)
+            result = function(batch)
         except USERS_ERRORS as error:
             for row in rows:
                 context.fail(row, error)
+            return None
+    read_buffers.reserve(size := size_in_bytes(result), size / len(rows))
+    return result
 
 
 def _table_of(results: list[Any], table: Table, context: Context, dtypes: Any, *, foreign: bool) -> Table:
