@@ -1,8 +1,10 @@
 import itertools
 import json
+import shutil
 import time
 import traceback
 from datetime import datetime, timedelta, timezone
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +37,15 @@ def gateway(s3, server):
 
 def upload(s3, prefix, names):
     s3.put({f"{prefix}/{name}": name.encode() for name in names})
+
+
+def test_an_archive_and_a_folder_named_like_one_are_both_folders(s3, tmp_path):
+    path = shutil.make_archive(tmp_path / "a", "zip", make_tree(tmp_path / "tree", "cat/1.jpg dog/2.jpg"))
+    s3.put({"zips/archive.zip": Path(path).read_bytes()})
+    upload(s3, "zips/folder.zip", ["cat/1.jpg", "dog/2.jpg"])
+    for name in ("archive.zip", "folder.zip", "arch*.zip"):
+        data = stoker.read_images(f"s3://data/zips/{name}", storage_options=s3.options)
+        assert list(data) == list(stoker.read_images(tmp_path / "tree"))
 
 
 def test_a_bucket_lists_and_reads_as_a_disk_does(s3, tmp_path):
