@@ -90,7 +90,7 @@ def test_labels_that_are_not_read_are_named(tmp_path, name, content, call):
 
 
 def describe(path, rows):
-    frame = pd.DataFrame(rows)
+    frame = pd.DataFrame(rows).convert_dtypes()
     if path.suffix == ".jsonl":
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     else:
@@ -125,6 +125,21 @@ def test_each_class_folder_may_have_metadata_and_keeps_its_label_and_checkpoints
         [batch] = loader
     assert (batch["label"].tolist(), batch["metadata_label"]) == ([0, 1], ["cat", "dog"])
     assert batch["v"] == [{"cat": 1}, {"dog": 1}]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_metadata_that_no_tensor_can_hold_does_not_stop_a_loop(tmp_path, suffix):
+    make_tree(tmp_path, "a.jpg b.jpg")
+    columns = {"year": [None, 1999], "tags": [[1], [2, 3]], "objects": [{"ids": [1, 2]}, {"ids": [3]}]}
+    rows = [
+        {"file_name": f"{name}.jpg"} | {k: v[at] for k, v in columns.items()} for at, name in enumerate("ab")
+    ]
+    describe(tmp_path / f"metadata.{suffix}", rows)
+    data = stoker.read_images(tmp_path)
+    [batch] = stoker.Loader(data, 2, output="numpy")
+    assert {name: batch[name] for name in columns} == columns
+    [batch] = stoker.Loader(data.pad("tags"), 2, output="numpy")
+    assert batch["tags"].tolist() == [[1, 0], [2, 3]]
 
 
 def test_images_and_rows_without_a_partner_are_named(tmp_path):

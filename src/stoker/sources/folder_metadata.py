@@ -19,6 +19,8 @@ from stoker.core.keys import digest
 from stoker.protocols.source import Source
 from stoker.storage import File, Listing
 from stoker.storage.names import each_name
+from stoker.table.dense import dense, unfit_rows
+from stoker.table.flat import is_numeric, unpacked
 
 #: The tables are held in memory, so larger ones are left to be read as the dataset itself.
 LARGEST = 256 << 20
@@ -87,7 +89,19 @@ def _matched(images: Listing, tables: Sequence[File]) -> Metadata:
         for name, column in columns.items()
     }
     sizes = {name: getattr(column, "nbytes", 4 * size) / len(images) for name, column in columns.items()}
+    # A program that wants only the images must not fail over a column that it never asked for.
+    columns = {name: each if _fits_a_batch(each) else each.to_pylist() for name, each in columns.items()}
     return Metadata(columns, sizes, digest([table.cache_key for table in tables]), tuple(doubts))
+
+
+def _fits_a_batch(column: Any) -> bool:
+    """Whether it can be batched without `pad` or `fill_null`."""
+    column = unpacked(column)
+    if isinstance(column, dict):
+        return all(map(_fits_a_batch, column.values()))
+    if not isinstance(column, pa.Array) or not is_numeric(column.type):
+        return True
+    return not unfit_rows(column) and dense(column) is not None
 
 
 def _read(tables: Sequence[File]) -> tuple[dict[str, Any], list[int], list[Doubt]]:
