@@ -22,6 +22,7 @@ from stoker.sources.tables import arrow, arrow_messages
 from tests.doubts import with_doubts
 from tests.sources.conventions.rows import column_of, opened, rows_of
 from tests.sources.conventions.write_samples import plain
+from tests.sources.reading import source_of
 
 TIME = datetime.datetime(2024, 3, 14, 1, 2, 3)
 
@@ -213,3 +214,12 @@ def test_tar_members_are_what_webdataset_decodes(tmp_path):
     (ours,) = rows_of(opened(stoker.read, path, types={"id": "int64"}))
     assert ours == {name: plain(theirs[name]) for name in ["__key__", "npy", *members]}
     assert stoker.read(path, types={"text": "stored", "id": "stored"})[0]["text"] == "é".encode()
+
+
+def test_columns_that_need_no_conversion_are_read_without_a_wrapper(tmp_path):
+    vectors = pa.FixedSizeListArray.from_arrays(pa.array(np.zeros(8, np.float32)), 4)
+    table = pa.table({"id": [1, 2], "score": [0.5, 1.5], "tokens": [[1], []], "vector": vectors})
+    pq.write_table(table, tmp_path / "a.parquet")
+    lance.write_dataset(table, tmp_path / "a.lance")
+    sources = [source_of(stoker.read, tmp_path / name) for name in ("a.parquet", "a.lance")]
+    assert [type(source).__name__ for source in sources] == ["ParquetSource", "LanceSource"]
