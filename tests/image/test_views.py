@@ -93,6 +93,11 @@ def test_a_bad_file_is_left_out_of_every_view():
     torch.testing.assert_close(kept, epoch(photos(views, files=FILES[:1])))
 
 
+def test_a_view_of_several_sizes_is_named():
+    with pytest.raises(stoker.DataError, match=r'(?s)"image.1" has shape.*End each view'):
+        epoch(photos(image.Views(SMALL, [])))
+
+
 def test_compose_returns_a_tuple_of_tensors():
     views = image.Compose([image.Views(LARGE, SMALL)])(FILES[0])
     assert type(views) is tuple
