@@ -15,7 +15,7 @@ struct Rgb {
 // The input of a warp has the channels of a pixel in one word, and a margin that repeats its edge.
 // Its first kFillRows rows hold the fill, which is what a point outside the image reads.
 constexpr int kMargin = 2, kFillRows = 4;
-constexpr int kRun = 64;  // pixels that are warped at a time
+constexpr int kRun = 32;  // pixels that are warped at a time
 
 // One row of a warp's result. Coordinates are in 32.32 fixed point.
 struct WarpRow {

@@ -21,12 +21,13 @@ AVX2_INLINE void store(uint8_t* at, __m256i v) { _mm256_storeu_si256(reinterpret
 AVX2_INLINE void add_pair(__m256i a, __m256i b, const int16_t* weights, __m256i* sums) {
   int32_t pair;
   std::memcpy(&pair, weights, sizeof pair);
-  __m256i w = _mm256_set1_epi32(pair), zero = _mm256_setzero_si256();
-  __m256i low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
-  sums[0] = _mm256_add_epi32(sums[0], _mm256_madd_epi16(_mm256_unpacklo_epi8(low, zero), w));
-  sums[1] = _mm256_add_epi32(sums[1], _mm256_madd_epi16(_mm256_unpackhi_epi8(low, zero), w));
-  sums[2] = _mm256_add_epi32(sums[2], _mm256_madd_epi16(_mm256_unpacklo_epi8(high, zero), w));
-  sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), w));
+  // Even and odd bytes are widened by a mask and a shift, because fewer units can shuffle.
+  __m256i w = _mm256_set1_epi32(pair), even = _mm256_set1_epi16(255);
+  __m256i low = _mm256_unpacklo_epi16(a, b), high = _mm256_unpackhi_epi16(a, b);
+  sums[0] = _mm256_add_epi32(sums[0], _mm256_madd_epi16(_mm256_and_si256(low, even), w));
+  sums[1] = _mm256_add_epi32(sums[1], _mm256_madd_epi16(_mm256_and_si256(high, even), w));
+  sums[2] = _mm256_add_epi32(sums[2], _mm256_madd_epi16(_mm256_srli_epi16(low, 8), w));
+  sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_srli_epi16(high, 8), w));
 }
 
 AVX2_INLINE __m256i blend(const uint8_t* in, ptrdiff_t step, const int16_t* weights, int taps) {
@@ -36,7 +37,9 @@ AVX2_INLINE __m256i blend(const uint8_t* in, ptrdiff_t step, const int16_t* weig
   for (; k + 1 < taps; k += 2) add_pair(load(in + k * step), load(in + (k + 1) * step), weights + k, sums);
   if (k < taps) add_pair(load(in + k * step), _mm256_setzero_si256(), weights + k, sums);
   for (__m256i& sum : sums) sum = _mm256_srai_epi32(sum, kWeightBits);
-  return _mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]), _mm256_packs_epi32(sums[2], sums[3]));
+  __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]), _mm256_packs_epi32(sums[2], sums[3]));
+  __m128i order = _mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
+  return _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(order));
 }
 
 AVX2 void blend_rows(const uint8_t* in, ptrdiff_t step, const int16_t* weights, int taps, uint8_t* out,
