@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -248,6 +249,28 @@ def drawn_by(make_function):
 @pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
 def test_a_captured_generator_gives_distinct_and_repeatable_draws(make):
     assert len(set(drawn_by(lambda: functools.partial(lambda g, row: {"x": g.random()}, make())))) == 128
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    generator: object
+    unset: int = dataclasses.field(init=False)
+
+
+class Jitter(Slotted):
+    def __call__(self, row):
+        return {"x": self.generator.random()}
+
+
+def test_a_generator_in_a_slot_gives_distinct_and_repeatable_draws():
+    assert len(set(drawn_by(lambda: Jitter(np.random.default_rng())))) == 128
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_captured_method_of_a_generator_gives_distinct_and_repeatable_draws(make):
+    assert (
+        len(set(drawn_by(lambda: functools.partial(lambda draw, row: {"x": draw()}, make().random)))) == 128
+    )
 
 
 def test_an_albumentations_compose_gives_distinct_and_repeatable_draws(monkeypatch):

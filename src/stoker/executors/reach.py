@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import csv
+import gc
+import io
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from stoker.core.installed import is_installed
@@ -16,6 +19,7 @@ from stoker.core.installed import is_installed
 #: A dataset's list of a million paths is not worth walking, and touching it would copy its pages in a fork.
 _MOST_ITEMS, _MOST_VALUES = 100, 5000
 SCALARS = {type(None), bool, int, float, complex, str, bytes}
+_CSV_WRITER = type(csv.writer(io.StringIO()))
 
 
 def names_in(code: CodeType) -> Iterator[str]:
@@ -53,12 +57,25 @@ def _parts(value: Any) -> Iterable[Any]:
         return () if is_installed(value.__module__) else (*vars(value).values(), *value.__bases__)
     if kind in (MethodType, staticmethod, classmethod):
         return value.__func__, getattr(value, "__self__", None)
+    if issubclass(kind, BuiltinMethodType):
+        return (value.__self__,)
+    if kind is _CSV_WRITER:
+        # It has no attribute that leads to its file.
+        return gc.get_referents(value)
     if kind is property:
         return (value.fget,)
     if kind is partial:
         return value.func, value.args, value.keywords
     items = value.values() if issubclass(kind, dict) else value if issubclass(kind, list | tuple) else ()
-    return [*islice(items, _MOST_ITEMS), kind, *getattr(value, "__dict__", {}).values()]
+    return [*islice(items, _MOST_ITEMS), kind, *getattr(value, "__dict__", {}).values(), *_in_slots(value)]
+
+
+def _in_slots(value: Any) -> Iterator[Any]:
+    for base in type(value).__mro__:
+        for member in vars(base).values() if "__slots__" in vars(base) else ():
+            if type(member) is MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    yield member.__get__(value)
 
 
 def _captured(function: FunctionType) -> Iterator[Any]:
