@@ -64,6 +64,18 @@ def test_each_loop_sees_what_the_script_has_set_in_its_modules(own_modules, eith
             assert rows(each) == [[*[value] * 5, int(bool(value))]] * 2
 
 
+def test_each_loop_sees_torchs_default_dtype(either_kind):
+    import torch
+
+    with loader(numbered([1]).map(lambda row: {"x": str(torch.ones(1).dtype)}), 1, num_workers=1) as each:
+        try:
+            torch.set_default_dtype(torch.float64)
+            assert next(iter(each))["x"] == ["torch.float64"]
+        finally:
+            torch.set_default_dtype(torch.float32)
+        assert next(iter(each))["x"] == ["torch.float32"]
+
+
 class Scaled:
     def __init__(self):
         self.size, self.offsets = 1, np.zeros(40, np.int64)

@@ -22,6 +22,8 @@ Place = tuple[str, tuple[str, ...], str]
 State = dict[Place, bytes]
 #: What this interpreter was last told. A variable that a function has since filled in is left as it is.
 _applied: State = {}
+#: This is no variable, and is set by a call.
+_DEFAULT_DTYPE: Place = ("torch", (), "default dtype")
 
 
 def _modules_named_by(value: Any) -> Iterator[Any]:
@@ -57,6 +59,8 @@ def collect(values: Iterable[Any], dumps: Callable[[Any], bytes]) -> State:
     for module, name in LIBRARY_SETTINGS.items():
         if hasattr(sys.modules.get(module), name):
             state[module, (), name] = dumps(getattr(sys.modules[module], name))
+    if default_dtype := getattr(sys.modules.get("torch"), "get_default_dtype", None):
+        state[_DEFAULT_DTYPE] = str(default_dtype()).removeprefix("torch.").encode()
     return state
 
 
@@ -77,6 +81,10 @@ def apply(state: State, dumps: Callable[[Any], bytes]) -> None:
     for place, data in state.items():
         if _applied.get(place) == data:
             continue
+        if place == _DEFAULT_DTYPE:
+            _set_default_dtype(data.decode())
+            _applied[place] = data
+            continue
         module, path, name = place
         # A module that cannot be imported here is sent whole if the program needs it.
         with contextlib.suppress(Exception):
@@ -84,6 +92,14 @@ def apply(state: State, dumps: Callable[[Any], bytes]) -> None:
             if not _holds(holder, name, data, dumps):
                 setattr(holder, name, pickle.loads(data))
             _applied[place] = data
+
+
+def _set_default_dtype(name: str) -> None:
+    # Importing torch takes seconds, which a function that does not use it should not pay.
+    if name != "float32" or "torch" in sys.modules:
+        with contextlib.suppress(ImportError):
+            torch = importlib.import_module("torch")
+            torch.set_default_dtype(getattr(torch, name))
 
 
 def _holds(holder: Any, name: str, data: bytes, dumps: Callable[[Any], bytes]) -> bool:
