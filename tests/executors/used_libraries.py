@@ -51,9 +51,12 @@ forked = {}
 for name, use in USES.items():
     data = stoker.from_table({"n": [0, 1]})
     data = data.map(lambda row, use=use: {"x": use(), "forked": hasattr(sys, "is_the_script")})
-    with stoker.Loader(data, 2, num_workers=1) as loader:
+    with warnings.catch_warnings(record=True) as caught, stoker.Loader(data, 2, num_workers=1) as loader:
         (batch,) = loader
     assert batch["x"].tolist() == [expected[name]] * 2, name
     assert use() == expected[name], name
     forked[name] = bool(batch["forked"].all())
+    assert ["new Python processes" in str(each.message) for each in caught] == [True] * (not forked[name]), (
+        name
+    )
 print(json.dumps(forked))

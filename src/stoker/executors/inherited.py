@@ -1,22 +1,18 @@
-"""Makes what a forked process has inherited safe to use, and recognises the errors that a fork causes."""
+"""Makes what a forked process has inherited safe to use."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import ctypes
-import errno
-import fcntl
 import functools
 import gc
 import io
 import os
-import re
 import signal
-import socket
-import stat
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -26,11 +22,16 @@ from stoker.executors.child import MALLOC_MMAP_THRESHOLD, MALLOC_TRIM_THRESHOLD,
 
 #: From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-#: What torch, CuPy, Numba, fsspec, Lance and others say when they cannot work after a fork.
-_FORK_ERROR = re.compile(
-    r"\bforked\b|fork-safe|\b(after|before) (a )?fork|fork\(\)"
-    r"|CUDA error: init|cudaErrorInit|CUDA_ERROR_NOT_INIT|CUDA driver init|CUDA failure 3\b"
-)
+
+
+def flush_files(values: Iterable[Any]) -> None:
+    """Flushes the files among `values`. Each worker would write its copy of a buffer once more."""
+    for value in values:
+        if issubclass(type(value), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                # Flushing a pipe could block, and a worker cannot write to one anyway.
+                if value.writable() and value.seekable():
+                    value.flush()
 
 
 def reset_signals() -> None:
@@ -88,112 +89,3 @@ def run_exit_handlers() -> None:
     for file in (*files, sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             file.flush()
-
-
-class Descriptors:
-    """Parts this process's descriptors from its parent's, but for `own`, the standard streams and queues.
-
-    Their numbers stay in use, because inherited objects still refer to them.
-    """
-
-    def __init__(self, own: int) -> None:
-        self._files: list[int] = []
-        # With a default timeout, looking at a socket would make the parent's copy non-blocking.
-        timeout = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(None)
-        self._connections: list[int] = []
-        self._pairs: list[int] = []
-        found = {}
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):
-                found[descriptor] = os.fstat(descriptor), os.readlink(f"/proc/self/fd/{descriptor}")
-        shared = {found[descriptor][1] for descriptor in _shared() if descriptor in found}
-        with open(os.devnull, "rb") as nothing:
-            for descriptor, (facts, target) in found.items():
-                if descriptor == own or (descriptor and target in shared):
-                    continue
-                if stat.S_ISSOCK(facts.st_mode):
-                    (self._pairs if _is_of_a_pair(descriptor) else self._connections).append(descriptor)
-                elif not descriptor or stat.S_ISFIFO(facts.st_mode) or target == "anon_inode:[eventpoll]":
-                    # A pipe's reader would wait for this copy to close, and events that are registered with
-                    # a shared epoll would reach the parent's runtime.
-                    os.dup2(nothing.fileno(), descriptor, os.get_inheritable(descriptor))
-                elif stat.S_ISREG(facts.st_mode):
-                    self._files.append(descriptor)
-        socket.setdefaulttimeout(timeout)
-        self._far_ends: list[socket.socket] = []
-        self.renew()
-
-    def renew(self) -> None:
-        """Gives each readable file a position of its own, and makes each connection look closed by its peer.
-
-        Two workers on one connection would get each other's replies. HTTP clients open a new one.
-        """
-        for descriptor in self._files:
-            with contextlib.suppress(OSError):
-                _reopen(descriptor)
-        for end in self._far_ends:
-            end.close()
-        self._far_ends = [_connect_elsewhere(self._connections), _connect_elsewhere(self._pairs)]
-        # A socket pair must look idle instead: Lance's new runtime listens for signals on the old one's.
-        self._far_ends[0].shutdown(socket.SHUT_WR)
-
-    def is_caused_by_fork(self, error: BaseException | None) -> bool:
-        """Whether `error`, or one that led to it, might not have happened in a process that is no fork."""
-        for end in self._far_ends:
-            with contextlib.suppress(OSError):
-                if end.recv(1):
-                    # Something has tried to use one of the parent's connections.
-                    return True
-        seen: list[BaseException] = []
-        while error is not None and error not in seen:
-            if getattr(error, "errno", None) == errno.EBADF or _FORK_ERROR.search(str(error)):
-                return True
-            seen.append(error)
-            error = error.__cause__ or error.__context__
-        return False
-
-
-def _is_of_a_pair(descriptor: int) -> bool:
-    try:
-        with socket.socket(fileno=os.dup(descriptor)) as end:
-            return end.family == socket.AF_UNIX and not end.getpeername()
-    except OSError:
-        return False
-
-
-def _connect_elsewhere(descriptors: list[int]) -> socket.socket:
-    """Puts one end of a new socket pair in the place of all `descriptors`, and returns the other end."""
-    near, far = socket.socketpair()
-    with near:
-        near.setblocking(False)
-        far.setblocking(False)
-        for descriptor in descriptors:
-            os.dup2(near.fileno(), descriptor, inheritable=False)
-    return far
-
-
-def _reopen(descriptor: int) -> None:
-    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-    # The writers of a log must share one position, or they would overwrite each other.
-    if flags & os.O_ACCMODE != os.O_WRONLY:
-        fresh = os.open(f"/proc/self/fd/{descriptor}", flags & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT))
-        try:
-            os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            os.dup2(fresh, descriptor, os.get_inheritable(descriptor))
-        finally:
-            os.close(fresh)
-
-
-def _shared() -> list[Any]:
-    """Returns the descriptors that are meant to be used by several processes at once."""
-    shared: list[Any] = [1, 2]
-    ends = [sys.stdout, sys.stderr]
-    if util := sys.modules.get("multiprocessing.util"):
-        ends += [getattr(queue, "_writer", None) for queue in util._afterfork_registry.values()]
-    if tracker := sys.modules.get("multiprocessing.resource_tracker"):
-        shared.append(tracker._resource_tracker._fd)
-    for end in ends:
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            shared.append(end.fileno())
-    return shared

@@ -21,7 +21,10 @@ from stoker.executors.child import (
     Child,
     Process,
 )
+from stoker.executors.fork_faults import is_started_pool
+from stoker.executors.inherited import flush_files
 from stoker.executors.pickling import Pickled, PickledProgram, wrap
+from stoker.executors.reach import reachable
 from stoker.executors.snapshot import Snapshot
 from stoker.executors.template import Template
 from stoker.protocols.executor import Job
@@ -40,6 +43,10 @@ _EXIT_SECONDS = 0.5
 
 class UnloadableError(Exception):
     """Workers cannot unpickle the program."""
+
+
+class StartedPoolError(Exception):
+    """The program holds a pool of its own, whose threads a fork would not copy."""
 
 
 class WorkerPool(ABC):
@@ -109,6 +116,10 @@ class ForkPool(WorkerPool):
 
     def __init__(self, program: Any) -> None:
         super().__init__()
+        values = list(reachable(program))
+        if any(map(is_started_pool, values)):
+            raise StartedPoolError
+        flush_files(values)
         self._program = program
         self._snapshot: Snapshot | None = Snapshot(program)
         self._template = Template(program)

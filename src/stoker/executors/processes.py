@@ -24,8 +24,9 @@ from stoker.executors import wire
 from stoker.executors.blame import Blame
 from stoker.executors.child import Child
 from stoker.executors.deadlock import DeadlockWatch
+from stoker.executors.fork_faults import ForkFault
 from stoker.executors.pickling import Pickled
-from stoker.executors.pools import ForkPool, InterpreterPool, UnloadableError, WorkerPool
+from stoker.executors.pools import ForkPool, InterpreterPool, StartedPoolError, UnloadableError, WorkerPool
 from stoker.executors.priority import take_long_turns
 from stoker.executors.threads import ThreadPool
 from stoker.executors.worker import CANNOT_FORK, Reply
@@ -83,6 +84,8 @@ class ProcessExecutor(Executor):
         self._pool: WorkerPool | None = None
         self._retired: list[WorkerPool] = []
         self._failed_forks = 0
+        #: Why forks were given up, until the user has been told.
+        self._fault: ForkFault | None = None
         self._thread = _OneThread(program)
 
     def begin_loop(self, *, has_work: bool) -> None:
@@ -112,6 +115,8 @@ class ProcessExecutor(Executor):
                 if self._place is _Place.FORKS:
                     try:
                         self._pool = ForkPool(self._program)
+                    except StartedPoolError:
+                        self.stop_forking(ForkFault.POOL)
                     except OSError:
                         self.fork_again(None)
                 else:
@@ -138,13 +143,25 @@ class ProcessExecutor(Executor):
                 self._retire()
                 self._failed_forks += deadlock
                 if self._failed_forks > 1:
-                    self.stop_forking()
+                    self.stop_forking(ForkFault.DEADLOCK if pool else ForkFault.NO_FORK)
 
-    def stop_forking(self) -> None:
+    def stop_forking(self, fault: ForkFault) -> None:
         with self._pool_lock:
             if self._place is _Place.FORKS:
                 self._retire()
-                self._place = _Place.INTERPRETERS
+                self._place, self._fault = _Place.INTERPRETERS, fault
+
+    def warn_of_interpreters(self) -> None:
+        """Is called once one has loaded the program, since a move on to a thread has a warning of its own."""
+        with self._lock:
+            fault, self._fault = self._fault, None
+        if fault:
+            warn(
+                f"your function now runs in new Python processes, because {fault.value}. They get the "
+                "variables of your own modules and torch's default dtype, but not other settings that your "
+                "script has changed in installed libraries. If your function depends on such a setting, set "
+                "it inside the function. Otherwise there is nothing to do."
+            )
 
     def try_interpreters(self) -> bool:
         """Like `stop_forking`, but only if the pipeline can be pickled: a crash must not reach a thread."""
@@ -152,7 +169,7 @@ class ProcessExecutor(Executor):
             if self._place is _Place.FORKS and not self.closed:
                 with contextlib.suppress(Exception):
                     pool = InterpreterPool(self._program)
-                    self.stop_forking()
+                    self.stop_forking(ForkFault.CRASH)
                     self._pool = pool
             return self._place is _Place.INTERPRETERS
 
@@ -315,7 +332,7 @@ class _Proxy:
                 step, slot = child.status()
                 how = child.end(0 if executor.closed or request.future.cancelled() else 0.5)
                 if step == CANNOT_FORK:
-                    executor.stop_forking()
+                    executor.stop_forking(list(ForkFault)[slot])
                     continue
                 request.job, request.pickled = blame.after_death(request.job, step, slot, how), None
                 # Some libraries abort in a fork. If a job's first rows all do, it is not those rows' fault.
@@ -336,6 +353,8 @@ class _Proxy:
         if self._executor.closed:
             raise EOFError
         pool.prepare(child)
+        if isinstance(pool, InterpreterPool):
+            self._executor.warn_of_interpreters()
         wire.send(child.channel, pickled)
         self._has_sent = True
         self._work_off_backlog()

@@ -28,6 +28,7 @@ from stoker.core.fork_gate import fork_gate
 from stoker.executors import inherited, worker
 from stoker.executors.child import is_readable
 from stoker.executors.deadlock import DeadlockWatch
+from stoker.executors.descriptors import Descriptors
 from stoker.executors.priority import take_long_turns
 
 _NUMBER = struct.Struct("i")
@@ -195,7 +196,7 @@ class _Server:
 
     def __init__(self, control: socket.socket, program: Any, parent: int, pools: Any) -> None:
         self._control, self._program, self._parent = control, program, parent
-        self._descriptors = inherited.Descriptors(control.fileno())
+        self._descriptors = Descriptors(control.fileno())
         inherited.limit_libraries(pools)
         control.send(_NUMBER.pack(0))
         take_long_turns(batch=False)
@@ -249,5 +250,5 @@ class _Server:
             end.close()
         self._descriptors.renew()
         inherited.forget_exit_handlers()
-        worker.serve_in_fork(channel, status, template, self._program, self._descriptors.is_caused_by_fork)
+        worker.serve_in_fork(channel, status, template, self._program, self._descriptors)
         inherited.run_exit_handlers()

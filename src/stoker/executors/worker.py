@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ import numpy as np
 from stoker.core.buffers import BufferPool, read_buffers
 from stoker.core.errors import ConfigError, collected_warnings, describe, warn
 from stoker.executors import wire
+from stoker.executors.descriptors import Descriptors
+from stoker.executors.fork_faults import ForkFault, fault_behind
 from stoker.executors.pickling import Pickled, is_inherited, load_program, wrap
 from stoker.executors.seeding import Seeder
 from stoker.protocols.executor import Monitor
@@ -26,7 +28,8 @@ from stoker.protocols.transform import Context
 
 #: Two numbers in shared memory, which outlast a crash: the step, and the slot of its row. -1 is none.
 STATUS_BYTES = 16
-#: A worker shows this as its step when it exits because the job cannot work in a fork.
+#: A worker shows this as its step when it exits because the job cannot work in a fork. Its slot is then
+#: the position of the reason in `ForkFault`.
 CANNOT_FORK = -2
 _PR_SET_PDEATHSIG = 1
 
@@ -120,24 +123,31 @@ def _send(channel: socket.socket, answer: Pickled) -> None:
     wire.send(channel, answer)
 
 
+def _answer_in_fork(worker: Worker, job: Pickled, descriptors: Descriptors) -> Pickled | ForkFault:
+    while True:
+        answer = worker.answer(job, met := list[Any]())
+        # A function may have turned the failure of a connection into a row, so even a result is suspect.
+        if not descriptors.were_used():
+            faults = (fault_behind(value) for value in met if isinstance(value, Exception))
+            return next(filter(None, faults), answer)
+        if not descriptors.have_reconnected():
+            return ForkFault.CONNECTION
+
+
 def serve_in_fork(
-    channel_fd: int,
-    status_fd: int,
-    parent: int,
-    program: Any,
-    is_forks_fault: Callable[[BaseException], bool],
+    channel_fd: int, status_fd: int, parent: int, program: Any, descriptors: Descriptors
 ) -> None:
     """Runs jobs on the program that this process has inherited, until the loader hangs up."""
     channel, status = _connect(channel_fd, status_fd, parent)
     worker = Worker(program, status, forked=True)
     with channel, contextlib.suppress(EOFError, ConnectionError):
         while True:
-            answer = worker.answer(wire.receive(channel, worker.buffers), met := list[Any]())
-            if any(is_forks_fault(value) for value in met if isinstance(value, Exception)):
-                status[0] = CANNOT_FORK
+            answer = _answer_in_fork(worker, wire.receive(channel, worker.buffers), descriptors)
+            if isinstance(answer, ForkFault):
+                status[1], status[0] = list(ForkFault).index(answer), CANNOT_FORK
                 return
             _send(channel, answer)
-            del answer, met
+            del answer
 
 
 def serve_in_interpreter(channel_fd: int, status_fd: int, parent: int) -> None:
