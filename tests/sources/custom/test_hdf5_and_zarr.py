@@ -70,6 +70,22 @@ def test_gzip_chunks_give_what_h5py_does(tmp_path_factory, chunks, dtype, shuffl
     assert epoch(stoker.read_hdf5(path).take(np.arange(45, 99)))["x"] == expected[45:99]
 
 
+@pytest.mark.parametrize("userblock_size", [0, 512])
+def test_contiguous_arrays_give_what_h5py_does(tmp_path, userblock_size):
+    values = np.arange(60).reshape(10, 2, 3)
+    with h5py.File(tmp_path / "other.h5", "w") as other:
+        other["x"] = -values
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=userblock_size) as root:
+        root["little"], root["big"] = values.astype("<f4"), values.astype(">i2")
+        root["linked"] = h5py.ExternalLink("other.h5", "x")
+        root.create_dataset("unwritten", (10,), "i4", fillvalue=7)
+        root.create_dataset("external", data=values, external=[(tmp_path / "raw", 8, values.nbytes)])
+    [batch] = stoker.Loader(stoker.read_hdf5(tmp_path / "a.h5").take([1, 2, 8]), 3, output="numpy")
+    with h5py.File(tmp_path / "a.h5") as root:
+        expected = {name: root[name][[1, 2, 8]].tolist() for name in root}
+    assert {name: column.tolist() for name, column in batch.items()} == expected
+
+
 def test_blocks_hold_whole_chunks(tmp_path):
     path = write_hdf5(tmp_path / "a.h5", chunks=(7, 5, 3))
     assert source_of(stoker.read_hdf5, path).blocks.tolist() == [21] * 5 + [15]

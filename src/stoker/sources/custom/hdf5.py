@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -62,9 +62,9 @@ class Hdf5Files:
         with decoding(file.location, _FORMAT):
             if (stored := self._open.get(number)) is None:
                 root = _open(file)
-                stored = {name: root[name] for name in arrays}
+                stored = {name: _range_reader(file, root, root[name]) for name in arrays}
                 self._open = {**(self._open if len(self._open) < _MOST_OPEN else {}), number: stored}
-            return {key: read_rows(partial(_read_range, stored[key]), arrays[key], rows) for key in columns}
+            return {key: read_rows(stored[key], arrays[key], rows) for key in columns}
 
     def place(self, row: int) -> str:
         starts = self._first_rows[self._first_blocks]
@@ -136,6 +136,29 @@ def _check_readable(file: File, name: str, array: Any) -> None:
 def _filters(array: Any) -> list[int]:
     settings = array.id.get_create_plist()
     return [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
+
+
+def _range_reader(file: File, root: Any, array: Any) -> Callable[[int, int], NDArray[Any]]:
+    """Numbers that lie in one piece are read outside h5py, in parallel and into recycled memory."""
+    settings = array.id.get_create_plist()
+    if (
+        array.dtype.kind not in "iuf"
+        or settings.get_layout() != h5py.h5d.CONTIGUOUS
+        or settings.get_external_count()
+        or array.id.fileno != root.id.fileno
+        or array.id.get_storage_size() != array.nbytes
+        or not array.nbytes
+        or not array.id.get_type().equal(h5py.h5t.py_create(array.dtype))
+    ):
+        return partial(_read_range, array)
+    offset, row_bytes = array.id.get_offset(), array.nbytes // len(array)
+    dtype, shape = array.dtype, array.shape
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        data = file.read_ranges([offset + start * row_bytes], [(stop - start) * row_bytes])
+        return data.view(dtype).reshape(-1, *shape[1:])
+
+    return read
 
 
 def _read_range(array: Any, start: int, stop: int) -> NDArray[Any]:
