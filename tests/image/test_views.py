@@ -33,7 +33,7 @@ def epoch(dataset, **options):
 
 
 @pytest.mark.parametrize(
-    "shared", [[], [v2.Resize(30), v2.RandomInvert(1)], [ImageOps.mirror], [v2.PILToTensor()]], ids=str
+    "shared", [[], [v2.Resize(30), v2.RandomInvert(1)], [ImageOps.mirror], [v2.PILToTensor()]]
 )
 def test_each_view_is_what_its_pipeline_gives_alone(with_and_without_kernel, shared):
     pipelines = [
