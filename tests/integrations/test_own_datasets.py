@@ -1,12 +1,15 @@
 """`stoker.DataLoader` against torch's, on dataset classes as people write them."""
 
+import contextlib
 import copy
 import functools
 import pickle
 import random
+import types
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image, ImageOps
@@ -218,6 +221,126 @@ def test_a_wrapper_that_rewinds_the_generator_keeps_its_parts_draws(workers):
 
     [(images, masks)] = stoker.DataLoader(Pairs(Photos(crops())), 6, num_workers=workers)
     assert images[:, :1].equal(masks)
+
+
+class Rewinder:
+    def __init__(self):
+        self.state = None
+
+    def save(self):
+        self.state = torch.get_rng_state()
+
+    def restore(self):
+        torch.set_rng_state(self.state)
+
+
+class SameDraws:
+    def __enter__(self):
+        self.state = torch.get_rng_state()
+
+    def __exit__(self, *error):
+        torch.set_rng_state(self.state)
+
+
+class WithHelper(Photos):
+    helper = Rewinder()
+
+    def __getitem__(self, index):
+        self.helper.save()
+        image = self.transform(PHOTOS[index])
+        self.helper.restore()
+        return image, self.transform(PHOTOS[index].getchannel(0))
+
+
+class WithBlock(Photos):
+    def __getitem__(self, index):
+        with SameDraws():
+            image = self.transform(PHOTOS[index])
+        return image, self.transform(PHOTOS[index].getchannel(0))
+
+
+@WORKERS
+@pytest.mark.parametrize("kind", [WithHelper, WithBlock])
+def test_a_mask_stays_aligned_when_a_helper_rewinds_the_generator(kind, workers):
+    [(images, masks)] = stoker.DataLoader(kind(crops()), 6, num_workers=workers)
+    assert images[:, :1].equal(masks)
+
+
+class Slotted:
+    __slots__ = ("inner", "unset")
+
+    def __init__(self, inner):
+        self.inner = inner
+
+
+class RewindsWhenMade:
+    def __init__(self, state):
+        torch.set_rng_state(state)
+
+
+@contextlib.contextmanager
+def same_draws():
+    with SameDraws():
+        yield
+
+
+def imports_its_helper(state):
+    from tests.integrations.test_own_datasets import RewindsWhenMade as Imported
+
+    Imported(state)
+
+
+def explained(helper, use):
+    class Uses(Photos):
+        def __getitem__(self, index):
+            use(self.helper)
+            return super().__getitem__(index)
+
+    dataset = Uses(crops())
+    dataset.helper = helper
+    return stoker.DataLoader(dataset).explain()
+
+
+ROUTES_TO_A_REWIND = {
+    "containers": ({"all": [Rewinder()]}, lambda it: it["all"][0].restore()),
+    "namespace": (types.SimpleNamespace(inner=Rewinder()), lambda it: it.inner.restore()),
+    "slots": (Slotted(Rewinder()), lambda it: it.inner.restore() or it.unset),
+    "bound method": (Rewinder().restore, lambda it: it()),
+    "alias": (torch.set_rng_state, lambda it: it(None)),
+    "alias of a method": (torch.default_generator.set_state, lambda it: it(None)),
+    "alias of NumPy's": (np.random.set_state, lambda it: it(None)),
+    "partial": (functools.partial(lambda it: it.restore(), Rewinder()), lambda it: it()),
+    "default": (None, lambda it, rewind=Rewinder.restore: rewind(it)),
+    "constructor": (None, lambda it: RewindsWhenMade(it)),
+    "import": (None, types.FunctionType(imports_its_helper.__code__, {})),
+    "decorator": (same_draws()(lambda: None), lambda it: it()),
+    "torch's decorator": (torch.random.fork_rng([])(lambda: None), lambda it: it()),
+    "step": (v1.Compose([v1.Lambda(Rewinder.restore)]), lambda it: it(None)),
+    "submodule": (torch.nn.Sequential(v2.Lambda(Rewinder.restore)), lambda it: it(None)),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES_TO_A_REWIND)
+def test_a_rewind_is_found_however_the_code_reaches_it(route):
+    assert "Uses seeds or rewinds" in explained(*ROUTES_TO_A_REWIND[route])
+
+
+class SeededOnce(Slotted):
+    def __init__(self, seed):
+        super().__init__(random.Random(seed).random())
+
+
+@pytest.mark.parametrize(
+    ("helper", "use"),
+    [
+        (Rewinder(), lambda it: it.save()),
+        (SeededOnce(0), lambda it: Slotted(it.inner)),
+        (pd.DataFrame({"label": [0]}), lambda it: it.iloc[0]["label"]),
+        ([{"boxes": [Slotted(n)] * 9} for n in range(999)], lambda it: it[0]["boxes"][0].inner),
+    ],
+)
+def test_helpers_that_do_not_rewind_keep_the_kernel(helper, use):
+    assert explained(helper, use).startswith("Uses is read in the loop's thread")
 
 
 def test_a_dataset_that_cannot_be_looked_into_runs_as_written():
