@@ -6,6 +6,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -230,6 +231,14 @@ def test_what_a_function_sends_to_a_queue_or_leaves_in_its_own_file_arrives(tmp_
         list(each)
     assert sorted(queue.get(timeout=30) for _ in range(5)) == [-1, 0, 1, 2, 3]
     assert (tmp_path / "log").read_text() == "0 1 2 3 "
+
+
+@pytest.mark.parametrize("module", [random, np.random])
+def test_a_function_imported_from_a_random_module_draws_as_the_module_does(module):
+    draw = module.random
+    through_module = numbered([8]).map(lambda row: {"x": module.random()})
+    imported = numbered([8]).map(lambda row: {"x": draw()})
+    assert rows(loader(imported, 4, num_workers=1)) == rows(loader(through_module, 4, num_workers=1))
 
 
 def test_the_scripts_signal_handlers_do_not_run_in_workers():

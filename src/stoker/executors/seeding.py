@@ -43,10 +43,14 @@ def _untouched_torch_state() -> bytes:
 def _captured_generators(program: Any) -> list[Any]:
     torch = loaded_torch()
     kinds = (random.Random, np.random.Generator, np.random.RandomState, *([torch.Generator] if torch else []))
+    # `from random import random` leads to a global generator, which is seeded by its name.
+    by_name = {id(getattr(draw, "__self__", None)) for draw in (random.random, np.random.random)}
     return [
         value
         for value in reachable(program)
-        if issubclass(type(value), kinds) and not isinstance(value, random.SystemRandom)
+        if issubclass(type(value), kinds)
+        and not isinstance(value, random.SystemRandom)
+        and id(value) not in by_name
     ]
 
 
