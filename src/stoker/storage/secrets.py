@@ -1,4 +1,4 @@
-"""Removes credentials from the text of another library's error, so that it can be shown."""
+"""Keeps credentials out of errors, both Stoker's own and those of other libraries."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from stoker.core.errors import ConfigError, printable
+
 #: The names of options and variables whose values help to explain an error, and are not secret.
 _PUBLIC = re.compile(
     r"(\w+_)?(endpoint\w*|region|bucket|account_name|allow_http|skip_signature|timeout|\w+_request|disabled|profile)"
@@ -16,6 +18,18 @@ _CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "IDENTITY_", "HF_TOKEN")
 _LOGIN_OR_QUERY = re.compile(r"(?<=://)[^\s/@:]*:[^\s@]*@|\?[^\s\"')]+")
 #: Servers echo a request's credentials in their replies, also those of a machine's role, which no option has.
 _REPLY = re.compile(r"(status code: \d{3}).*", re.DOTALL)
+#: The options and variables that go into a request's headers or its signature as they are.
+_SENT = re.compile(r"(\w+_)?(access_key_id|secret_access_key|(?<!sas_)token|region|account_name|user_agent)")
+
+
+def refuse_control_characters(options: Mapping[str, Any], place: str) -> None:
+    """A key that was read from a file often ends in a line break, on which the stores' Rust code panics."""
+    for name, value in options.items():
+        if isinstance(value, str) and _SENT.fullmatch(name.lower()) and not value.isprintable():
+            raise ConfigError(
+                f"{printable(name)} in {place} holds a line break or another control character. Remove it, "
+                "as .strip() does."
+            )
 
 
 def without_secrets(text: str, options: Mapping[str, Any]) -> str:

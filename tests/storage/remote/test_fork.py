@@ -1,5 +1,6 @@
 """Remote data in processes that are forked after their parent has read some."""
 
+import base64
 import json
 import subprocess
 import sys
@@ -19,6 +20,7 @@ azure = {"endpoint": url, "account_name": "test", "anon": True}
 datasets = {
     "http": stoker.read_files([f"{url}/forked/{name}" for name in "abc"]),
     "s3": stoker.read_files("s3://data/forked", storage_options=options),
+    "sealed": stoker.read_files("s3://data/forked-sealed", storage_options=options | json.loads(sys.argv[3])),
     "lance": stoker.read_lance("s3://data/forked.lance", storage_options=options),
     "azure": stoker.read_files("az://forked/a", storage_options=azure),
 }
@@ -55,14 +57,18 @@ def test_a_forked_child_reads_or_is_told_to_spawn_and_the_parent_goes_on(server,
     make_tree(server.root, names)
     s3.put({name: name.encode() for name in names})
     options = {**s3.options, "region": "us-east-1"}
+    sse = {"server_side_encryption": "sse-c", "sse_customer_key_base64": base64.b64encode(b"k" * 32).decode()}
+    for name in "abc":
+        sealed = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": b"k" * 32}
+        s3.client.put_object(Bucket="data", Key=f"forked-sealed/{name}", Body=b"plain", **sealed)
     table = pa.table({"path": list("abc")})
     lance.write_dataset(table, "s3://data/forked.lance", storage_options={**options, "allow_http": "true"})
 
-    command = [sys.executable, "-c", SCRIPT, server.url().rstrip("/"), json.dumps(options)]
+    command = [sys.executable, "-c", SCRIPT, server.url().rstrip("/"), json.dumps(options), json.dumps(sse)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     before, child, after = map(json.loads, done.stdout.splitlines())
-    readable = dict.fromkeys(("http", "s3", "lance"), list("abc"))  # noqa: RUF024
+    readable = dict.fromkeys(("http", "s3", "sealed", "lance"), list("abc"))  # noqa: RUF024
     assert before == after == {**readable, "azure": ["a"], "listing": 3}
     assert {name: child[name] for name in readable} == readable
     assert '"spawn"' in child["azure"]

@@ -1,3 +1,4 @@
+import base64
 import itertools
 import json
 import shutil
@@ -5,6 +6,7 @@ import time
 import traceback
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
+from urllib.parse import parse_qs
 
 import numpy as np
 import pytest
@@ -167,6 +169,56 @@ def test_the_requester_pays_if_told_to(server, gateway):
     assert server.requests[0].headers["x-amz-request-payer"] == "requester"
 
 
+@pytest.mark.parametrize("credentials", ["keys", "provider", "variables"])
+def test_an_object_under_a_customers_key_is_read_with_signed_headers(
+    s3, server, gateway, monkeypatch, credentials
+):
+    if not s3.checks_signatures:
+        pytest.skip("moto checks neither signatures nor customers' keys")
+    key, name = b"k" * 32, "sealed/é +%41~.x"
+    s3.client.put_object(
+        Bucket="data", Key=name, Body=b"plain", SSECustomerAlgorithm="AES256", SSECustomerKey=key
+    )
+    given = {
+        "access_key_id": KEY,
+        "secret_access_key": SECRET,
+        "server_side_encryption": "sse-c",
+        "sse_customer_key_base64": base64.b64encode(key).decode(),
+    }
+    if credentials == "provider":
+        keys = {one: given.pop(one) for one in ("access_key_id", "secret_access_key")}
+        given["credential_provider"] = lambda: {**keys, "token": None, "expires_at": None}
+    elif credentials == "variables":
+        for one in list(given):
+            monkeypatch.setenv(f"AWS_{one.upper()}", given.pop(one))
+    headers = {"X-Amz-Meta-Job": "a  b", "X-Api-Key": "c"}
+    options = StorageOptions({**given, "endpoint": gateway["endpoint"], "headers": headers})
+    assert open_file(f"s3://data/{name}", options).read() == b"plain"
+    for request in server.requests:
+        own = sorted(header for header in request.headers if header.startswith("x-amz-"))
+        assert len(own) == 4
+        assert f"X-Amz-SignedHeaders={'%3B'.join(['host', *own])}&" in request.query
+
+
+def test_headers_are_signed_beside_a_token_as_botocore_signs_them(server):
+    from botocore.auth import S3SigV4QueryAuth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    make_tree(server.root, "data/f")
+    token, headers = "a+b/c=", {"x-amz-expected-bucket-owner": "1"}
+    options = {"key": KEY, "secret": SECRET, "token": token, "headers": headers, "requester_pays": True}
+    open_file("s3://data/f", StorageOptions({**options, "endpoint": server.url().rstrip("/")}))
+    unsigned, _, signature = server.requests[0].target.partition("&X-Amz-Signature=")
+    query = parse_qs(server.requests[0].query)
+    assert query["X-Amz-Security-Token"] == [token]
+    request = AWSRequest("GET", server.url().rstrip("/") + unsigned, headers)
+    request.context["timestamp"] = query["X-Amz-Date"][0]
+    signer = S3SigV4QueryAuth(Credentials(KEY, SECRET, token), "s3", "us-east-1")
+    statement = signer.string_to_sign(request, signer.canonical_request(request))
+    assert signature == signer.signature(statement, request)
+
+
 EXPIRED = 400, {}, b"<Error><Code>ExpiredToken</Code></Error>"
 
 
@@ -184,12 +236,15 @@ def test_expired_credentials_are_fetched_again(s3, server, gateway, tmp_path, th
         (tmp_path / ".aws/credentials").write_text(f"[default]\n{lines[through]}")
 
     sign_in("old")
-    server.answers = lambda request: (200, {}, b"12345") if request.method == "HEAD" else EXPIRED
+    make_tree(server.root, "data/ready")
+    (server.root / "data/ready").write_bytes(b"12345")
+    server.answers, server.etags, server.dates = lambda request: None, False, False
     file = open_file("s3://data/ready", StorageOptions({"endpoint": gateway["endpoint"], "max_retries": 2}))
+    server.answers = lambda request: EXPIRED
     with pytest.raises(PermissionError, match="ExpiredToken"):
         file.read()
     sign_in(KEY)
-    server.answers = lambda request: s3.relay(request) if KEY in request.headers["authorization"] else EXPIRED
+    server.answers = lambda request: s3.relay(request) if KEY in repr(request) else EXPIRED
     assert file.read() == b"ready"
 
 

@@ -1,6 +1,7 @@
 """Plants a secret in each kind of option, and searches for it wherever it must not be."""
 
 import base64
+import json
 import traceback
 from pathlib import Path
 
@@ -15,6 +16,13 @@ from tests.storage.trees import make_tree
 SECRET = "p1antedSecret000"
 FORMS = (SECRET, base64.b64encode(f"me:{SECRET}".encode()).decode())
 KEYS = {"key": "id", "secret": "other"}
+SSE_C = {"server_side_encryption": "sse-c", "sse_customer_key_base64": f"{SECRET * 2}AAAAAAAAAAA="}
+
+
+def provider():
+    return {"access_key_id": "id", "secret_access_key": "other", "token": SECRET, "expires_at": None}
+
+
 #: A URL, options and variables. {server} is the server's host and port.
 PLANTED = {
     "login": (f"http://me:{SECRET}@{{server}}/data/t.parquet", {}, {}),
@@ -22,6 +30,12 @@ PLANTED = {
     "authorization": ("http://{server}/data/t.parquet", {"headers": {"Authorization": SECRET}}, {}),
     "header": ("http://{server}/data/t.parquet", {"headers": {"X-Api-Key": SECRET}}, {}),
     "s3 header": ("s3://data/t.parquet", {**KEYS, "headers": {"X-Api-Key": SECRET}}, {}),
+    "amz header": ("http://{server}/data/t.parquet", {"headers": {"x-amz-security-token": SECRET}}, {}),
+    "s3 amz header": ("s3://data/t.parquet", {**KEYS, "headers": {"x-amz-meta-key": SECRET}}, {}),
+    "s3 customer key": ("s3://data/t.parquet", {**KEYS, **SSE_C}, {}),
+    "s3 provider": ("s3://data/t.parquet", {"credential_provider": provider}, {}),
+    "s3 program": ("s3://data/t.parquet", {"profile": "program"}, {}),
+    "s3 profile": ("s3://data/t.parquet", {"profile": "fixed"}, {}),
     "s3 login": (f"s3://{SECRET}:{SECRET}@data/t.parquet", {}, {}),
     "s3 keys": ("s3://data/t.parquet", {"key": SECRET, "secret": SECRET}, {}),
     "s3 token": ("s3://data/t.parquet", {**KEYS, "token": SECRET}, {}),
@@ -37,7 +51,14 @@ PLANTED = {
 
 
 @pytest.fixture
-def planted(server, monkeypatch):
+def planted(server, monkeypatch, tmp_path):
+    keys = {"Version": 1, "AccessKeyId": "id", "SecretAccessKey": "other", "SessionToken": SECRET}
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / "keys").write_text(json.dumps(keys))
+    (tmp_path / ".aws/credentials").write_text(
+        f"[program]\ncredential_process=cat {tmp_path}/keys\n"
+        f"[fixed]\naws_access_key_id=profiles-id\naws_secret_access_key={SECRET}\n"
+    )
     (server.root / "data").mkdir()
     pq.write_table(pa.table({"row": range(8)}), server.root / "data/t.parquet")
 
@@ -93,12 +114,12 @@ def test_no_secret_follows_a_redirect_to_another_server(server, planted, kind):
     assert_no_secret_in(other.requests)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in PLANTED if kind.startswith("s3") and kind != "s3 header"])
+@pytest.mark.parametrize("kind", ["s3 login", "s3 keys", "s3 token", "s3 variables", "s3 profile"])
 def test_lances_errors_hold_no_secret(server, planted, kind):
     pytest.importorskip("lance")
     url, options = planted(kind)
     server.answers = echo
-    with pytest.raises(stoker.DataError, match=r"403 \(Denied\)") as caught:
+    with pytest.raises(stoker.DataError, match=r"403 \(Denied\).*Check the credentials") as caught:
         stoker.read_lance(url, storage_options={**options, "region": "us-east-1"})
     assert_no_secret_in(traceback.format_exception(caught.value))
 
@@ -114,3 +135,42 @@ def test_a_token_from_the_environment_is_not_sent_beside_explicit_keys(server, m
         stoker.read_lance("s3://data/none", storage_options=options)
     assert "lance" in server.requests[-1].headers["user-agent"]
     assert_no_secret_in(server.requests)
+
+
+def test_lance_uses_the_named_profile_or_refuses_it(server, planted):
+    pytest.importorskip("lance")
+    url, options = planted("s3 variables")
+    options["region"] = "us-east-1"
+    for refused in ({"profile": "program"}, {"credential_provider": provider}, {"profile": "absent"}):
+        with pytest.raises(stoker.ConfigError, match="profile"):
+            stoker.read_lance(url, storage_options=options | refused)
+    assert not server.requests
+    with pytest.raises(FileNotFoundError):
+        stoker.read_lance(url, storage_options={**options, "profile": "fixed"})
+    assert all("Credential=profiles-id/" in request.headers["authorization"] for request in server.requests)
+    assert server.requests
+    assert_no_secret_in(server.requests)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *(("s3 token", name) for name in ("key", "secret", "token", "region")),
+        *(("s3 variables", name) for name in PLANTED["s3 variables"][2]),
+        ("s3 keys", "AWS_REGION"),
+        ("s3 customer key", "sse_customer_key_base64"),
+        ("google token", "token"),
+        ("header", "user_agent"),
+    ],
+)
+def test_a_credential_that_ends_in_a_line_break_is_refused_and_not_shown(planted, monkeypatch, kind, name):
+    url, options = planted(kind)
+    if name.isupper():
+        monkeypatch.setenv(name, f"{SECRET}\n")
+    else:
+        options[name] = f"{SECRET}\n"
+    readers = [stoker.read_parquet, *([stoker.read_lance] if kind in ("s3 token", "s3 variables") else [])]
+    for read in readers:
+        with pytest.raises(stoker.ConfigError, match="line break") as caught:
+            read(url, storage_options=options)
+        assert_no_secret_in(traceback.format_exception(caught.value))

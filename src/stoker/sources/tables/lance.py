@@ -79,6 +79,13 @@ def _location_of(dataset: Any, version: Any, options: StorageOptions) -> tuple[s
     return dataset.uri, dataset.version if version is None else version, options
 
 
+def _advice_on_access(failure: str) -> str:
+    """What to do about a failure that lies with the store and not with the dataset, or "" for any other."""
+    if re.search(r"status code: 40[13]", failure):
+        return "Access is denied. Check the credentials in storage_options or the environment."
+    return "The store is out of reach. Check its endpoint, or try again." if _OUTAGE.search(failure) else ""
+
+
 class LanceSource(TableSource):
     direct = False
 
@@ -162,6 +169,8 @@ class LanceSource(TableSource):
             raise
         except Exception as error:
             cause = self._cause(error)
+            if is_remote(self._address) and (advice := _advice_on_access(str(error))):
+                raise DataError(f"{self.name}: it cannot be opened ({cause}). {advice}") from None
             if self._version is not None:
                 with self._reading(self._location):
                     latest = self._open(None).version
@@ -197,10 +206,10 @@ class LanceSource(TableSource):
             if is_shortage(error):
                 raise DataError(f"{place}: {self._cause(error)}") from cause
             kind = DamageError if not remote else Outage if _OUTAGE.search(str(error)) else DataError
-            raise kind(
-                f"{place}: Lance cannot read it ({self._cause(error)}). Its files are damaged, out of reach, "
-                "or were removed by a clean-up of old versions."
-            ) from cause
+            advice = (remote and _advice_on_access(str(error))) or (
+                "Its files are damaged, out of reach, or were removed by a clean-up of old versions."
+            )
+            raise kind(f"{place}: Lance cannot read it ({self._cause(error)}). {advice}") from cause
 
     def _fragment(self, number: int) -> tuple[Any, dict[str, FlatColumn]]:
         entry = self._fragments.get(number)

@@ -9,11 +9,13 @@ from __future__ import annotations
 import configparser
 import os
 import re
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
 from stoker.core.errors import ConfigError
 from stoker.storage.addresses import display, scheme_of
+from stoker.storage.secrets import refuse_control_characters
 
 _ALIASES = {
     "key": "access_key_id",
@@ -37,6 +39,23 @@ _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _BOTO3_LIFETIME = timedelta(minutes=6)
 
 
+class _Provider:
+    """A credential provider that remembers the secrets it has handed to obstore, which never tells them."""
+
+    def __init__(self, provide: Callable[[], Any], *, may_give_token: bool) -> None:
+        self._provide, self.may_give_token = provide, may_give_token
+        #: obstore takes options, such as the region, from this attribute.
+        self.config = getattr(provide, "config", {})
+        self.secrets: dict[str, str] = {}
+
+    def __call__(self) -> Any:
+        credentials = self._provide()
+        if isinstance(credentials, Mapping):
+            refuse_control_characters(credentials, "the credential provider's result")
+            self.secrets[credentials["access_key_id"]] = credentials["secret_access_key"]
+        return credentials
+
+
 def is_s3(address: str) -> bool:
     return scheme_of(address) in ("s3", "s3a")
 
@@ -54,11 +73,27 @@ def has_ambient_keys() -> bool:
     return "AWS_ACCESS_KEY_ID" in os.environ
 
 
-def has_token_for_gateway(store: dict[str, Any]) -> bool:
-    """Whether a session token goes to a server that is not AWS's, and so may redirect anywhere."""
-    has_token = "session_token" in store or ("access_key_id" not in store and _has_ambient_token())
-    is_aws = re.search(r"\.amazonaws\.com(\.cn)?/?$", store.get("endpoint", ".amazonaws.com"))
-    return has_token and not is_aws and not is_anonymous(store)
+def is_gateway(store: dict[str, Any]) -> bool:
+    """Whether the server is not AWS's, and so may redirect anywhere."""
+    return not re.search(r"\.amazonaws\.com(\.cn)?/?$", store.get("endpoint", ".amazonaws.com"))
+
+
+def may_send_token(store: dict[str, Any]) -> bool:
+    if is_anonymous(store):
+        return False
+    if "credential_provider" in store:
+        return store["credential_provider"].may_give_token
+    # Without keys, the credentials are a role's, and those always have a token.
+    has_keys = "access_key_id" in store or has_ambient_keys()
+    return "session_token" in store or _has_ambient_token() or not has_keys
+
+
+def secret_lookup(store: dict[str, Any]) -> Callable[[str], str] | None:
+    """Returns a function from a key's ID to its secret, or None for a role that obstore itself assumes."""
+    if "credential_provider" in store:
+        return store["credential_provider"].secrets.__getitem__
+    secret = store.get("secret_access_key") or os.environ.get("AWS_SECRET_ACCESS_KEY")
+    return (lambda _: secret) if secret else None
 
 
 def region_url(origin: str, store: dict[str, Any]) -> str:
@@ -71,6 +106,21 @@ def region_url(origin: str, store: dict[str, Any]) -> str:
 
 def complete(store: dict[str, Any], region: str | None) -> None:
     """Adds to obstore's options what the environment and the profile say."""
+    _apply_profile(store, region)
+    if "credential_provider" in store:
+        if not callable(store["credential_provider"]):
+            raise ConfigError("credential_provider in storage_options takes a function.")
+        store["credential_provider"] = _Provider(store["credential_provider"], may_give_token=True)
+    elif "access_key_id" not in store:
+        _check_ambient_keys()
+    elif "session_token" not in store and _has_ambient_token():
+        # Only a provider keeps obstore from sending the environment's token along with other keys.
+        keys = {key: store.get(key) for key in ("access_key_id", "secret_access_key")}
+        credentials = {**keys, "token": None, "expires_at": None}
+        store["credential_provider"] = _Provider(credentials.copy, may_give_token=False)
+
+
+def _apply_profile(store: dict[str, Any], region: str | None) -> None:
     named = store.pop("profile", None)
     name = named or os.environ.get("AWS_PROFILE", "default")
     profile = _read_profile(name)
@@ -83,14 +133,19 @@ def complete(store: dict[str, Any], region: str | None) -> None:
         store["skip_signature"] = True
     _set_credentials(store, profile, name, named=bool(named))
 
-    if "access_key_id" in store and "session_token" not in store and _has_ambient_token():
-        # Only a provider keeps obstore from sending the environment's token along with other keys.
-        keys = {key: store.get(key) for key in ("access_key_id", "secret_access_key")}
-        store.setdefault("credential_provider", lambda: {**keys, "token": None, "expires_at": None})
 
-
-def override_environment(options: dict[str, Any]) -> None:
-    """Keeps Lance from adding the environment's token to explicit keys, or preferring its endpoint."""
+def complete_for_lance(options: dict[str, Any]) -> None:
+    """Lance ignores `profile`, adds the environment's token to explicit keys, and prefers its endpoint."""
+    if "profile" in options:
+        _apply_profile(options, None)
+    if "credential_provider" in options:
+        raise ConfigError(
+            "Lance takes only fixed keys from storage_options, so it cannot use a credential_provider, or a "
+            "profile that signs in by SSO, a role or a program. Pass key, secret and token, or name the "
+            "profile in AWS_PROFILE and unset AWS_ACCESS_KEY_ID."
+        )
+    if "access_key_id" not in options and not is_anonymous(options):
+        _check_ambient_keys()
     if "access_key_id" in options and _has_ambient_token():
         options.setdefault("session_token", "")
     if "endpoint" in options and "AWS_ENDPOINT_URL_S3" in os.environ:
@@ -168,6 +223,11 @@ def _boto3_provider(profile: str) -> Any:
     # The region has been settled, and may be another than the profile's.
     provider.config = {}
     return provider
+
+
+def _check_ambient_keys() -> None:
+    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", *_TOKENS)
+    refuse_control_characters({name: os.environ.get(name) for name in names}, "the environment")
 
 
 def _has_ambient_token() -> bool:

@@ -72,7 +72,7 @@ class Host:
         elif azure.has_signature_for_gateway(settings.store):
             self._urls = UrlClient(settings, partial(azure.signed_url, settings.store))
         self._objects = objects
-        if runtime.is_lost() or settings.could_leak:
+        if runtime.is_lost() or (settings.could_leak and not settings.needs_obstore):
             self._avoid_objects_until = float("inf")
 
     def store(self) -> ObjectClient:

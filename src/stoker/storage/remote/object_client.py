@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from stoker.core.errors import ConfigError, DataError, printable, quoted
 from stoker.storage.addresses import AZURE_SCHEMES, display, is_http, plain_path, scheme_of
-from stoker.storage.remote import runtime
+from stoker.storage.remote import aws, runtime
+from stoker.storage.remote.aws_headers import signed_with_headers
 from stoker.storage.remote.client import (
     CHUNK,
     Expired,
@@ -106,7 +107,12 @@ class ObjectClient:
         import obstore
 
         url = _guarded(obstore.sign, self._store, "GET", _key(address), _SIGNED_FOR)
-        return url.partition("?")[0] if self._settings.anonymous else url
+        settings = self._settings
+        if settings.anonymous:
+            return url.partition("?")[0]
+        if settings.s3_headers and (secret_of := aws.secret_lookup(settings.store)):
+            return signed_with_headers(url, settings.s3_headers, secret_of)
+        return url
 
     def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Response]:
         return partial(self._get, _key(address), span)
@@ -160,6 +166,13 @@ def _guarded(call: Callable[..., T], *arguments: Any, **named: Any) -> T:
         return call(*arguments, **named)
     except Exception as error:
         failure = _translated(error)
+    except BaseException as error:  # A panic in obstore is no Exception.
+        if "InvalidHeaderValue" not in str(error):
+            raise
+        failure = ConfigError(
+            "A credential or a region holds a line break or another character that HTTP forbids. Check "
+            "storage_options and the environment."
+        )
     raise failure
 
 

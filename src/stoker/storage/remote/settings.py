@@ -15,6 +15,8 @@ from urllib.parse import unquote
 from stoker.core.errors import ConfigError, printable
 from stoker.storage.addresses import AZURE_SCHEMES, is_http, scheme_of, split_url
 from stoker.storage.remote import aws, azure, google
+from stoker.storage.remote.aws_headers import encryption_headers
+from stoker.storage.secrets import refuse_control_characters
 
 #: Headers that hold no secret, and so may follow a redirect to another server.
 PUBLIC_HEADERS = ("user-agent", "accept", "accept-language", "x-goog-user-project")
@@ -36,6 +38,8 @@ class StoreSettings:
     store: dict[str, Any]
     client: dict[str, Any]
     max_retries: int
+    #: For S3, the headers that a request's signature must cover. None for any other store.
+    s3_headers: dict[str, str] | None
 
     @property
     def headers(self) -> dict[str, str]:
@@ -44,11 +48,16 @@ class StoreSettings:
     @property
     def could_leak(self) -> bool:
         """Whether obstore would take a secret along if it followed a redirect to another server."""
-        # S3's own headers stay with obstore, because only it can sign them.
-        harmless = (*PUBLIC_HEADERS, *_GUARDED_HEADERS)
-        if any(name not in harmless and not name.startswith("x-amz-") for name in self.headers):
+        if self.headers.keys() - {*PUBLIC_HEADERS, *_GUARDED_HEADERS, *(self.s3_headers or ())}:
             return True
-        return aws.has_token_for_gateway(self.store) or azure.has_signature_for_gateway(self.store)
+        if self.s3_headers is None:
+            return azure.has_signature_for_gateway(self.store)
+        return aws.is_gateway(self.store) and (bool(self.s3_headers) or aws.may_send_token(self.store))
+
+    @property
+    def needs_obstore(self) -> bool:
+        """Whether there are headers to sign with a role's secret, which only obstore knows."""
+        return bool(self.s3_headers) and aws.secret_lookup(self.store) is None
 
     @property
     def anonymous(self) -> bool:
@@ -86,7 +95,13 @@ def settings_for(
     elif scheme_of(origin) in AZURE_SCHEMES:
         azure.complete(store, origin)
     headers.update(_headers(client.pop("default_headers", {})))
-    return StoreSettings(store, {**client, "default_headers": headers} if headers else client, int(retries))
+    if headers:
+        client["default_headers"] = headers
+    s3_headers = None
+    if aws.is_s3(origin):
+        s3_headers = {name: v for name, v in headers.items() if name.startswith("x-amz-")}
+        s3_headers.update(encryption_headers(store))
+    return StoreSettings(store, client, int(retries), s3_headers)
 
 
 def lance_options(address: str, storage_options: Mapping[str, Any] | None) -> dict[str, str]:
@@ -94,7 +109,8 @@ def lance_options(address: str, storage_options: Mapping[str, Any] | None) -> di
     options = dict(storage_options or {})
     if aws.is_s3(address):
         options = _respelled(split_url(address)[0], options)
-        aws.override_environment(options)
+        aws.complete_for_lance(options)
+    refuse_control_characters(options, "storage_options")
     return {key: str(v).lower() if isinstance(v, bool) else str(v) for key, v in options.items()}
 
 
@@ -116,6 +132,7 @@ def _respelled(origin: str, storage_options: Mapping[str, Any] | None) -> dict[s
             options[_ALIASES.get(key, key)] = value
     if aws.is_s3(origin) and (login := _login(origin)):
         options["access_key_id"], _, options["secret_access_key"] = login.partition(":")
+    refuse_control_characters(options, "storage_options")
     return options
 
 

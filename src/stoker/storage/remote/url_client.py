@@ -53,6 +53,7 @@ class UrlClient:
     def __init__(self, settings: StoreSettings, url_of: Callable[[str], str]) -> None:
         self._url_of, self._options = url_of, settings.client
         self._headers = {"user-agent": settings.client.get("user_agent", "stoker"), **settings.headers}
+        self._headers.update(settings.s3_headers or {})
         self._timeout = seconds_of(settings.client["read_timeout"])
         #: For the files that are read in ranges: where each redirects to, or "" if it does not.
         self._targets: dict[str, str] = {}
