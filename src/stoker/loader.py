@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +18,7 @@ from stoker.batch.on_error import skip_or_raise
 from stoker.core.errors import ConfigError
 from stoker.dataset import Dataset, node_of
 from stoker.device.placement import Placement, placement_of
+from stoker.distributed.accelerate_loop import AccumulationLoop, refuse_skipping
 from stoker.distributed.accelerate_schedule import ScheduleWatch
 from stoker.distributed.agreement import compare_with_other_ranks, warn_if_alone
 from stoker.distributed.lightning_count import fit_of, recount
@@ -145,6 +147,7 @@ class Loader:
     @property
     def sampler(self) -> Sampler:
         """For the `set_epoch` that Lightning and scripts written for DistributedSampler call."""
+        refuse_skipping(sys._getframe(1))
         return Sampler(self._announce_epoch, self.batch_size)
 
     #: Lightning reads this wherever there is a `sampler`.
@@ -183,6 +186,7 @@ class Loader:
         stats.started = asked
         bar = ProgressBar(f"epoch {plan.epoch}", plan.steps, step) if options.progress else None
         schedules = ScheduleWatch(self, plan.batching.world_size)
+        accumulation = AccumulationLoop()
         try:
             for delivery in run.one_ahead(mover.send, mover.receive) if mover else run.deliveries():
                 if delivery.failures:
@@ -191,6 +195,7 @@ class Loader:
                     raise delivery.error
                 loop.step = step = step + 1
                 if step == plan.steps:
+                    accumulation.end_of_dataloader = True
                     # Frameworks stop at `len`, without asking for more.
                     engine.keep(run)
                     self._undo_peeks(loop)
@@ -214,6 +219,7 @@ class Loader:
                         schedules.check()
                     stats.latest = asked = clock()
         finally:
+            accumulation.close()
             if step < plan.steps:
                 engine.discard(run)
             if bar:

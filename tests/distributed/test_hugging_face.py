@@ -108,13 +108,14 @@ def test_accelerate_passes_a_loader_through_and_restores_it(ranks):
         assert rank["accelerate"]["resumed"] == rank["accelerate"]["whole"][2:]
 
 
-@pytest.mark.parametrize("script", ["trainer", "split_batches", "accelerate"])
+@pytest.mark.parametrize("script", ["trainer", "split_batches", "accelerate", "accumulation"])
 def test_the_standard_script_has_torchs_rows_and_learning_rates_through_a_resume(ranks, script):
     for rank in ranks:
         with_torch, with_stoker = rank["standard"][script]
         assert with_stoker == with_torch
         assert len({rate for _, rate in with_torch}) > 4
-    assert sum(rows for rank in ranks for rows, _ in rank["standard"][script][1]) == 2 * 32
+    epochs = 3 if script == "accumulation" else 2
+    assert sum(rows for rank in ranks for rows, _ in rank["standard"][script][1]) == epochs * 32
 
 
 def test_a_schedule_that_accelerate_runs_too_fast_is_warned_of_and_a_right_one_is_not(ranks):

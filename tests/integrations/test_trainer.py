@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -173,13 +174,18 @@ def causal_model():
     return transformers.LlamaForCausalLM(config)
 
 
-@pytest.mark.parametrize("given", ["dataset", "loader", "collate_fn"])
-def test_packed_rows_give_the_loss_of_their_documents_one_by_one(make, given):
+@pytest.mark.parametrize("given", ["dataset", "loader", "collate_fn", "saved"])
+@pytest.mark.filterwarnings("error:.*rows are packed")
+def test_packed_rows_give_the_loss_of_their_documents_one_by_one(make, tmp_path, given):
     model, causal = causal_model(), collator(mlm=False)
     each = [model(ids := torch.tensor([one]), labels=ids).loss.item() for one in DOCUMENTS]
     expected = np.average(each, weights=[len(one) - 1 for one in DOCUMENTS])
     own = causal if given == "collate_fn" else None
     data = PACKED if given == "dataset" else stoker.Loader(PACKED, 8, collate_fn=own)
+    if given == "saved":
+        rows = [{name: values.tolist() for name, values in row.items()} for row in PACKED]
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "packed.parquet")
+        data = stoker.read(tmp_path / "packed.parquet")
     trainer = make(data, model, None if own else causal, learning_rate=0, use_cache=True)
     assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
     assert trainer.evaluate(data)["eval_loss"] == pytest.approx(expected, rel=1e-5)
@@ -190,3 +196,27 @@ def test_packed_rows_whose_documents_cannot_be_kept_apart_are_refused(make, mlm)
     data = PACKED if mlm else PACKED.select("input_ids")
     with pytest.raises(stoker.ConfigError, match="padding of packed rows"):
         make(data, causal_model(), collator(mlm=mlm)).train()
+
+
+@pytest.mark.parametrize("remove", [True, False])
+def test_a_collator_that_lets_packed_documents_see_each_other_is_warned_of(make, remove):
+    causal = collator(mlm=False)
+    with pytest.warns(RuntimeWarning, match="rows are packed"):
+        make(PACKED, causal_model(), lambda rows: causal(rows), remove_unused_columns=remove).train()
+
+
+@pytest.mark.filterwarnings("error:.*rows are packed")
+def test_a_collator_that_keeps_packed_documents_apart_is_not_warned_of(make):
+    def collate(rows):
+        batch = torch.utils.data.default_collate(rows)
+        tokens = batch["input_ids"].long()
+        return {"input_ids": tokens, "labels": tokens, "position_ids": batch["positions"].long()}
+
+    assert make(PACKED, causal_model(), collate, remove_unused_columns=False).train().global_step == 1
+
+
+def test_accelerates_skipping_is_refused_with_the_way_to_resume():
+    import accelerate
+
+    with pytest.raises(stoker.ConfigError, match="register_for_checkpointing"):
+        accelerate.Accelerator(cpu=True).skip_first_batches(stoker.Loader(ROWS, 4), 2)

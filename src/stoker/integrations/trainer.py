@@ -23,7 +23,7 @@ from stoker.core.errors import ConfigError, describe, printable, warn
 from stoker.dataset import Dataset
 from stoker.integrations.trainer_arguments import changes_to_loader, column_to_bucket_by, options_for_dataset
 from stoker.integrations.trainer_feed import EvaluationFeed, ModelInputs, TrainerFeed
-from stoker.integrations.trainer_packing import needs_packed_inputs
+from stoker.integrations.trainer_packing import is_packed, needs_packed_inputs
 from stoker.loader import Loader, LoaderView
 
 #: The file in each checkpoint folder.
@@ -131,7 +131,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         applies = bool(own) or isinstance(data, Dataset)
         packed = needs_packed_inputs(dataset, own or collator, self._signature_columns, applies=applies)
         accepted = self._signature_columns if packed or self.args.remove_unused_columns else None
-        inputs = ModelInputs(accepted, self.label_names, packed)
+        checked = self._signature_columns if is_packed(dataset) and not packed else None
+        inputs = ModelInputs(accepted, self.label_names, packed, checked)
         if isinstance(data, Loader):
             automatic = type(collator) is transformers.DataCollatorWithPadding and self.processing_class
             if collator and not (automatic or own or packed):

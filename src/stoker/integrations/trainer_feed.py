@@ -12,7 +12,7 @@ from accelerate.utils import recursively_apply
 from torch.utils._pytree import tree_leaves
 
 from stoker.core.errors import ConfigError, quoted
-from stoker.integrations.trainer_packing import packed_inputs
+from stoker.integrations.trainer_packing import packed_inputs, warn_if_documents_mix
 from stoker.loader import Loader, LoaderView
 
 
@@ -24,6 +24,8 @@ class ModelInputs:
     accepted: list[str] | None
     label_names: list[str]
     packed: bool
+    #: The model's arguments, if the rows are packed and something other than `packed_inputs` prepares them.
+    check_packing_for: list[str] | None
 
     def of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if self.packed:
@@ -64,8 +66,13 @@ class TrainerFeed:
 
     def __iter__(self) -> Iterator[Any]:
         is_collated = LoaderView(self.loader).options.collate_fn is not None
+        arguments = self._inputs.check_packing_for
         for batch in self.loader:
-            yield self._inputs.of(batch) if isinstance(batch, Mapping) and not is_collated else batch
+            inputs = self._inputs.of(batch) if isinstance(batch, Mapping) and not is_collated else batch
+            if arguments is not None and isinstance(inputs, Mapping):
+                warn_if_documents_mix(inputs, arguments)
+                arguments = None
+            yield inputs
 
 
 class EvaluationFeed(TrainerFeed):
@@ -93,10 +100,11 @@ class EvaluationFeed(TrainerFeed):
         ranks = self._from_all(LoaderView(self.loader).rank)
         self._speaks = ranks.index(LoaderView(self.loader).rank) == self._accelerator.process_index
         self._counts = []
+        steps = self._steps()
+        coming = next(steps, None)
+        # Accelerate asks the latest to register. That must not be the loader, which is a step ahead.
         self._accelerator.gradient_state._add_dataloader(self)
         try:
-            steps = self._steps()
-            coming = next(steps, None)
             while coming is not None:
                 # `len` does not tell the last step, since a batch that lost every row may be omitted.
                 (inputs, self._rows, repeated), coming = coming, next(steps, None)

@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from stoker.core.errors import ConfigError
+from stoker.core.errors import ConfigError, warn
 from stoker.dataset import Dataset, node_of
 from stoker.graph.chain import Step
 from stoker.tokens.node import POSITIONS, Segments
@@ -19,15 +19,20 @@ from stoker.tokens.source import SEGMENT_IDS
 _IGNORED_LABEL = -100
 
 
+def is_packed(dataset: Dataset) -> bool:
+    """Whether the rows come from `pack_tokens`, or have its columns, as they do when saved and read back."""
+    nodes = node_of(dataset, "Trainer").walk()
+    return {SEGMENT_IDS, POSITIONS} <= set(dataset.columns or ()) or any(
+        isinstance(node, Step) and isinstance(node.step, Segments) for node in nodes
+    )
+
+
 def needs_packed_inputs(dataset: Dataset, collator: Any, accepted: Collection[str], *, applies: bool) -> bool:
     """Whether `packed_inputs` is to take the collator's place. If it cannot, one that `applies` is refused.
 
     `accepted` are the names of the model's arguments.
     """
-    if not isinstance(collator, transformers.DataCollatorForLanguageModeling):
-        return False
-    nodes = node_of(dataset, "Trainer").walk()
-    if not any(isinstance(node, Step) and isinstance(node.step, Segments) for node in nodes):
+    if not isinstance(collator, transformers.DataCollatorForLanguageModeling) or not is_packed(dataset):
         return False
     columns = set(dataset.columns or ())
     is_as_packed = {"input_ids", SEGMENT_IDS, POSITIONS} <= columns and "labels" not in columns
@@ -41,6 +46,24 @@ def needs_packed_inputs(dataset: Dataset, collator: Any, accepted: Collection[st
             f'makes the mask and the labels from "{SEGMENT_IDS}".'
         )
     return False
+
+
+def warn_if_documents_mix(inputs: Mapping[str, Any], accepted: Collection[str]) -> None:
+    """Warns unless something in a batch of packed rows tells the model where their documents end."""
+    mask = inputs.get("attention_mask")
+    if (
+        getattr(mask, "ndim", 0) > 2
+        or ("position_ids" in inputs and mask is None)
+        or "cu_seq_lens_q" in inputs
+        or any(name in inputs and name in accepted for name in (SEGMENT_IDS, POSITIONS))
+    ):
+        return
+    warn(
+        "the rows are packed, but nothing in the model's inputs keeps their documents apart, so they see "
+        "each other. Pass DataCollatorForLanguageModeling(mlm=False) itself, not wrapped in a function. Or "
+        f'set remove_unused_columns=False, and have your collator return "{POSITIONS}" as position_ids, with '
+        "no attention_mask."
+    )
 
 
 def packed_inputs(batch: Mapping[str, Any], accepted: Collection[str]) -> dict[str, Any]:

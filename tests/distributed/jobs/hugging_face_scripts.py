@@ -1,5 +1,7 @@
 """The training scripts of Transformers' and Accelerate's own guides, with torch's loader and with ours."""
 
+import math
+
 import accelerate
 import numpy as np
 import torch
@@ -48,10 +50,13 @@ def trainer_beside_stock(data, **settings):
     return [theirs, before + with_trainer(Trainer, data, str(FOLDER / "standard/checkpoint-3"), **settings)]
 
 
-def with_accelerate(loader, schedule="transformers", epochs=2, scaled=True, resume=False):
-    accelerator, model, ours = accelerate.Accelerator(cpu=True), Model(), isinstance(loader, stoker.Loader)
+def with_accelerate(loader, schedule="transformers", epochs=2, scaled=True, resume=False, accumulation=1):
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=accumulation)
+    model, ours = Model(), isinstance(loader, stoker.Loader)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    total = len(loader) * epochs * (accelerator.num_processes if ours and scaled else 1)
+    if not ours:
+        loader = accelerator.prepare(loader)
+    total = epochs * math.ceil(len(loader) / accumulation) * (accelerator.num_processes if scaled else 1)
     model, optimizer, loader, scheduler = accelerator.prepare(
         model, optimizer, loader, SCHEDULES[schedule](optimizer, total)
     )
@@ -63,10 +68,11 @@ def with_accelerate(loader, schedule="transformers", epochs=2, scaled=True, resu
     for _ in range(epochs):
         for batch in loader:
             steps.append([len(batch["row"]), scheduler.get_last_lr()[0]])
-            accelerator.backward(model(**batch)["loss"])
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
             if len(steps) == 3 and not resume:
                 accelerator.save_state(FOLDER / "standard-state")
         # A validation loop is no measure of the schedule.
@@ -81,7 +87,13 @@ def loader():
 
 def standard_scripts():
     theirs = with_accelerate(torch.utils.data.DataLoader(PLAIN, 4, shuffle=True))
+    # An epoch has 8 or 4 batches, so its last optimizer step gathers fewer than 3.
+    uneven = {"accumulation": 3, "epochs": 3}
     standard = {
+        "accumulation": [
+            with_accelerate(torch.utils.data.DataLoader(PLAIN, 4, shuffle=True), **uneven),
+            with_accelerate(loader(), **uneven)[:3] + with_accelerate(loader(), resume=True, **uneven),
+        ],
         "accelerate": [theirs, with_accelerate(loader())[:3] + with_accelerate(loader(), resume=True)],
         "trainer": trainer_beside_stock(loader()),
         "split_batches": trainer_beside_stock(ROWS, accelerator_config={"split_batches": True}),
