@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import stoker
+from tests.doubts import with_doubts, without_doubt
 
 
 def plain_sequences(groups, length, stride):
@@ -29,6 +30,7 @@ def series(folder, rows=40, group=7):
     return stoker.read(folder / "a.parquet")
 
 
+@pytest.mark.filterwarnings("ignore::stoker.core.doubts.DoubtWarning")
 @given(
     groups=st.lists(st.tuples(st.sampled_from(["a", "b", None]), st.integers(1, 12)), max_size=5),
     length=st.integers(1, 6),
@@ -153,3 +155,33 @@ def test_a_cache_tells_sequences_apart(tmp_path):
 def test_what_makes_no_sense_is_refused_at_once(make, words):
     with pytest.raises(stoker.ConfigError, match=words):
         make(stoker.from_table({"g": [1, 1], "lists": [[1], []]}))
+
+
+@pytest.mark.parametrize("options", [{}, {"stratify": "g"}])
+def test_a_split_by_rows_is_warned_of(tmp_path, options):
+    part = series(tmp_path).split(0.7, 0.3, **options)[0].select("i")
+    [doubt] = with_doubts(lambda: loaded(part.sequences(4)))[1]
+    assert "take(range(" in doubt
+    assert "split(group=)" in doubt
+
+
+def test_the_recommended_ways_to_hold_rows_out_leave_no_gaps(tmp_path):
+    data = series(tmp_path)
+    for part in (data.take(range(10, 40)), *data.split(0.5, 0.5, group="g")):
+        assert (np.diff(without_doubt(lambda part=part: loaded(part.sequences(4, by="g")))) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("groups", "by", "count", "words"),
+    [
+        ("abab", "g", 0, 'row 2 goes back to an earlier value of "g"'),
+        ("aabbaa", "g", 3, "row 4 goes back"),
+        ("abc", "g", 0, 'the longest run of "g" has only 1'),
+        ("a", None, 0, "the data has only 1"),
+    ],
+)
+def test_unsorted_or_too_few_rows_are_warned_of(groups, by, count, words):
+    data = stoker.from_table({"g": list(groups)})
+    found, [doubt] = with_doubts(lambda: len(data.sequences(2, by=by)))
+    assert found == count
+    assert words in doubt

@@ -29,8 +29,18 @@ class Choice:
 
 
 class Subset(Node):
-    def __init__(self, child: Node, name: str, choose: Callable[[], Choice], *, scans: bool = False) -> None:
+    def __init__(
+        self,
+        child: Node,
+        name: str,
+        choose: Callable[[], Choice],
+        *,
+        scans: bool = False,
+        scattered: bool = False,
+    ) -> None:
         super().__init__(child)
+        #: Whether its rows are picked one by one at random, so that neighbours are parted.
+        self.scattered = scattered
         self._name, self._choose, self.scans = name, choose, scans
         self._check_now()
 
@@ -112,7 +122,12 @@ def split(child: Node, fractions: tuple[float, ...], seed: int) -> list[Subset]:
     call = f"split({', '.join(map(repr, fractions))})"
     edges = [0.0, *np.cumsum(fractions[:-1]).tolist(), 1.0]
     return [
-        Subset(child, f"{call}[{part}]", partial(_part, child, edges[part], edges[part + 1], seed))
+        Subset(
+            child,
+            f"{call}[{part}]",
+            partial(_part, child, edges[part], edges[part + 1], seed),
+            scattered=0 < fractions[part] < 1,
+        )
         for part in range(len(fractions))
     ]
 

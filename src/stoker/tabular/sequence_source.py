@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from stoker.batch.deliver import Delivery
 from stoker.caching.node import key_of
+from stoker.core.doubts import Doubt, warn_of
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of, expand
@@ -83,14 +84,31 @@ class SequenceSource(Source):
 
     @cached_property
     def _runs(self) -> _Runs:
-        starts = np.zeros(1, np.int64)
+        starts, recurring = np.zeros(1, np.int64), []
         if self._by is not None:
             codes = value_codes(self._rows, self._by, "sequences(by=)")
             # A bad row stays in the run before it, so that the sequences which hold it are reported.
             good = np.flatnonzero(codes)
-            starts = np.append(starts, good[1:][np.diff(codes[good]) != 0])
+            steps = np.diff(codes[good])
+            starts = np.append(starts, good[1:][steps != 0])
+            # Values are numbered as they first come, so only one that comes back has a lower number.
+            recurring = good[1:][steps < 0][:1].tolist()
         sizes = np.diff(starts, append=len(self._rows))
+        warn_of(self._doubts(recurring, int(sizes.max())))
         return _Runs(starts, bounds_of(np.maximum((sizes - self._length) // self._stride + 1, 0)))
+
+    def _doubts(self, recurring: list[int], longest_run: int) -> Iterator[Doubt]:
+        if recurring:
+            assumed = (
+                f"row {recurring[0]} goes back to an earlier value of {quoted([self._by])}, and its rows "
+                "are not joined to the earlier ones"
+                + (", so there is no sequence." if longest_run < self._length else ".")
+            )
+            yield Doubt(NAME, assumed, "Sort the rows by that column, or give each run a value of its own.")
+        elif 0 < longest_run < self._length:
+            rows = "the data" if self._by is None else f"the longest run of {quoted([self._by])}"
+            assumed = f"there is no sequence of {self._length} rows, since {rows} has only {longest_run}."
+            yield Doubt(NAME, assumed, "Pass a smaller length.")
 
     @cached_property
     def _made_row_bytes(self) -> float:

@@ -12,10 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.core.buffers import read_buffers
+from stoker.core.doubts import Doubt, warn_of
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Ints, KeyParts
 from stoker.graph.chain import Leaf, Step, refuse_random
 from stoker.graph.node import Node
+from stoker.graph.subset import Subset
 from stoker.graph.task import Op
 from stoker.protocols.transform import Context, Names, Transform, Types, Wanted
 from stoker.sources.tables.arrays import groups_of
@@ -39,6 +41,12 @@ def sequences(node: Node, length: int, stride: int, by: str | None) -> Node:
             raise ConfigError(
                 f"{NAME} cannot follow {step.name}, which works on batches. Call it afterwards."
             )
+    if any(isinstance(each, Subset) and each.scattered for each in node.walk()):
+        assumed = "it follows a split() that picks rows at random, so each sequence has gaps in it."
+        remedy = (
+            "Divide the rows with take(range(start, stop)), or keep each series whole with split(group=)."
+        )
+        warn_of([Doubt(NAME, assumed, remedy)])
     options = [str(length), *[f"stride={stride}"] * (stride != 1), *[f"by={quoted([by])}"] * (by is not None)]
     leaf = _Starts(SequenceSource(node, int(length), int(stride), by))
     leaf.scans = by is not None or has_costly_step(node) or not node.length_is_known()

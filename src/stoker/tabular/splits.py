@@ -38,7 +38,13 @@ def split_by(
     arguments = [*map(repr, fractions), *(f"{option}={quoted([name])}" for option, name in given.items())]
     division = _Division(node, np.array(fractions) / sum(fractions), seed, stratify, group)
     return [
-        Subset(node, f"split({', '.join(arguments)})[{part}]", partial(division.choose, part), scans=True)
+        Subset(
+            node,
+            f"split({', '.join(arguments)})[{part}]",
+            partial(division.choose, part),
+            scans=True,
+            scattered=group is None and 0 < fractions[part] < 1,
+        )
         for part in range(len(fractions))
     ]
 
