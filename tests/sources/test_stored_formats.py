@@ -53,7 +53,7 @@ def test_an_index_is_built_once_and_keeps_its_format(tmp_path, monkeypatch, kind
     assert read_all(cached) == read_all(built)
 
 
-@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "json"])
 def test_a_newer_index_keeps_the_fingerprint_of_version_1(tmp_path, kind):
     _, reader, data = SAMPLES[kind]
     (tmp_path / "data").write_bytes(data)

@@ -144,3 +144,39 @@ def test_a_line_that_is_not_utf8_fails_alone(write):
 )
 def test_read_takes_sentences_for_lines(write, lines):
     assert [row["text"] for row in without_doubt(stoker.read, write("\n".join(lines)))] == lines
+
+
+def seen_by_a_function(paths):
+    def text(row):
+        return {"text": json.dumps(row["m"], default=lambda value: value.tolist())}
+
+    with stoker.Loader(stoker.read_jsonl(paths).map(text), 100, num_workers=0, output="numpy") as loader:
+        return [text for batch in loader for text in batch["text"]]
+
+
+@pytest.mark.parametrize("place", ["first", "last", "first file", "last file"])
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ({"v": 3}, {"m": None}),
+        ({"v": 3}, {"other": 1}),
+        ({"a": {"v": 3}}, {"m": {"a": None}}),
+        ([{"v": 3}], {"m": [None]}),
+        ([{"a": {"v": 3}}], {"m": [{"a": None}]}),
+        ({"v": [3]}, {"m": {"v": [0.5]}}),
+        ({"v": [0.5]}, {"m": {"v": [3]}}),
+        ({"v": [[0.5]]}, {"m": {"v": [[3]]}}),
+    ],
+    ids=str,
+)
+def test_one_odd_row_changes_no_object_wherever_it_lies(write, usual, odd, place):
+    parts = [[odd], [{"m": usual}] * 50][:: 1 if "first" in place else -1]
+    files = parts if "file" in place else [parts[0] + parts[1]]
+    paths = [write("\n".join(map(json.dumps, rows)), f"{n}.jsonl") for n, rows in enumerate(files)]
+    assert seen_by_a_function(paths) == [json.dumps(row.get("m")) for rows in files for row in rows]
+
+
+def test_vectors_in_objects_stay_tensors_beside_a_bad_line(write):
+    path = write('{"m": {"v": [0, 0.5]}}\n' * 50 + "broken\n")
+    (batch,) = stoker.Loader(stoker.read_jsonl(path).take(50), 50, num_workers=0)
+    assert batch["m"]["v"].tolist() == [[0, 0.5]] * 50

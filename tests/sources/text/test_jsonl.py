@@ -12,7 +12,7 @@ from tests.sources.reading import mutations, read_all, rows_of, source_of
 
 ROWS = [
     {"id": 1, "text": "Zoë", "tags": ["a"], "box": {"x": 1.5}},
-    {"id": 2, "text": "", "tags": [], "box": None},
+    {"id": 2, "text": "", "tags": [], "box": {"x": 2.5}},
 ]
 
 

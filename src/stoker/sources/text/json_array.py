@@ -22,7 +22,7 @@ from stoker.sources.text.scan import Scan, TextFile, scan_text
 from stoker.sources.text.shapes import Shape
 from stoker.storage import File, Index, cached_index
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 
 _MEANINGFUL = byte_set(b'"[]{},\r\n')
 _STEPS = byte_set(b"[{").astype(np.int64) - byte_set(b"]}")

@@ -30,7 +30,7 @@ from stoker.sources.text.scan import Scan, TextFile, TextSource, encoding_doubts
 from stoker.sources.text.shapes import Shape
 from stoker.storage import File, Index, cached_index
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 DEEPEST = 64
 MOST_COLUMNS = 4096
 #: In `types=`, asks for structs that hold every key of any row, where objects would be delivered as they are.
@@ -108,12 +108,19 @@ def _hides_changes(shape: Shape, parsed: pa.StructArray) -> bool:
     return any(not member.changes_objects() and member.may_hide_changes(values) for member, values in columns)
 
 
+def _add_rows(shape: Shape, records: TextRecords, rows: Ints) -> bool:
+    """Adds the good rows to the shape, and returns whether all were good."""
+    loaded, faults = _load_all(records, rows)
+    shape.add_values([row for at, row in enumerate(loaded) if at not in faults], MOST_COLUMNS)
+    return not faults
+
+
 def inspect_block(shape: Shape, piece: Piece) -> tuple[int, bool]:
     """Adds a block to the shape of the blocks before it."""
     records, rows = piece.records, piece.records.rows
     if not len(rows):
         return 0, True
-    shape.add_values(_load_all(records, rows[:32])[0], MOST_COLUMNS)
+    _add_rows(shape, records, rows[:32])
     to = shape.type()
     # Arrow keeps room for every key in every row, which in a file of rare keys is far more than its text.
     fits = to is not None and shape.places() * len(rows) < _MOST_CELLS
@@ -124,9 +131,7 @@ def inspect_block(shape: Shape, piece: Piece) -> tuple[int, bool]:
             return len(rows), True
     sound = True
     for start in range(0, len(rows), 4096):
-        loaded, faults = _load_all(records, rows[start : start + 4096])
-        shape.add_values(loaded, MOST_COLUMNS)
-        sound = sound and not faults
+        sound &= _add_rows(shape, records, rows[start : start + 4096])
     return len(rows), sound
 
 
