@@ -44,7 +44,7 @@ def test_the_public_files_read_as_in_pyarrow(public_data):
     assert len(paths) > 50
     for path in paths:
         if path.name == "incorrect_map_schema.parquet":
-            with pytest.raises(DataError, match="incorrect_map_schema"):
+            with pytest.raises(DataError, match=r"incorrect_map_schema.*its schema declares a map"):
                 opened(path)
         elif path.name == "int96_from_spark.parquet":
             # pyarrow lets these times overflow its nanoseconds.

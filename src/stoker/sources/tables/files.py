@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -130,6 +131,10 @@ def sample_digest(file: File) -> str:
     return digest(file.size, file.read_ranges(starts, np.full(len(starts), piece)))
 
 
+#: The words in pyarrow's errors for the LIST and MAP annotations of a Parquet schema.
+_BAD_ANNOTATION = re.compile("annotated|Key-value (map )?node")
+
+
 @contextmanager
 def decoding(place: str, what: str) -> Iterator[None]:
     """Turns whatever a decoder raises into an error that names the place."""
@@ -144,6 +149,12 @@ def decoding(place: str, what: str) -> Iterator[None]:
         cause = printable(str(error).strip().rstrip(".") or type(error).__name__)
         if isinstance(error, pa.ArrowNotImplementedError | NotImplementedError):
             raise DamageError(f"{place}: this {what} cannot be read ({cause}). Write it again.") from error
+        if isinstance(error, pa.ArrowInvalid) and _BAD_ANNOTATION.search(cause):
+            raise DamageError(
+                f"{place}: its schema declares a map or list in a way that the format does not allow "
+                f"({cause}). Another copy will not help. Write it with another program, or without that "
+                "column."
+            ) from error
         raise DamageError(
             f"{place}: damaged, cut short or not {what} ({cause}). Copy or write it again."
         ) from error
