@@ -47,6 +47,7 @@ def read_csv(
     skip_rows: int | None = None,
     names: Sequence[str] | None = None,
     keep_empty_rows: bool | None = None,
+    keep_total_row: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
@@ -69,6 +70,7 @@ def read_csv(
         skip_rows: The number of lines above the header, or above the first row if there are `names`.
         names: The columns of files that have no header. Add `skip_rows=1` to replace a header.
         keep_empty_rows: Whether a line of only delimiters is a row of nulls. By default it is left out.
+        keep_total_row: Whether a file's last row is read if it is "Total" and numbers. By default it is.
     """
     from stoker.sources.text.csv import CsvOptions, CsvSource
     from stoker.sources.text.dates import check_format
@@ -81,8 +83,9 @@ def read_csv(
         raise ConfigError(f'{call}: decimal={quoted([decimal])} is neither "." nor ",".')
     if skip_rows is not None and not (isinstance(skip_rows, int) and skip_rows >= 0):
         raise ConfigError(f"{call}: skip_rows={quoted([skip_rows])} is not a number of lines.")
-    if keep_empty_rows not in (None, True, False):
-        raise ConfigError(f"{call}: keep_empty_rows= is True or False, not {quoted([keep_empty_rows])}.")
+    for option, value in (("keep_empty_rows", keep_empty_rows), ("keep_total_row", keep_total_row)):
+        if value not in (None, True, False):
+            raise ConfigError(f"{call}: {option}= is True or False, not {quoted([value])}.")
     if names is not None:
         given, names = names, tuple(names)
         if isinstance(given, str) or {type(name) for name in names} != {str} or len(set(names)) < len(names):
@@ -98,6 +101,7 @@ def read_csv(
         columns,
         date_format,
         _checked_nulls(call, null_values),
+        None if keep_total_row is None else bool(keep_total_row),
     )
     files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".csv", *_CSV)
 

@@ -12,7 +12,7 @@ from stoker.sources.suffixes import with_extension
 #: Options that only `read_csv` has, so that passing one says what the text is.
 _CSV_OPTIONS = {
     *("delimiter", "quote", "escape", "decimal", "date_format", "null_values"),
-    *("skip_rows", "names", "keep_empty_rows"),
+    *("skip_rows", "names", "keep_empty_rows", "keep_total_row"),
 }
 _WORD = re.compile(rb"""["'(]?[A-Za-z\x80-\xff][A-Za-z\x80-\xff'-]*[.,;:!?"')]*""")
 #: How sentences end in scripts that put no spaces between words.

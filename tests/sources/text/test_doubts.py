@@ -1,6 +1,7 @@
 """Each doubt about a text file is one warning, which the option that it names ends."""
 
 import datetime
+import gzip
 import re
 
 import pandas as pd
@@ -33,6 +34,28 @@ TEXT = {"types": {"b": "string"}}
         ("a,b\nx,14th March 2024\n", "no known format", TEXT, ["x", "14th March 2024"]),
         ("a,b\nx,2024-03-14\ny,15/03/2024\n", "no known format", TEXT, ["x", "2024-03-14"]),
         ("a,b\nx,14-Mar-65\n", "1969 and 2068", TEXT, ["x", "14-Mar-65"]),
+        ("a,b\nx,14/03/35\ny,15/03/82\n", "1969 and 2068", TEXT, ["x", "14/03/35"]),
+        ("a,b\nx,20-11-35\ny,30-10-12\n", "read as text.*a code", TEXT, ["x", "20-11-35"]),
+        (
+            "a,b\nx,10-20-15\n",
+            'date_format="%m-%d-%y"',
+            {"date_format": "%m-%d-%y"},
+            ["x", datetime.date(2015, 10, 20)],
+        ),
+        (
+            ",,label\nx,y,cat\nz,w,dog\nq,r,cow\n",
+            "line 1 is left out.*skip_rows=0",
+            {"skip_rows": 0},
+            ["x", "y", "cat"],
+        ),
+        ("# name,n\nfoo,x\nbar,3\nbaz,4\n", "line 1 is left out.*skip_rows=1", {"skip_rows": 1}, ["bar", 3]),
+        ("name,,\na,b,c\nd,e,f\n", "line 1 is left out", {"skip_rows": 0}, ["a", "b", "c"]),
+        ("Al,1990,2010\nBob,1985,2005\nCy,1970,1999\n", "a year", {"names": list("abc")}, ["Al", 1990, 2010]),
+        *(
+            (f"Al,{gap}\nBob,3\nCy,4\n", "a missing value", {**TWO, "null_values": "?"}, ["Al", None])
+            for gap in ("NA", "", "?")
+        ),
+        ("a,b\nx,2\nTotal,2\n", "line 3.*keep_total_row", {"keep_total_row": True}, ["x", 2]),
         ("name  n\nann   1\nbob  22\n", "spaces", {"delimiter": "whitespace"}, ["ann", 1]),
         ('a,b\nx,"so" it is\n', "line 2.*quote=None", {"quote": None}, ["x", '"so" it is']),
         ('a\tb\nx\t"one\ny\ttwo"\n', "line 2.*spans lines", {"quote": None}, ["x", '"one']),
@@ -113,6 +136,56 @@ def test_splits_whose_values_give_different_types_are_named(write, suffix, train
     [doubt] = with_doubts(stoker.read, path := write(test, f"test.{suffix}"))[1]
     assert re.search(r'test\..*"b" is int64 here, but float64 in .*train\..*types=', doubt)
     without_doubt(stoker.read, path, types={"b": "float64"})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Sales by year,,\nname,low,high\nx,1,2\n",
+        "# a comment\nname,n\nx,1\n",
+        ",text\n0,hello\n1,bye\n",
+        "product,NA,EU\nx,1,2\ny,3,4\n",
+        "country,2019,2020\nPeru,1990,12\nChad,7,2020\n",
+        "day,n\n03/14/24,1\n03/15/99,2\n",
+    ],
+)
+def test_what_only_resembles_a_doubtful_file_raises_none(write, content):
+    assert len(without_doubt(stoker.read_csv, write(content, "data.csv")))
+
+
+@pytest.mark.parametrize(
+    ("us", "uk"),
+    [
+        ("d,v\n03/14/2024,1\n", "d;v\n01/02/2024;1\n"),
+        ("d\tv\n03/14/2024\t1.5\n", "d\tv\n01/02/2024\t1,5\n"),
+    ],
+)
+def test_a_date_order_is_not_taken_from_a_file_of_another_dialect(write, us, uk):
+    paths = [write(us, "us.csv"), write(uk, "uk.csv")]
+    rows, [doubt] = with_doubts(rows_of, stoker.read_csv, paths, types={"v": "string"})
+    assert {row["d"] for row in rows} == {"03/14/2024", "01/02/2024"}
+    assert re.search(r"uk\.csv, line 2.*date_format=.*concat", doubt)
+    with pytest.raises(stoker.ConfigError, match=r"uk\.csv.*date_format="):
+        stoker.read_csv(paths, types={"d": "date32", "v": "string"})
+    rows = without_doubt(rows_of, stoker.read_csv, paths, date_format="%m/%d/%Y", types={"v": "string"})
+    assert {row["d"] for row in rows} == {datetime.date(2024, 3, 14), datetime.date(2024, 1, 2)}
+
+
+@pytest.mark.parametrize("other", ["d,v\n01/02/2024,1\n", "d;v\n01/02/2024;1\n01/20/2024;1\n"])
+def test_a_date_order_holds_within_a_dialect(write, other):
+    paths = [write(other, "a.csv"), write("d,v\n03/14/2024,1.5\n", "b.csv")]
+    assert without_doubt(rows_of, stoker.read_csv, paths)[0]["d"] == datetime.date(2024, 1, 2)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_total_row_that_is_left_out_changes_no_type(write, encoding, pack):
+    text = "année,n\r\n" + "".join(f"{n},1\r\n" for n in range(40))
+    paths = [write(pack(f"{text}Total,40\r\n".encode(encoding)), "a.csv"), write(text, "b.csv")]
+    assert len(without_doubt(stoker.read_csv, paths, keep_total_row=True, types={"année": "string"})) == 81
+    rows = without_doubt(rows_of, stoker.read_csv, paths, keep_total_row=False)
+    assert rows == [{"année": n, "n": 1} for n in range(40)] * 2
 
 
 def test_public_data_raises_no_doubt(public_data):

@@ -280,10 +280,10 @@ def _time_forms(cells: pa.Array) -> dict[str, str]:
         return {"text": ""}
     timed, untimed = _matching(cells, ".*:.*")
     found = {f"dates:{'|'.join(spellings)}": cells[0].as_py()}
-    if "%y" in spellings[0]:
-        years = pc.year(dates.parse(cells, dates.with_clocks(spellings[0])))
+    for spelling in (one for one in spellings if "%y" in one):
+        years = pc.year(dates.parse(cells, dates.with_clocks(spelling)))
         late = cells.filter(pc.greater(years, dates.LAST_LIKELY_YEAR))
-        found.update({"~century": late[0].as_py()} if len(late) else {})
+        found.update({f"~century {spelling}": late[0].as_py()} if len(late) else {})
     return found | {hint: "" for hint, some in (("~timed", timed), ("~untimed", untimed)) if len(some)}
 
 

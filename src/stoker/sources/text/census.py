@@ -73,8 +73,8 @@ class Census:
         self._date_votes = np.zeros(len(dialect.names), np.int64)
         #: In a wide table, each column's bits from `cells.common_forms` so far.
         self._common = np.zeros(len(dialect.names), np.uint8)
-        #: The line of the last row so far, and whether that looks like a spreadsheet's sum of the others.
-        self._last_row = (0, False)
+        #: The last row so far: its line, whether it looks like a sum of the others, and its offset.
+        self._last_row = (0, False, 0)
         #: The first line in each block that has a field for every column, but nothing in any.
         self._empty_rows: list[int] = []
 
@@ -86,14 +86,19 @@ class Census:
         if not len(rows):
             return 0, True
         quotes, last = count_quotes(piece, width), records[rows[-1]]
+        offset = piece.start + int(records.bounds[rows[-1]])
         with self._lock:
             self.quotes += quotes
-            self._last_row = max(self._last_row, (piece.line_of(rows[-1]), bool(_TOTAL.match(last))))
+            self._last_row = max(self._last_row, (piece.line_of(rows[-1]), bool(_TOTAL.match(last)), offset))
         try:
             sound = self._count(piece, bad_rows(records, rows, self._dialect, count_fields=False))
         except pa.ArrowInvalid:
             sound = self._count(piece, bad_rows(records, rows, self._dialect, count_fields=True))
         return len(rows), sound
+
+    @property
+    def total_offset(self) -> int | None:
+        return self._last_row[2] if self._last_row[1] else None
 
     def index(self) -> Index:
         def settled(seen: dict[str, list[Any]]) -> dict[str, list[Any]]:

@@ -26,7 +26,7 @@ from stoker.sources.text.readings import Readings
 from stoker.sources.text.scan import Scan, TextFile, TextSource, encoding_doubts, given_types, scan_text
 from stoker.storage import File, Index, cached_index
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 
 _QUOTE_OPTIONS = "Pass quote=None if quotes are plain text, escape= if they are escaped, or else quote='\"'."
 
@@ -41,6 +41,7 @@ class CsvOptions:
     #: One format, for the columns whose cells it mostly fits, or a format for each of some columns.
     date_format: str | Mapping[str, str] | None = None
     null_values: tuple[str, ...] = ()
+    keep_total_row: bool | None = None
 
     @property
     def shared_date_format(self) -> str | None:
@@ -66,13 +67,19 @@ def _dialect(scan: Scan, given: Overrides) -> tuple[Syntax, Dialect] | None:
         size = min(size * 8, 2 * LONGEST_RECORD)
 
 
-def _index(options: CsvOptions, scan: Scan) -> Index:
-    """The file's index; or, where quotes below its first rows overturn their reading, only "quoting"."""
+def _index(options: CsvOptions, stop: int | None, scan: Scan) -> Index:
+    """The index of the text before `stop`, or else what a second scan needs.
+
+    That is "quoting" where quotes below the first rows overturn their reading, and "stop" for a total row
+    that is to be left out.
+    """
     if (found := _dialect(scan, options.overrides)) is None:
         return {"blocks": np.zeros((0, 7), "<i8"), "dialect": None}
     syntax, dialect = found
     census = Census(dialect, options.null_values, options.shared_date_format)
-    index = scan.blocks(census, syntax, dialect.start, dialect.line)
+    index = scan.blocks(
+        census, syntax, dialect.start, dialect.line, scan.chunks_before(stop) if stop else None
+    )
     quotes, guessed = census.quotes, options.overrides.quoting is None and not syntax.escape
     if guessed and (better := quotes.better_syntax(syntax)):
         return {"quoting": (better.quote, better.escape)}
@@ -82,21 +89,27 @@ def _index(options: CsvOptions, scan: Scan) -> Index:
             f"{scan.location}, line {quotes.unclosed or quotes.first_joining}: a field starts with a quote "
             f"that {cause}, and would swallow the rows after it. If quotes are plain text, pass quote=None."
         )
+    if options.keep_total_row is False and not stop and census.total_offset:
+        return {"stop": census.total_offset}
     return {**index, **census.index(), "quote_doubt": quotes.doubt(syntax) if guessed else None}
 
 
 def _indexed(file: File, options: CsvOptions, threads: int) -> TextFile:
     def build() -> Index:
-        index = scan_text(file, options.encoding, threads, partial(_index, options))
-        if "quoting" not in index:
-            return index
-        settled = replace(options, overrides=replace(options.overrides, quoting=index["quoting"]))
-        return scan_text(file, options.encoding, threads, partial(_index, settled))
+        settled = options
+        index = scan_text(file, options.encoding, threads, partial(_index, settled, None))
+        if "quoting" in index:
+            settled = replace(options, overrides=replace(options.overrides, quoting=index["quoting"]))
+            index = scan_text(file, options.encoding, threads, partial(_index, settled, None))
+        if "stop" in index:
+            index = scan_text(file, options.encoding, threads, partial(_index, settled, index["stop"]))
+        return index
 
     settings = (
         options.encoding,
         options.null_values,
         options.shared_date_format,
+        options.keep_total_row is False,
         *astuple(options.overrides),
     )
     return TextFile.of(file, cached_index("csv", INDEX_VERSION, file, build, *settings))
@@ -120,7 +133,7 @@ def _shared_names(parts: Sequence[TextFile]) -> list[str]:
     return names
 
 
-def _layout_doubts(parts: Sequence[TextFile], given: Overrides) -> Iterator[Doubt]:
+def _layout_doubts(parts: Sequence[TextFile], options: CsvOptions) -> Iterator[Doubt]:
     """The doubts about rows and quotes. Each kind is told once, for the first file that has it."""
     for part in parts:
         if doubts := part.index["dialect"]["doubts"]:
@@ -129,14 +142,16 @@ def _layout_doubts(parts: Sequence[TextFile], given: Overrides) -> Iterator[Doub
     for part in [part for part in parts if part.index["quote_doubt"]][:1]:
         line, assumed = part.index["quote_doubt"]
         yield Doubt(f"{part.location}, line {line}", assumed, _QUOTE_OPTIONS)
-    if given.keep_empty_rows is None:
+    if options.overrides.keep_empty_rows is None:
         assumed = "every field of the row is empty. Such rows are left out, so those after them move up."
         remedy = "Pass keep_empty_rows=True to read them as nulls, or False to leave them out."
         places = [f"{part.location}, line {line}" for part in parts if (line := part.index["empty_row"])]
         yield from (Doubt(place, assumed, remedy) for place in places[:1])
-    assumed = "the last row looks like a total of the others, and is read as a row."
-    places = [f"{part.location}, line {line}" for part in parts if (line := part.index["total"])]
-    yield from (Doubt(place, assumed, "Remove it from the file if it is none.") for place in places[:1])
+    if options.keep_total_row is None:
+        assumed = "the last row looks like a total of the others, and is read as a row."
+        remedy = "Pass keep_total_row=False to leave it out, or True to keep it."
+        places = [f"{part.location}, line {line}" for part in parts if (line := part.index["total"])]
+        yield from (Doubt(place, assumed, remedy) for place in places[:1])
 
 
 def _date_formats(call: str, parts: Sequence[TextFile], options: CsvOptions) -> Mapping[str, str]:
@@ -176,7 +191,7 @@ class CsvSource(TextSource):
         guessed = {n: one for n, one in self._readings.items() if n not in given and n not in formats}
         self.doubts = (
             *encoding_doubts(parts, options.encoding),
-            *_layout_doubts(parts, options.overrides),
+            *_layout_doubts(parts, options),
             *readings.doubts(guessed),
         )
 

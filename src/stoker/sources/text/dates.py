@@ -14,8 +14,10 @@ from stoker.core.errors import ConfigError, quoted
 ISO = "%Y-%m-%d"
 #: What may follow a date.
 CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", "T%H:%M:%S")
-#: Short years are read as 1969 to 2068. Past this one, the century before is as likely to be meant.
-LAST_LIKELY_YEAR = 2040
+#: Short years are read as 1969 to 2068. Past this one, spreadsheets read them as the century before.
+LAST_LIKELY_YEAR = 2029
+#: Three pairs of digits with hyphens are as often a bank's sort code or a part number.
+LIKE_CODES = ("%d-%m-%y", "%m-%d-%y", "%y-%m-%d")
 
 _NUMERIC = ("%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d", "%d/%m/%y", "%m/%d/%y", "%y/%m/%d")
 _FORMATS = (

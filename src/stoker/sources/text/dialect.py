@@ -88,6 +88,10 @@ def sniff(head: bytes, whole: bool, name: str, given: Overrides) -> tuple[Syntax
         if body and all(row[len(cells) :] == [""] for row in body):
             cells = [*cells, ""]
     names = _distinct(cells)
+    lines_above = skipped + records.lines_before(sample[at])
+    doubts = list(_doubts(rows[at:], lines_above, name, given))
+    if at and (other := header.possible_header(rows, at)) is not None:
+        doubts.append(_title_doubt(skipped + records.lines_before(sample[other]), lines_above))
     keep = bool(given.keep_empty_rows)
     return replace(records.syntax, keep_empty=keep, keep_blank=keep and len(names) == 1), Dialect(
         names,
@@ -95,7 +99,16 @@ def sniff(head: bytes, whole: bool, name: str, given: Overrides) -> tuple[Syntax
         header_text.decode("latin-1"),
         start + int(records.bounds[first]),
         1 + skipped + records.lines_before(first),
-        list(_doubts(rows[at:], skipped + records.lines_before(sample[at]), name, given)),
+        doubts,
+    )
+
+
+def _title_doubt(above_title: int, above_header: int) -> tuple[str, str]:
+    return (
+        f"line {above_title + 1} is left out as a title or comment, though it has a field for every column, "
+        f"and line {above_header + 1} is read as the header.",
+        f"If line {above_title + 1} is the header, pass skip_rows={above_title}. If not, pass "
+        f"skip_rows={above_header}.",
     )
 
 

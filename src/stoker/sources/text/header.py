@@ -11,6 +11,9 @@ from stoker.sources.casting import excerpt
 from stoker.sources.text.cells import NULLS
 
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
+_YEAR = re.compile(r"(1[5-9]|20)\d\d")
+#: What stands for a missing value besides `NULLS`, and would be an odd name.
+_GAP = re.compile(r"\\N|None|[-?.]+")
 #: The kinds of cell that are values, and hardly ever the name of a column of their own kind.
 _VALUES = {
     "a number": _NUMBER,
@@ -94,6 +97,15 @@ def header_row(rows: list[list[str]], records: Sequence[int], name: str) -> int:
     raise _unclear_start(rows, width, name)
 
 
+def possible_header(rows: list[list[str]], at: int) -> int | None:
+    """The last row above the header, which is `rows[at]`, that has a field for every column as well."""
+    header = rows[at]
+    # A title that a spreadsheet has padded needs no doubt if words above numbers show where the header is.
+    is_shown = any(header[column] not in NULLS for column in _numeric_columns(rows[at + 1 :], len(header)))
+    full = (n for n in reversed(range(at)) if len(rows[n]) == len(header))
+    return next((n for n in full if any(rows[n][1:]) or not is_shown), None)
+
+
 def _first_is_header(rows: list[list[str]], width: int, name: str) -> int:
     """Accepts a header that some rows agree with; the others are then bad rows."""
     first = rows[0]
@@ -148,16 +160,23 @@ def header_doubt(header: list[str], body: list[list[str]], *, is_list: bool) -> 
             f"holds {excerpt(values[0])} and is the only row" if values and not _is_series(header) else None
         )
     reasons = ["is the first line of a file with one column"] if is_list else []
-    has_name = False
-    for name, *cells in zip(header, *rows, strict=True):
+    has_name = has_gap = False
+    for at, (name, *cells) in enumerate(zip(header, *rows, strict=True)):
         cells = [cell for cell in cells if cell not in NULLS]
-        if name in NULLS or not cells:
+        if not cells:
             continue
         kind = next((kind for kind, rule in _VALUES.items() if all(map(rule.fullmatch, cells))), None)
-        if kind and not _VALUES[kind].fullmatch(name):
+        if name in NULLS or _GAP.fullmatch(name):
+            # pandas leaves the first names blank, above its index.
+            has_gap |= bool(name or (kind and any(header[:at])))
+        elif kind and not _VALUES[kind].fullmatch(name):
             has_name = True
+        elif _YEAR.fullmatch(name) and all(map(_YEAR.fullmatch, cells)):
+            reasons.append(f"holds {excerpt(name)}, which is a year like the cells below it")
         elif kind != "a number" and (reason := _like_its_column(name, cells, kind)):
             reasons.append(f"holds {excerpt(name)}, which {reason}")
+    if has_gap and not has_name:
+        reasons.append("has a missing value in the place of a name")
     # A word above a column of values is nearly always a name, so then one sign of data is not enough.
     return reasons[-1] if len(reasons) > has_name else None
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import chain
 
 import pyarrow as pa
 
@@ -38,8 +40,18 @@ class Readings:
             return Reading(given or dates.type_for(date_format), plain=False, date_formats=(date_format,))
         seen = self._seen[name] if given is None else self._seen[name] - _OBSTACLES
         formats = self._date_formats(seen)
-        if formats and len(formats) == 1:
-            timed = "~timed" in self._hints[name] or "seconds" in seen
+        timed = "~timed" in self._hints[name] or "seconds" in seen
+        if (
+            formats
+            and len(formats) == 1
+            and (timed or given is not None or formats[0] not in dates.LIKE_CODES)
+        ):
+            if borrowed := self._borrowed_order(
+                name, "is read as text" if given is None else "cannot be read as dates yet"
+            ):
+                if given is not None:
+                    raise ConfigError(str(borrowed))
+                return Reading(pa.string())
             to = given or (pa.timestamp("s") if timed else pa.date32())
             return Reading(to, plain=False, date_formats=dates.with_clocks(formats[0]))
         if formats and given is not None:
@@ -83,9 +95,9 @@ class Readings:
             return doubt(
                 "unparsed", ", and is read as text, since no known format fits all its dates.", remedy
             )
-        if reading.date_formats and "%y" in reading.date_formats[0] and "~century" in hints:
+        if reading.date_formats and (late := f"~century {reading.date_formats[0]}") in hints:
             remedy = f"If that is right, pass the format as date_format=; {as_text}"
-            return doubt("~century", ", whose year is read as one between 1969 and 2068.", remedy)
+            return doubt(late, ", whose year is read as one between 1969 and 2068.", remedy)
         others = seen - _OBSTACLES
         typed = bool(others and (cells.date_formats(others) or cells.marks(others))) or not cells.is_text(
             cells.reading(others or {"text"}, ".").type
@@ -99,6 +111,8 @@ class Readings:
             remedy = f"{types('float64')} reads the numbers without their sign; {as_text}"
             return doubt("amount", ", and is read as text.", remedy)
         if not reading.date_formats and (formats := self._date_formats(seen)) is not None:
+            if len(formats) == 1 and (borrowed := self._borrowed_order(name, "is read as text")):
+                return "dialects", borrowed
             return "dates", self._date_order_doubt(name, formats, "is read as text")
         if pa.types.is_timestamp(reading.type) and self._has_two_units(seen, hints):
             unit = "nanoseconds" if reading.type.unit == "ns" else "seconds"
@@ -136,10 +150,44 @@ class Readings:
         formats = cells.date_formats(seen)
         return formats and ([one for one in formats if one in self._shown_formats] or formats)
 
+    @cached_property
+    def _by_dialect(self) -> list[Readings]:
+        """A reading for the files of each delimiter and decimal mark, if the files differ in those."""
+        if len(self._parts) == 1:
+            return []
+        groups: dict[str, dict[str | None, list[TextFile]]] = {}
+        for part in self._parts:
+            mark = min(filter(None, Readings([part], list(self._seen), None)._shown_marks), default=None)
+            groups.setdefault(part.index["syntax"]["delimiter"], {}).setdefault(mark, []).append(part)
+        # A file that shows no decimal mark goes with the others of its delimiter, unless those disagree.
+        dialects = [
+            parts
+            for marks in groups.values()
+            for parts in (marks.values() if {".", ","} <= marks.keys() else [list(chain(*marks.values()))])
+        ]
+        return [Readings(parts, list(self._seen), None) for parts in dialects] if len(dialects) > 1 else []
+
+    def _borrowed_order(self, name: str, outcome: str) -> Doubt | None:
+        """The doubt about dates whose order only files of another dialect, and so perhaps country, show."""
+        for own in self._by_dialect:
+            if len(own._date_formats(own._seen[name] - _OBSTACLES) or ()) > 1:
+                place, holds = own._example(name, *sorted(own._seen[name] - _OBSTACLES))
+                assumed = (
+                    f"{holds}, and {outcome}, since only files with another delimiter or decimal mark show "
+                    "the order of day and month."
+                )
+                remedy = (
+                    "If all files have one order, pass it as date_format=. If not, read each with its own "
+                    "and join them with stoker.concat."
+                )
+                return Doubt(place, assumed, remedy)
+        return None
+
     def _date_order_doubt(self, name: str, formats: Sequence[str], outcome: str) -> Doubt:
         forms = sorted(form for form in self._seen[name] if form.startswith("dates:"))
         place, holds = self._example(name, forms[0])
         cause = "day, month and year cannot be told apart" if formats else "its dates have several spellings"
+        cause = "it may be a code as well as a date" if len(formats) == 1 else cause
         clock = " %H:%M" + ":%S" * (holds.count(":") > 1) if "~timed" in self._hints[name] else ""
         choices = " or ".join(f'"{one}{clock}"' for one in formats or forms[0][6:].split("|"))
         remedy = f'Pass date_format={choices}, or types={{{quoted([name])}: "string"}}.'

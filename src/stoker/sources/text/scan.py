@@ -99,6 +99,13 @@ class Scan:
         """The whole text from its start. It can be taken once."""
         return chain([bytes(self._head)], self._rest)
 
+    def chunks_before(self, stop: int) -> Iterator[bytes]:
+        """As `chunks`, up to an offset."""
+        for chunk in self.chunks():
+            if stop > 0:
+                yield chunk[:stop]
+            stop -= len(chunk)
+
     def blocks(
         self,
         inspect: Callable[[Piece], tuple[int, bool]],
