@@ -242,3 +242,10 @@ def test_without_the_module_it_works_and_says_once_what_to_install():
 def test_grey_mode_takes_one_mean():
     [result] = mapped(FILES[:1], image.Normalize(0.5, 0.5), mode="L")
     assert distance(result, chw(Image.fromarray(PIXELS[0]).convert("L")) / 127.5 - 1) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.float32])
+def test_a_built_in_step_gives_a_tensor_of_two_axes_its_channel_axis(dtype):
+    result = mapped(FILES, lambda x: torch.tensor(np.array(x)[..., 0], dtype=dtype), image.CenterCrop(8))
+    assert result.shape == (6, 1, 8, 8)
+    np.testing.assert_array_equal(result, PLANES[:, :1, 16:24, 24:32])

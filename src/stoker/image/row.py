@@ -154,7 +154,7 @@ class Row:
         planes = pixels.reshape(-1, 1, *pixels.shape[-2:])
         result = np.concatenate([moved(plane, moves, part.decoder.max_pixels) for plane in planes])
         if not picture:
-            self.value = to_tensor(result.reshape(*value.shape[:-2], *result.shape[1:]))
+            self.value = to_tensor(result.reshape(*pixels.shape[:-2], *result.shape[1:]))
         elif value.mode == "1":
             self.value = Image.fromarray(result[0])
         else:
