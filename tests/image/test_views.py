@@ -68,23 +68,62 @@ def test_a_batch_holds_a_tuple_that_does_not_depend_on_workers():
     assert [view.shape for view in dataset[0]["image"]] == [(3, 16, 16), (3, 8, 8), (3, 8, 8)]
 
 
-@pytest.mark.parametrize("second", [LARGE, SMALL], ids=["alike", "different"])
+@pytest.mark.parametrize("second", [LARGE, SMALL, LARGE[:1]], ids=["alike", "other size", "other type"])
 @pytest.mark.parametrize(
     "then",
     [
         lambda data: data.rename({"image": "x"}).rename({"x": "image"}),
         lambda data: data.map(lambda row: {"width": row["image"][1].shape[-1]}, merge=True),
+        lambda data: data.map(lambda row: row).map(lambda row: row),
+        lambda data: data.map(lambda row: {"image": list(map(torch.tensor, row["image"]))}, merge=True),
+        lambda data: data.map(lambda row: {"a": {"b": row["image"]}}).map(
+            lambda row: {"image": row["a"]["b"]}
+        ),
+        lambda data: data.map_batches(lambda batch: {"x": batch["image"]}).map_batches(
+            lambda batch: {"image": batch["x"]}
+        ),
+        lambda data: data.map_batches(lambda batch: {"image": list(batch["image"])}),
         lambda data: data.map_batches(lambda batch: {"sum": batch["image"][1].sum((1, 2, 3))}, merge=True),
         lambda data: data.map_batches(lambda batch: batch),
         lambda data: stoker.concat([data, data]).take(7),
     ],
-    ids=["rename", "map", "map_batches merged", "map_batches", "concat"],
+    ids=[
+        "rename",
+        "map",
+        "whole row",
+        "tensors",
+        "moved",
+        "batch moved",
+        "batch as a list",
+        "map_batches merged",
+        "map_batches",
+        "concat",
+    ],
 )
 def test_later_steps_leave_the_tuple_as_it_is(then, second):
     dataset = photos(image.Views(LARGE, second))
     batches = epoch(then(dataset))
     assert type(batches[0]) is tuple
     torch.testing.assert_close(batches, epoch(dataset), rtol=0, atol=0)
+
+
+def test_a_function_may_stack_views_and_other_tuples_are_stacked_as_ever():
+    views = photos(image.Views(SMALL, SMALL, SMALL))
+    stacked = epoch(views.map(lambda row: {"image": np.stack(row["image"])}))
+    assert stacked[0].equal(torch.stack(epoch(views)[0], 1))
+    assert epoch(photos(SMALL).map(lambda row: {"image": (row["image"],) * 3}))[0].shape == (2, 3, 3, 8, 8)
+
+
+def test_views_that_a_function_returns_come_back_from_worker_processes():
+    views = photos(image.Views(LARGE, LARGE[:1]))
+    batches = epoch(views.map(lambda row: row), executor="processes", num_workers=1)
+    torch.testing.assert_close(batches, epoch(views), rtol=0, atol=0)
+
+
+def test_rows_with_different_numbers_of_views_are_refused():
+    uneven = photos(image.Views(SMALL, SMALL)).map(lambda row: {"image": row["image"][: 1 + row["id"] % 2]})
+    with pytest.raises(stoker.DataError, match="2 views in some rows"):
+        epoch(uneven)
 
 
 def test_a_bad_file_is_left_out_of_every_view():
@@ -108,6 +147,10 @@ def test_compose_returns_a_tuple_of_tensors():
     ("make", "message"),
     [
         (image.Views, "a pipeline for each view"),
+        (lambda: image.Views([LARGE, SMALL]), "Unpack the list"),
+        (lambda: image.Views([LARGE] * 2, [SMALL] * 8), "Unpack the list"),
+        (lambda: image.Views([v2.Compose([v2.Resize(8)]), image.Compose(SMALL)]), "Unpack the list"),
+        (lambda: image.Views(LARGE, [image.Compose(SMALL)] * 8), "Unpack the list"),
         (lambda: MapImage([image.Views(SMALL), image.Normalize()]), "the last step"),
         (lambda: MapImage([image.Views([image.Views(SMALL)])]), "the last step"),
         (lambda: MapImage([image.Views(SMALL)], masks=["mask"]), "masks cannot follow"),

@@ -17,6 +17,7 @@ from stoker.protocols.transform import Context, RowTransform, Transform, is_want
 from stoker.table.columns import size_in_bytes
 from stoker.table.python_rows import PythonRows, Row, only_floats
 from stoker.table.table import Table
+from stoker.table.tuples import with_tuples
 from stoker.table.values import python_values
 
 #: A function's results are weighed this often, and counted against the budget if they are this large.
@@ -97,7 +98,8 @@ class Map(Calls, RowTransform):
         if set(map(type, results)) - {dict, Row, type(None)} and (self.merge or not given.foreign):
             results = list(map(self._as_dict, results))
         if not self.merge:
-            return [_table_of(results, table, context, only_floats(given.dtypes), foreign=given.foreign)]
+            made = _table_of(results, table, context, only_floats(given.dtypes), foreign=given.foreign)
+            return [with_tuples(made, table.formats)]
         # A column that the function leaves alone keeps its type, so rows are grouped by their new keys.
         groups: dict[tuple[Any, ...], list[int]] = {}
         for index, (old, new) in enumerate(zip(given.rows, results, strict=True)):
@@ -110,7 +112,7 @@ class Map(Calls, RowTransform):
             dtypes = {n: only_floats(d) if is_wanted(str(n), changed) else d for n, d in given.dtypes.items()}
             formats = {n: f for n, f in table.formats.items() if f.lasts and not is_wanted(n, changed)}
             rows = PythonRows([results[index] for index in indices], dtypes, given.foreign)
-            tables.append(Table(rows, table.slots[indices], formats))
+            tables.append(with_tuples(Table(rows, table.slots[indices], formats), table.formats))
         return tables
 
     def _merged(self, old: Any, new: dict[str, Any]) -> dict[str, Any]:

@@ -33,21 +33,24 @@ class MapBatches(Calls):
             return {}
         if not isinstance(returned, Mapping):
             raise ConfigError(f"{self.name} returned {type(returned).__name__}. Return a dict of columns.")
+        has_views = any(isinstance(form, AsTuple) for form in context.formats.values())
         replaced = frozenset(map(str, returned)) if self.merge else None
         context.formats = {n: form for n, form in context.formats.items() if not is_wanted(n, replaced)}
-        result = self._columns("", returned, rows, given, context.formats)
+        result = self._columns("", returned, rows, given, context.formats, has_views)
         for name, new in result.items() if self.merge else ():
             columns = with_column(columns, name, new) if isinstance(name, str) else {**columns, name: new}
         return columns if self.merge else result
 
-    def _columns(self, outer: str, returned: Any, rows: int, given: Any, formats: Formats) -> Columns:
+    def _columns(
+        self, outer: str, returned: Any, rows: int, given: Any, formats: Formats, has_views: bool
+    ) -> Columns:
         columns: Columns = {}
         for name, value in returned.items():
             before = given.get(name) if isinstance(given, dict) else None
-            if type(value) is type(before) is tuple:
+            if has_views and _are_views(value, before):
                 value, formats[dotted(outer, name)] = numbered(value), AsTuple()
             if isinstance(value, Mapping):
-                columns[name] = self._columns(dotted(outer, name), value, rows, before, formats)
+                columns[name] = self._columns(dotted(outer, name), value, rows, before, formats, has_views)
                 continue
             column = _from_user(value, getattr(before, "dtype", None) == np.float64)
             if column is None or row_count(column) != rows:
@@ -62,6 +65,14 @@ class MapBatches(Calls):
 
     def key_parts(self) -> KeyParts:
         return "MapBatches", {"function": self.function, "merge": self.merge}
+
+
+def _are_views(value: Any, before: Any) -> bool:
+    """Whether a function that was given views has returned batches of images, not a value for each row."""
+    if type(value) is type(before) is tuple:
+        return True
+    may_be = type(value) is tuple or (type(value) is list and type(before) is tuple)
+    return may_be and bool(value) and all(getattr(each, "ndim", 0) == 4 for each in value)
 
 
 def _for_user(name: str, column: Column, formats: Formats) -> Any:
