@@ -56,6 +56,7 @@ def test_processors_give_their_pixel_values(backend, tmp_path):
         ("ConvNext", {"size": {"shortest_edge": 41}}, True),
         ("ConvNext", {"size": {"shortest_edge": 384}}, True),
         *((family, {}, True) for family in ("Beit", "MobileNetV2", "Segformer", "Siglip")),
+        ("Segformer", {**padded, "size": {"height": 40, "width": 50}, "do_center_crop": True}, True),
         *([] if backend else [("DINOv3ViT", {}, True)]),
         ("ViT", {"resample": Image.LANCZOS}, False),
         ("ViT", {"size": {"max_height": 40, "max_width": 50}}, False),

@@ -56,7 +56,8 @@ def _processor_steps(processor: Any) -> list[Step]:
             steps.append(Resize((size, size), how))
         else:
             steps += [Resize(int(size / processor.crop_pct), how), crop(size)]
-    if processor.do_center_crop:
+    # Segformer's processor accepts the setting, but never crops.
+    if processor.do_center_crop and family != "Segformer":
         steps.append(crop(_size(processor.crop_size)))
     # What a level of 255 has become before it is normalised. `Normalize` takes it to be 1.
     top = 255 * processor.rescale_factor if processor.do_rescale else 255
