@@ -41,10 +41,25 @@ def test_a_result_shares_no_memory_with_the_pil_image(with_and_without_kernel):
         np.testing.assert_array_equal(result.permute(1, 2, 0), expected)
 
 
-def test_files_are_turned_upright_and_a_pil_image_is_taken_as_it_is():
+def test_files_are_turned_upright_and_a_pil_image_is_not():
     turned, decode = encoded(scene(40, 60), exif=exif_with(6)), image.Compose([])
     assert decode(turned).equal(v1.PILToTensor()(ImageOps.exif_transpose(opened(turned))))
     assert decode(opened(turned)).equal(v1.PILToTensor()(opened(turned)))
+
+
+@pytest.mark.parametrize("mode", ["L", "RGBA"])
+def test_a_pil_image_is_converted_to_rgb(mode):
+    picture = opened(PHOTO).convert(mode)
+    assert image.Compose([])(picture).equal(v1.PILToTensor()(picture.convert("RGB")))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [(io.BytesIO(PHOTO), r"pass file\.read\(\)"), (None, "not NoneType"), (3, "not int")],
+)
+def test_what_is_no_image_is_refused_in_composes_own_words(given, message):
+    with pytest.raises(stoker.DataError, match=f"^Compose takes a path.*{message}"):
+        CROPS(given)
 
 
 class Repeated(data.Dataset):

@@ -92,6 +92,11 @@ def test_the_loader_says_why_a_whole_dataset_runs_as_written_and_draws_nothing(r
     assert torch.get_rng_state().equal(state)
 
 
+def test_the_loader_says_that_grey_images_run_as_written_unless_the_kernel_decodes_them(root):
+    assert "only for RGB images" in stoker.DataLoader(Own(v1.Compose(NATIVE))).explain()
+    assert "only for RGB images" not in stoker.DataLoader(ImageFolder(root, v1.Compose(NATIVE))).explain()
+
+
 def test_a_hook_is_given_as_the_reason(root):
     (crop := v1.CenterCrop(8)).register_forward_hook(lambda module, given, result: result)
     assert "CenterCrop  Python: It has a hook" in stoker.DataLoader(ImageFolder(root, crop)).explain()

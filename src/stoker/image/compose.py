@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from stoker.core.errors import ConfigError, DataError, printable
@@ -14,9 +15,12 @@ from stoker.image.counterparts import StepList
 from stoker.image.explain import explain_steps
 from stoker.image.map_image import MapImage
 from stoker.image.pixels import to_tensor
+from stoker.table.tensors import is_tensor
 
 #: Only `stoker.Loader` can skip a row, and a `Compose` is usually run by another loader.
 _LOADERS_REMEDY = re.compile(', or pass the loader on_error="skip"')
+#: What a `Decoder` takes, but for tensors.
+_IMAGES = (bytes, bytearray, memoryview, Image.Image, np.ndarray, list, Mapping)
 
 
 class Compose(StepList):
@@ -24,7 +28,8 @@ class Compose(StepList):
 
     Call it with a path, a file's bytes or a PIL image. It returns a CHW tensor, or a tuple of them after
     `Views`. A path or bytes is fastest, because then only the crop is decoded. Files are turned upright by
-    their EXIF orientation, as in `map_image`, and a PIL image is taken as it is.
+    their EXIF orientation, as in `map_image`, and a PIL image is not. Every image is converted to RGB, a
+    grey or RGBA PIL image too.
 
     Its draws follow torch's generator, so `torch.manual_seed` repeats them and each worker has its own.
     Inside `map_image` it stands for its steps.
@@ -46,6 +51,11 @@ class Compose(StepList):
             place = f"{printable(os.fsdecode(image))}: "
             with open(image, "rb", buffering=0) as file:
                 image = file.read()
+        elif not (isinstance(image, _IMAGES) or is_tensor(image)):
+            remedy = " For an open file, pass file.read()." if hasattr(image, "read") else ""
+            raise DataError(
+                f"Compose takes a path, a file's bytes or a PIL image, not {type(image).__name__}.{remedy}"
+            )
         try:
             return apply(self._for_pixels if isinstance(image, Image.Image) else self._for_files, image)
         except DataError as error:

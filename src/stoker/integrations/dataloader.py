@@ -21,6 +21,10 @@ from stoker.integrations.replacements import Copies, Search, speed_up_worker
 T_co = TypeVar("T_co", covariant=True)
 
 _COMPOSE = "For images, stoker.image.Compose runs on the kernel in any dataset."
+_ONLY_RGB = (
+    "These steps use the kernel only for RGB images. A call with a grey or RGBA image runs as written. "
+    'If the model takes RGB, call .convert("RGB") first.'
+)
 
 
 class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
@@ -95,6 +99,8 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
             for found in route.search.found:
                 decoder = "decodes only the crop" if found.decodes else "given one decoded RGB image"
                 lines += [f"{printable(found.place)} ({decoder}):", *lines_for(found.placements)]
+            if route.search.gains and not all(found.decodes for found in route.search.found):
+                lines.append(_ONLY_RGB)
         return "\n".join(lines)
 
     def _route(self) -> _Route:
