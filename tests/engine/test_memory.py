@@ -121,13 +121,13 @@ def test_wide_batches_keep_their_columns_in_order_for_quick_and_slow_loops(pause
 
 @pytest.mark.timeout(60)
 def test_batches_that_start_again_do_not_keep_an_earlier_one_from_its_turn(tmp_path):
-    sizes = [10] * 200 + [1 << 18] * 100
+    sizes = [10] * 960 + [1 << 16] * 96
     for number, size in enumerate(sizes):
-        (tmp_path / f"{number:03}.bin").write_bytes(bytes(size))
-    with tasks_of(4, 1), loader(stoker.read_files(tmp_path), 2, memory="32MiB", num_workers=2) as each:
+        (tmp_path / f"{number:04}.bin").write_bytes(bytes(size))
+    with tasks_of(16, 1), loader(stoker.read_files(tmp_path), 2, memory="32MiB", num_workers=2) as each:
         seen = []
         for batch in each:
             # Reads run far ahead of a slow loop, so the large rows give up while earlier ones still wait.
-            time.sleep(0.003)
+            time.sleep(0.001)
             seen += map(len, batch["bytes"])
     assert seen == sizes
