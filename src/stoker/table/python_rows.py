@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -54,8 +56,9 @@ class PythonRows:
             return None
         keys = dict.fromkeys(map(tuple, self.rows))
         require_alike(keys, strict)
+        getter: Any = itemgetter if len(keys) == 1 else partial(methodcaller, "get")
         return {
-            name: typed_column([row.get(name) for row in self.rows], self.dtypes.get(name), strict=strict)
+            name: typed_column(list(map(getter(name), self.rows)), self.dtypes.get(name), strict=strict)
             for name in dict.fromkeys(name for some in keys for name in some)
         }
 

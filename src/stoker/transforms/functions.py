@@ -22,6 +22,8 @@ from stoker.table.values import python_values
 
 #: A function's results are weighed this often, and counted against the budget if they are this large.
 _WEIGH_SECONDS, _LARGE_ROW_BYTES = 0.001, 4096
+#: Reading the clock would slow a trivial function, so while rows are quick it is read only this often.
+_QUICK_ROWS = 8
 #: What a user's function may raise and fail just its row.
 USERS_ERRORS = (Exception, SystemExit)
 
@@ -50,7 +52,7 @@ class Calls(Transform):
 def call_on_each(function: Callable[[Any], Any], rows: list[Any], context: Context) -> list[Any]:
     """Returns each row's result. It is None for a row that has failed, or that the function drops."""
     results: list[Any] = [None] * len(rows)
-    on_row, clock, weighed, due = context.on_row, time.perf_counter, 0, 0.0
+    on_row, weighed, next_look, due = context.on_row, 0, 0, 0.0
     with RowScope(context) as scope:
         for index, row in enumerate(rows):
             scope.index = index
@@ -63,11 +65,15 @@ def call_on_each(function: Callable[[Any], Any], rows: list[Any], context: Conte
                 continue
             if result is None:
                 context.lost[index] = None
-            elif clock() > due:
+            elif index < next_look:
+                continue
+            elif time.perf_counter() < due:
+                next_look = index + _QUICK_ROWS
+            else:
                 if size_in_bytes(result) > _LARGE_ROW_BYTES:
                     size = size_in_bytes(results[weighed : index + 1])
                     read_buffers.reserve(size, size / (index + 1 - weighed))
-                weighed, due = index + 1, clock() + _WEIGH_SECONDS
+                weighed, due = index + 1, time.perf_counter() + _WEIGH_SECONDS
     return results
 
 
