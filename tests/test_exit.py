@@ -11,7 +11,7 @@ NATIVE = Path(__file__).parents[1] / "native"
 PROGRAM = """
 import sys, threading, time
 import numpy as np, pyarrow as pa, pyarrow.parquet as pq
-from stoker import _files, _parquet, _records, _rows, _tokens
+from stoker import _files, _image, _parquet, _records, _rows, _tokens
 from stoker.image import kernel
 
 data, one, sizes = np.zeros(1 << 22, np.uint8), np.zeros(1, np.int64), np.ones(50_000, np.int64)
@@ -19,7 +19,7 @@ whole = one + len(data)
 pq.write_table(pa.table({"x": np.arange(99)}), "x.parquet", row_group_size=1)
 stored = open("x.parquet", "rb").read()
 footer = stored[-8 - int.from_bytes(stored[-8:-4], "little") : -8]
-program = kernel.program_for((), 0, None, 3, False, 1 << 30)
+program = _image.Program(None, [_image.Chain([], [], 3)], 3, False, 1 << 30, _image.INSTRUCTIONS[0])
 pixels, keys = np.zeros((9, 200, 200, 3), np.uint8), np.zeros(9, np.uint64)
 calls = [
     (_files.read_ranges, b"x.parquet", len(stored), 0, one, one + len(stored), data),
