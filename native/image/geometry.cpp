@@ -43,6 +43,7 @@ class Planner {
       case Step::Kind::scale_jitter: return scale_jitter(step, draws);
       case Step::Kind::random_shortest_size: return random_shortest_size(step, draws);
       case Step::Kind::letterbox: return letterbox(step);
+      case Step::Kind::aspect_buckets: return aspect_buckets(step, draws);
       case Step::Kind::affine: return affine(step, draws);
       case Step::Kind::adjust: add(step.operation, step).amount = step.amount.at(draws[0]); return true;
       case Step::Kind::blur: add(Operation::blur, step).amount = step.amount.at(draws[0]); return true;
@@ -231,6 +232,23 @@ class Planner {
     int h = std::max(rounded(size().height * fit), 1), w = std::max(rounded(size().width * fit), 1);
     if (!resize(h, w, step.filter)) return false;
     crop({(h - height) / 2, (w - width) / 2, height, width}, step);
+    return true;
+  }
+
+  bool aspect_buckets(const Step& step, Draws draws) {
+    double have_height = size().height, have_width = size().width;
+    auto apart = [](double a, double b) { return std::max(a, b) / std::min(a, b); };
+    auto distance = [&](std::array<int, 2> sides) {
+      return std::pair(apart(have_height * sides[1], have_width * sides[0]),
+                       apart(have_height * have_width, double(sides[0]) * sides[1]));
+    };
+    auto [height, width] = *std::min_element(step.sizes.begin(), step.sizes.end(),
+                                             [&](auto a, auto b) { return distance(a) < distance(b); });
+    double cover = std::max(height / have_height, width / have_width);
+    int h = std::max(rounded(have_height * cover), height), w = std::max(rounded(have_width * cover), width);
+    if (!resize(h, w, step.filter) || size().area() > max_pixels_) return false;
+    auto at = [&](int slack, double draw) { return step.centered ? rounded(slack / 2.0) : int(draw * (slack + 1)); };
+    crop({at(h - height, draws[0]), at(w - width, draws[1]), height, width}, step);
     return true;
   }
 

@@ -131,8 +131,8 @@ Step step_of(const py::dict& fields) {
   };
   choose("kind", step.kind,
          {"Resize", "CenterCrop", "ProcessorCrop", "RandomCrop", "RandomResizedCrop", "RandomHorizontalFlip",
-          "RandomVerticalFlip", "Pad", "ScaleJitter", "RandomShortestSize", "Letterbox", "Affine", "Adjust",
-          "Blur", "Erase", "Choice"});
+          "RandomVerticalFlip", "Pad", "ScaleJitter", "RandomShortestSize", "Letterbox", "AspectBuckets", "Affine",
+          "Adjust", "Blur", "Erase", "Choice"});
   choose("interpolation", step.filter, {"nearest", "bilinear", "bicubic"});
   choose("padding_mode", step.border, {"constant", "edge", "reflect", "symmetric"});
   choose("rounding", step.rounding, {"none", "nearest", "toward_zero"});
@@ -151,6 +151,8 @@ Step step_of(const py::dict& fields) {
   take("scale", step.scale);
   take("ratio", step.ratio);
   take("p", step.probability);
+  take("sizes", step.sizes);
+  take("centered", step.centered);
   take("rounds", step.rounds);
   take("relative", step.relative);
   take("expand", step.expand);
@@ -175,6 +177,7 @@ Step step_of(const py::dict& fields) {
   if (fields.contains("options"))
     for (py::handle option : fields["options"]) step.options.push_back(steps_of(option));
   require(step.weights.size() == step.options.size() && (!step.count || !step.options.empty()), "weights");
+  require(step.kind != Step::Kind::aspect_buckets || !step.sizes.empty(), "sizes");
   require(step.center.empty() || step.center.size() == 2, "center");
   return step;
 }
@@ -214,6 +217,20 @@ std::vector<size_t> declined_by(const Images& images, Each each) {
     if (!each(row)) declined.push_back(row);
   trim_workspace();
   return declined;
+}
+
+// Each row's height, width and orientation as stored: zeros where the row is declined.
+py::array_t<int32_t> headers(Images& images) {
+  py::array_t<int32_t> result({images.rows.size(), size_t(3)});
+  int32_t* out = result.mutable_data();
+  WithoutGil unlocked;
+  for (Image& image : images.rows) {
+    Header header = image.read_header() ? image.header : Header{{}, 0};
+    *out++ = header.size.height;
+    *out++ = header.size.width;
+    *out++ = header.orientation;
+  }
+  return result;
 }
 
 // Each output's height and width for each row: zeros where the row is declined.
@@ -272,7 +289,8 @@ PYBIND11_MODULE(_image, module) {
       .def(py::init([](int channels) { return Images{channels, {}, {}}; }))
       .def("add_arrow", &Images::add_arrow)
       .def("add_array", &Images::add_array)
-      .def("add_objects", &Images::add_objects);
+      .def("add_objects", &Images::add_objects)
+      .def("headers", &headers);
 
   using Floats = std::array<float, kMostChannels>;
   py::class_<Chain>(module, "Chain")

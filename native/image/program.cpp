@@ -26,11 +26,7 @@ Workspace& workspace() {
 }
 
 bool plan_passes(const Program& program, Image& image, uint64_t key, Workspace& work) {
-  if (image.kind == Image::Kind::unread)
-    image.kind = read_jpeg_header(image.file, image.header)  ? Image::Kind::jpeg
-                 : read_png_header(image.file, image.header) ? Image::Kind::png
-                                                             : Image::Kind::declined;
-  if (image.kind == Image::Kind::declined) return false;
+  if (!image.read_header()) return false;
   Size size = image.header.size;
   int orientation = program.exif ? image.header.orientation : 1;
   if (program.shared) {
@@ -176,6 +172,12 @@ bool run_planned(const Program& program, const Image& image, uint64_t key, const
 }
 
 }  // namespace
+
+bool Image::read_header() {
+  if (kind == Kind::unread)
+    kind = read_jpeg_header(file, header) ? Kind::jpeg : read_png_header(file, header) ? Kind::png : Kind::declined;
+  return kind != Kind::declined;
+}
 
 void Program::measure(Image& image, uint64_t key, Size* sizes) const {
   Workspace& work = workspace();

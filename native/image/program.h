@@ -17,6 +17,8 @@ struct Image {
 
   static Image of(Bytes file) { return {Kind::unread, file, {}, {}}; }
   static Image of(Pixels pixels) { return {Kind::pixels, {}, {pixels.size}, pixels}; }
+  // False where the image is declined.
+  bool read_header();
 };
 
 // The steps that make one image, and its conversion.

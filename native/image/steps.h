@@ -75,6 +75,7 @@ struct Step {
     scale_jitter,
     random_shortest_size,
     letterbox,
+    aspect_buckets,
     affine,
     adjust,
     blur,
@@ -93,6 +94,8 @@ struct Step {
   Fill fill{};
   std::array<double, 2> scale{}, ratio{};
   double probability = 0;
+  std::vector<std::array<int, 2>> sizes;  // the height and width of each bucket
+  bool centered = false;
 
   Amount amount;
   Operation operation{};

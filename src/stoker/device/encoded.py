@@ -103,6 +103,7 @@ class DeviceImage(MapImage):
         if self._decodes:
             return super().__call__(columns, context)
         images, *masks = self._inputs(columns, context)
+        columns = self.bucket.added_to(columns, context) if self.bucket else columns
         results: list[Any] = [[None] * len(context) for _ in range(1 + len(masks))]
         self._row_by_row(images, masks, context, range(len(context)), results)
         rows, *labels = results

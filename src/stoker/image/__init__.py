@@ -12,6 +12,7 @@ from stoker.image.augmentations import (
 from stoker.image.compose import Compose
 from stoker.image.policies import RandAugment, RandomApply, TrivialAugmentWide
 from stoker.image.steps import (
+    AspectBuckets,
     CenterCrop,
     Letterbox,
     Normalize,
@@ -28,6 +29,7 @@ from stoker.image.steps import (
 from stoker.image.views import Views
 
 __all__ = [
+    "AspectBuckets",
     "CenterCrop",
     "ColorJitter",
     "Compose",

@@ -52,7 +52,7 @@ class Decoder:
 
     def pixels(self, value: Any) -> Array:
         """Upright CHW levels in this mode. Floats stay floats."""
-        stored = self._stored(value)
+        stored = self.stored(value)
         if (samples := _deep_samples(stored)) is not None:
             if self.deep:
                 return depth.as_floats(channels_first(samples, CHANNELS[self.mode]), CHANNELS[self.mode])
@@ -74,7 +74,7 @@ class Decoder:
 
     def labels(self, value: Any) -> Array:
         """A mask's upright HW numbers. For a palette image those are its indices."""
-        stored = self._stored(value)
+        stored = self.stored(value)
         array = channels_first(stored, 1) if isinstance(stored, np.ndarray) else None
         planes = np.atleast_3d(np.asarray(stored)).transpose(2, 0, 1) if array is None else array
         # A second or fourth channel is alpha.
@@ -87,7 +87,8 @@ class Decoder:
             raise DataError(f"it holds {planes.dtype} values that are not whole numbers.")
         return planes[0] if planes.dtype == np.uint8 else planes[0].astype(np.int64)
 
-    def _stored(self, value: Any) -> Image.Image | Array:
+    def stored(self, value: Any) -> Image.Image | Array:
+        """Returns an upright PIL image in its own mode, or the array that the column holds."""
         if isinstance(value, Mapping) and "bytes" in value:
             value = value.get("path") if value["bytes"] is None else value["bytes"]
         if isinstance(value, bytes | bytearray | memoryview):
@@ -108,7 +109,7 @@ class Decoder:
 
     def _decoded(self, data: bytes) -> Image.Image | Array:
         try:
-            image = _opened(data)
+            image = opened(data)
             require_within(image.height, image.width, self.max_pixels, "the header claims")
             if image.info.get("progressive") and data.count(b"\xff\xda") > _MOST_SCANS + len(data) // 10_000:
                 raise DataError(
@@ -117,14 +118,14 @@ class Decoder:
             is_deep_colour = depth.is_deep_colour(image)
             image.load()
             if is_deep_colour and self.deep:
-                depth.choose_low_bytes(low := _opened(data))
+                depth.choose_low_bytes(low := opened(data))
                 low.load()
         except Exception as error:
             if isinstance(error, DataError) or is_shortage(error):
                 raise
             raise failure_of(data, error) from error
         if image.format == "TIFF":
-            depth.warn_of_dropped_bands(image, lambda: _opened(data))
+            depth.warn_of_dropped_bands(image, lambda: opened(data))
         if is_deep_colour and self.deep:
             return from_pil(self._upright(image)).astype(np.uint16) << 8 | from_pil(self._upright(low))
         if is_deep_colour:
@@ -132,11 +133,7 @@ class Decoder:
         return self._upright(image)
 
     def _upright(self, image: Image.Image) -> Image.Image:
-        try:
-            turn = _UPRIGHT.get(image.getexif().get(_EXIF_ORIENTATION, 1)) if self.exif else None
-        except (SyntaxError, ValueError, TypeError, OSError, struct.error):
-            turn = None  # broken metadata is no reason to lose good pixels
-        if turn is None:
+        if (turn := _UPRIGHT.get(orientation_of(image) if self.exif else 1)) is None:
             return image
         upright = image.transpose(turn)
         upright.format = image.format
@@ -144,6 +141,15 @@ class Decoder:
 
     def key_parts(self) -> KeyParts:
         return key_parts("Decoder", self, "mode", "exif", "max_pixels")
+
+
+def orientation_of(image: Image.Image) -> int:
+    """Returns the EXIF orientation, from 1 to 8. Broken metadata is no reason to lose good pixels."""
+    try:
+        orientation = image.getexif().get(_EXIF_ORIENTATION, 1)
+        return int(orientation) if orientation in _UPRIGHT else 1
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+        return 1
 
 
 def _deep_samples(stored: Image.Image | Array) -> Array | None:
@@ -164,7 +170,7 @@ def _require_levels(samples: Array) -> None:
         )
 
 
-def _opened(data: bytes) -> Image.Image:
+def opened(data: bytes) -> Image.Image:
     """As `Image.open`, less its limit on size: that is a global setting, which `max_pixels` replaces."""
     failure = None
     for register in (Image.preinit, Image.init):

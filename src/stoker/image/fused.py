@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
-from stoker.core.errors import ConfigError
+from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Keys
 from stoker.image import kernel
 from stoker.image.conversion import Conversion
@@ -29,7 +30,7 @@ from stoker.image.primitives import (
     rewritten,
 )
 from stoker.image.steps import Letterbox
-from stoker.table.columns import ARROW, Column
+from stoker.table.columns import ARROW, Column, members
 
 if TYPE_CHECKING:
     from stoker._image import Chain, Images, Program
@@ -253,3 +254,21 @@ def _channels_vary(steps: tuple[Primitive, ...], channels: int) -> bool:
 
 def value_at(column: Any, row: int) -> Any:
     return column[row].as_py() if isinstance(column, ARROW) else column[row]
+
+
+def rows_of(column: Column) -> Column:
+    """An image column as a list, an array, or Arrow's bytes."""
+    if (inner := members(column)) is not None and "bytes" in inner:
+        column = inner["bytes"]
+    if isinstance(column, list) or kernel.is_arrow_bytes(column):
+        return column
+    if isinstance(column, np.ndarray):
+        return list(column) if column.dtype.hasobject else column
+    if not isinstance(column, ARROW):
+        raise ConfigError(
+            f"map_image: the column holds {quoted(column)}, not images. Name one of those with column=."
+        )
+    if isinstance(column.type, pa.FixedShapeTensorType) and not column.null_count:
+        whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        return whole.to_numpy_ndarray()
+    return column.to_pylist()

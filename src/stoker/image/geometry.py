@@ -17,6 +17,7 @@ import numpy as np
 from stoker.core.errors import DataError
 from stoker.image.primitives import Adjust, Affine, Amount, Blur, Choice, Erase, Primitive
 from stoker.image.steps import (
+    AspectBuckets,
     CenterCrop,
     Letterbox,
     Pad,
@@ -141,6 +142,8 @@ def fixed_size(steps: Sequence[Primitive], size: Size | None = None) -> Size | N
             size = sizes.pop() if len(sizes) == 1 else None
         elif isinstance(step, Resize | CenterCrop | RandomCrop | RandomResizedCrop | Letterbox):
             size = (step.size[0], step.size[1]) if len(step.size) == 2 else None
+        elif isinstance(step, AspectBuckets):
+            size = step.sizes[0] if len(step.sizes) == 1 else None
         elif isinstance(step, Pad | ScaleJitter | RandomShortestSize) or getattr(step, "expand", False):
             size = None
     return size
@@ -175,6 +178,8 @@ def _moves_of(step: Primitive, size: Size, draws: _Draws) -> Sequence[Move]:
             return [_scaled(size, min(factor, (step.max_size or math.inf) / max(size)), step.interpolation)]
         case Letterbox():
             return _letterboxed(step, size)
+        case AspectBuckets():
+            return _covered(step, size, draws)
         case Affine():
             return [_warp(step, size, draws)]
         case Adjust() | Blur():
@@ -291,6 +296,29 @@ def _letterboxed(step: Letterbox, size: Size) -> list[Move]:
     h, w = (max(round(side * fit), 1) for side in size)
     border = Crop(-((height - h) // 2), -((width - w) // 2), height, width, fill=step.fill, fill_scale=255)
     return [Resample(h, w, step.interpolation), border]
+
+
+def nearest_bucket(step: AspectBuckets, size: Size) -> int:
+    """Returns the index of the size that is nearest in shape, and among those in area."""
+    height, width = size
+    # Quotients rather than logarithms, so that the kernel comes to the very same numbers.
+    distances = [(_apart(height * w, width * h), _apart(height * width, h * w)) for h, w in step.sizes]
+    return distances.index(min(distances))
+
+
+def _apart(a: int, b: int) -> float:
+    return a / b if a > b else b / a
+
+
+def _covered(step: AspectBuckets, size: Size, draws: _Draws) -> list[Move]:
+    height, width = step.sizes[nearest_bucket(step, size)]
+    cover = max(height / size[0], width / size[1])
+    h, w = max(round(size[0] * cover), height), max(round(size[1] * cover), width)
+    top, left = (
+        round(slack / 2) if step.crop == "center" else int(draws[axis] * (slack + 1))
+        for axis, slack in enumerate((h - height, w - width))
+    )
+    return [Resample(h, w, step.interpolation), Crop(top, left, height, width)]
 
 
 def _warp(step: Affine, size: Size, draws: _Draws) -> Warp:

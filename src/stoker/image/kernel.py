@@ -16,7 +16,7 @@ from stoker.image.effects import palette_of
 from stoker.image.geometry import spaced_draws
 from stoker.image.pixels import fill_for
 from stoker.image.primitives import Amount, Choice, Erase, Primitive, channels_after
-from stoker.image.steps import RandomShortestSize, Resize, ScaleJitter
+from stoker.image.steps import AspectBuckets, RandomShortestSize, Resize, ScaleJitter
 from stoker.table.columns import ARROW, Column
 
 if TYPE_CHECKING:
@@ -117,6 +117,8 @@ def _fields(step: Primitive, channels: int, dtype: np.dtype[Any]) -> dict[str, A
             size, fields["scale"] = step.target_size[::-1], step.scale_range
         case RandomShortestSize():
             fields["amount"] = Amount.among(step.min_size)
+        case AspectBuckets():
+            fields["centered"] = step.crop == "center"
         case Erase():
             fields["palette"] = palette_of(step, channels, dtype)
         case Choice():

@@ -8,28 +8,26 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from PIL import Image
 
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import KeyParts, Keys, key_parts
 from stoker.core.rng import RowScope
 from stoker.image import kernel, primitives
+from stoker.image.buckets import BUCKET, AddBucket, buckets_among
 from stoker.image.counterparts import Original, flattened, is_random, keeps_levels, moves_pixels
 from stoker.image.decode import CHANNELS, Decoder
-from stoker.image.fused import Fused, KernelCall, value_at
+from stoker.image.fused import Fused, KernelCall, rows_of, value_at
 from stoker.image.geometry import Move, Size, fixed_size
 from stoker.image.pixels import Array
 from stoker.image.released import as_released, stages_for_key
 from stoker.image.row import Row, Seconds
 from stoker.image.stages import Foreign, Stage, name_of, stages_for
-from stoker.protocols.transform import Context, Names, Transform, Wanted
+from stoker.protocols.transform import Context, Names, Transform, Wanted, is_wanted
 from stoker.table.columns import (
-    ARROW,
     Column,
     Columns,
     get_column,
-    members,
     overlaps,
     require_column,
     with_column,
@@ -69,6 +67,12 @@ class MapImage(Transform):
         self._use(stages, views)
 
         every = [stage for each in (stages, *views) for stage in each]
+        buckets = buckets_among(self.name, every)
+        #: Adds the column of an `AspectBuckets`, if there is one.
+        self.bucket = (
+            AddBucket(name=self.name, column=column, step=buckets, decoder=decoder) if buckets else None
+        )
+        self.writes += (BUCKET,) if buckets else ()
         foreign = [stage.function for stage in every if isinstance(stage, Foreign)]
         built_in = [step for stage in every if isinstance(stage, Fused) for step in stage.steps]
         #: Whether every step has a counterpart.
@@ -125,12 +129,17 @@ class MapImage(Transform):
     def names_after(self, before: Names) -> Names:
         for name in (self.column, *self.masks):
             require_column(before, name, self.name)
-        if before is None or any(overlaps(self.output, name) for name in before):
-            return before
-        return (*before, self.output)
+        if before is not None and not any(overlaps(self.output, name) for name in before):
+            before = (*before, self.output)
+        return self.bucket.names_after(before) if self.bucket else before
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted - {self.output} | {self.column, *self.masks}
+        return None if wanted is None else wanted - {*(self.writes or ())} | {self.column, *self.masks}
+
+    def narrowed(self, wanted: Wanted) -> Transform:
+        if self.bucket is None or any(is_wanted(name, wanted) for name in (self.output, *self.masks)):
+            return self
+        return replace(self.bucket, keeps_its_number=self.random or self.user_code or self.keeps_its_number)
 
     def with_decoder(self, change: Callable[[Decoder], Decoder]) -> MapImage:
         """Returns a copy that decodes with what `change` makes of this step's decoder."""
@@ -166,7 +175,7 @@ class MapImage(Transform):
 
     def skim(self, files: Column, keys: Keys) -> None:
         """For benchmarks: only libjpeg-turbo's Huffman decoding, down to each crop's last row."""
-        self._call.skim(_rows_of(files), keys)
+        self._call.skim(rows_of(files), keys)
 
     def run_one(self, value: Any, key: int) -> Array | tuple[Array, ...]:
         """Returns the CHW result for one image, or a tuple after `Views`. A bad image raises its error."""
@@ -180,6 +189,7 @@ class MapImage(Transform):
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         images, *masks = self._inputs(columns, context)
+        columns = self.bucket.added_to(columns, context) if self.bucket else columns
         names = [f"{self.output}.{n}" for n in range(len(self.views))] or [self.output, *self.masks]
         results: list[Any] = [[None] * len(context) for _ in names]
         rows: Sequence[int] = range(len(context))
@@ -205,7 +215,7 @@ class MapImage(Transform):
             raise ConfigError(
                 f"{self.name}: it must come before Views, pad() and ragged() of {quoted(finished)}."
             )
-        return [_rows_of(get_column(columns, name, self.name)) for name in names]
+        return [rows_of(get_column(columns, name, self.name)) for name in names]
 
     def _row_by_row(
         self, images: Column, masks: list[Column], context: Context, rows: Sequence[int], results: list[Any]
@@ -320,24 +330,6 @@ def _split_conversion(
         return stages, None
     kept, left = last.split()
     return (*others, kept), left
-
-
-def _rows_of(column: Column) -> Column:
-    """An image column as a list, an array, or Arrow's bytes."""
-    if (inner := members(column)) is not None and "bytes" in inner:
-        column = inner["bytes"]
-    if isinstance(column, list) or kernel.is_arrow_bytes(column):
-        return column
-    if isinstance(column, np.ndarray):
-        return list(column) if column.dtype.hasobject else column
-    if not isinstance(column, ARROW):
-        raise ConfigError(
-            f"map_image: the column holds {quoted(column)}, not images. Name one of those with column=."
-        )
-    if isinstance(column.type, pa.FixedShapeTensorType) and not column.null_count:
-        whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-        return whole.to_numpy_ndarray()
-    return column.to_pylist()
 
 
 def _gathered(result: Array | list[Any], name: str, context: Context) -> Column:

@@ -257,6 +257,37 @@ class Letterbox(Step):
 
 
 @dataclass(frozen=True, init=False)
+class AspectBuckets(Step):
+    """Resizes to cover whichever of `sizes`, each (height, width), is nearest in shape, and crops to it.
+
+    Among sizes of one shape it takes the nearest in area. `crop` is "random" or "center". `map_image` adds
+    the int64 column `bucket`, the index of that size, so that `Loader(group_by="bucket")` makes batches of
+    one shape. No step that changes the size may come before it.
+
+    A loader needs every row's bucket before its first batch. For that it scans the node that
+    `stoker.image_headers.from_headers(node, "bucket")` returns, which reads only the images' headers.
+    """
+
+    sizes: tuple[tuple[int, int], ...]
+    crop: str
+    interpolation: str
+
+    def __init__(self, sizes: Sequence[Sequence[int]], crop: str = "random") -> None:
+        pairs = list(map(arguments.listed, arguments.listed(sizes)))
+        if not pairs or any(len(pair) != 2 for pair in pairs):
+            raise arguments.refusal(self, "sizes", sizes, "a list of pairs, (height, width)")
+        self._settle(
+            sizes=tuple(arguments.height_and_width(self, pair, "each of sizes") for pair in pairs),
+            crop=arguments.one_of(self, "crop", crop, ("random", "center")),
+            interpolation="bilinear",
+        )
+
+    @property
+    def _draws(self) -> int:
+        return 2 if self.crop == "random" else 0
+
+
+@dataclass(frozen=True, init=False)
 class ToFloat(Step):
     """Scales levels to 0-1, as "float32", "float16" or "bfloat16"."""
 
@@ -302,4 +333,5 @@ Geometric = (
     | ScaleJitter
     | RandomShortestSize
     | Letterbox
+    | AspectBuckets
 )

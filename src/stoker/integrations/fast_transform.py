@@ -299,5 +299,5 @@ class _ClippingDecoder(Decoder):
     """Converts as `ImageFolder` does, which clips 16-bit grey where Stoker scales it."""
 
     def pixels(self, value: Any) -> Array:
-        stored = self._stored(value)
+        stored = self.stored(value)
         return borrowed(stored, "RGB") if isinstance(stored, Image.Image) else super().pixels(stored)

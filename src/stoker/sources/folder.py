@@ -15,7 +15,7 @@ from stoker.protocols.source import Source, Stored
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.folder_classes import Labelled
 from stoker.sources.folder_metadata import Metadata
-from stoker.storage import Listing, parallel_map
+from stoker.storage import File, Listing, parallel_map
 from stoker.storage.binary import data_and_offsets
 from stoker.storage.names import pack_names
 from stoker.table.columns import Columns, take_rows
@@ -40,7 +40,7 @@ class FolderSource(Source):
         self.blocks = np.array([len(files.listing)], np.int64)
         self._listing = files.listing
         self._labels = files.labels
-        self._content = content
+        self.content = content
         self._paths = _as_text(files.listing.relative)
 
         types = {content: pa.large_binary(), "path": pa.large_string()}
@@ -73,7 +73,7 @@ class FolderSource(Source):
         out: Columns = {}
         faults: dict[int, Exception] = {}
         for column in columns:
-            if column == self._content:
+            if column == self.content:
                 out[column], faults = self._listing.read(rows)
             elif column == "path":
                 out[column] = take_rows(self._paths, rows)
@@ -91,6 +91,9 @@ class FolderSource(Source):
 
     def bytes_per_row(self, columns: Sequence[str]) -> float:
         return float(sum(self._sizes.get(column, 8) for column in columns))
+
+    def file(self, row: int) -> File:
+        return self._listing.file(row)
 
     def place(self, row: int) -> str:
         return self._listing.location(row)

@@ -13,8 +13,9 @@ from urllib.parse import quote
 from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
 from stoker.core.keys import KeyParts, key_parts
 from stoker.protocols.transform import Context, Names, Transform, Wanted
-from stoker.storage import StorageOptions, display, is_remote, read_whole_files
+from stoker.storage import File, StorageOptions, display, is_remote, open_file, read_whole_files
 from stoker.storage.addresses import address_of, is_http
+from stoker.storage.archives import locate
 from stoker.table.columns import ARROW, Column, Columns, get_column, require_column, with_column
 from stoker.table.values import python_values
 
@@ -44,6 +45,24 @@ class LoadFiles(Transform):
         return None if wanted is None else (wanted - {self._output}) | {field[0] for field in self._fields}
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
+        addresses = self.addresses(columns, context)
+        data, faults = read_whole_files(addresses, self._options)
+        for index, fault in faults.items():
+            if index not in context.lost:
+                context.fail(index, _named(fault, addresses[index]))
+        context.formats.pop(self._output, None)
+        return context.survivors(with_column(columns, self._output, data))
+
+    def file(self, address: str) -> File:
+        """Opens the file at one of `addresses`, without reading it."""
+        try:
+            found = locate(address, self._options) if ".zip/" in address.lower() else None
+            return found[0].member(found[1], found[1]) if found else open_file(address, self._options)
+        except OSError as error:
+            raise _named(error, address) from error
+
+    def addresses(self, columns: Columns, context: Context) -> list[str]:
+        """Returns the address of each row's file, and gives up the rows that name none."""
         values = [_values(get_column(columns, column, self.name)) for column, _, _ in self._fields]
         addresses = []
         for index, row in enumerate(zip(*values, strict=True)):
@@ -53,12 +72,7 @@ class LoadFiles(Transform):
                 context.fail(index, error)
                 # No file has the empty name, so the row keeps its place and costs nothing.
                 addresses.append("")
-        data, faults = read_whole_files(addresses, self._options)
-        for index, fault in faults.items():
-            if index not in context.lost:
-                context.fail(index, _named(fault, addresses[index]))
-        context.formats.pop(self._output, None)
-        return context.survivors(with_column(columns, self._output, data))
+        return addresses
 
     def _address(self, row: tuple[Any, ...]) -> str:
         text = self._literals[0]
