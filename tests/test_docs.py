@@ -26,6 +26,8 @@ CONTRACT = """
 read(path, **options)
 read_images(path, classes=None)
 read_files(path, classes=None)
+read_audio(path, classes=None)
+read_videos(path, classes=None)
 read_arrow(path, split=None)
 read_parquet(path)
 read_lance(path, version=None)
@@ -53,6 +55,10 @@ map_batches(fn, merge=False)
 load_files(name, template)
 map_image(*steps, column="image", output=None, masks=(), exif=True, mode="RGB", max_pixels=250_000_000,
     device=None)
+map_audio(*steps, column="audio", sample_rate=16000, mono=True, start=None, duration=None)
+map_video(*steps, column="video", frames=16, stride=1, fps=None, clip="random", start=None)
+Trim(seconds)
+LogMel(n_mels=80, n_fft=400, hop=160)
 unique(column)
 encode(values, unknown=None)
 stack(name, columns, dtype=None)
@@ -133,6 +139,14 @@ def write_for_other_libraries(text):
         with pytest.importorskip("h5py").File("scans.h5", "w") as file:
             file["train/x"], file["train/y"] = np.zeros((4, 2)), np.arange(4)
         pytest.importorskip("zarr").save_group("cells.zarr", x=np.zeros((4, 2)))
+    if "segments.csv" in text:
+        from tests.media.recordings import encoded, noise, write_video
+
+        for label in ("no", "yes"):
+            write_video(Path("videos", label, "0.mp4"), 4)
+            Path("speech", label).mkdir(parents=True)
+            Path("speech", label, "0.wav").write_bytes(encoded(noise(1)))
+        Path("segments.csv").write_text("file,offset,seconds\nno/0.wav,0.25,0.5\n")
     if "embeddings.lance" in text:
         vectors = pa.array([[0.0, 1.0]] * 4, pa.list_(pa.float32(), 2))
         pytest.importorskip("lance").write_dataset(pa.table({"vector": vectors}), "embeddings.lance")
@@ -204,7 +218,9 @@ def public_members(kind):
     }
 
 
-@pytest.mark.parametrize("module", [stoker, stoker.image, stoker.integrations], ids=lambda one: one.__name__)
+@pytest.mark.parametrize(
+    "module", [stoker, stoker.image, stoker.audio, stoker.integrations], ids=lambda one: one.__name__
+)
 def test_every_public_name_has_a_docstring(module):
     if module is stoker.integrations:
         pytest.importorskip("transformers")
@@ -222,7 +238,7 @@ def test_every_public_name_has_a_docstring(module):
 
 
 def signature_of(name):
-    owners = (stoker, stoker.image, stoker.Dataset, stoker.Loader)
+    owners = (stoker, stoker.image, stoker.audio, stoker.Dataset, stoker.Loader)
     found = (getattr(one, name) for one in owners if name in getattr(one, "__all__", vars(one)))
     if not callable(thing := next(found, None)) or name == "DataLoader":
         return None

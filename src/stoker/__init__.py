@@ -1,12 +1,13 @@
 """Stoker feeds PyTorch training from data where it already lies.
 
-What this module, `stoker.image` and `stoker.integrations` export is public. Everything else is private.
+What this module, `stoker.image`, `stoker.audio` and `stoker.integrations` export is public. Everything else
+is private.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-from stoker import image
+from stoker import audio, image
 from stoker.combine import concat, mix, zip
 from stoker.core.errors import ConfigError, DataError, StokerError, WorkerError
 from stoker.core.rng import rng
@@ -14,7 +15,7 @@ from stoker.dataset import Dataset
 from stoker.loader import Loader
 from stoker.readers.custom import from_source, read_hdf5, read_zarr
 from stoker.readers.detect import read
-from stoker.readers.folders import read_files, read_images
+from stoker.readers.folders import read_audio, read_files, read_images, read_videos
 from stoker.readers.objects import from_dataset
 from stoker.readers.shards import read_recordio, read_tar, read_tfrecord
 from stoker.readers.tables import from_table, read_arrow, read_lance, read_numpy, read_parquet
@@ -34,6 +35,7 @@ __all__ = [
     "Ragged",
     "StokerError",
     "WorkerError",
+    "audio",
     "concat",
     "from_dataset",
     "from_source",
@@ -43,6 +45,7 @@ __all__ = [
     "pack",
     "read",
     "read_arrow",
+    "read_audio",
     "read_csv",
     "read_files",
     "read_hdf5",
@@ -56,6 +59,7 @@ __all__ = [
     "read_tar",
     "read_text",
     "read_tfrecord",
+    "read_videos",
     "read_zarr",
     "rng",
     "zip",

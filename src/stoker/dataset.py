@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from stoker import queries
 from stoker.core.doubts import Doubt, warn_of
 from stoker.core.errors import ConfigError, quoted
+from stoker.core.extras import require_extra
 from stoker.graph import subset
 from stoker.graph.chain import Leaf, Numbered, Step, refuse_random
 from stoker.graph.node import Node
@@ -232,6 +233,59 @@ class Dataset:
 
             step = DeviceImage(step, device)
         return self._then(step)
+
+    def map_audio(
+        self,
+        *steps: Any,
+        column: str = "audio",
+        sample_rate: int = 16000,
+        mono: bool = True,
+        start: str | None = None,
+        duration: str | None = None,
+    ) -> Dataset:
+        """Decodes a column of sounds to float32 samples, and applies the steps. Needs the `audio` extra.
+
+        Args:
+            steps: Those of `stoker.audio`, or functions of an array.
+            sample_rate: Every sound is resampled to this rate.
+            mono: Averages the channels. Otherwise a row is channels x samples.
+            start: A column of seconds, at which each row's segment begins.
+            duration: A column of seconds, for which each row's segment lasts.
+        """
+        require_extra("map_audio", "audio")
+        from stoker.audio.map_audio import MapAudio
+        from stoker.references import referring
+
+        step = MapAudio(steps, column, sample_rate, mono=mono, start=start, duration=duration)
+        return Dataset(referring(self._node, step) if start else self._node)._then(step)
+
+    def map_video(
+        self,
+        *steps: Any,
+        column: str = "video",
+        frames: int = 16,
+        stride: int = 1,
+        fps: float | None = None,
+        clip: str = "random",
+        start: str | None = None,
+    ) -> Dataset:
+        """Decodes a clip of each video, as frames x channels x height x width. Needs the `video` extra.
+
+        A video that is too short repeats its last frame.
+
+        Args:
+            steps: Those that `map_image` takes. All frames of a clip get the same draws.
+            stride: Takes every so many frames.
+            fps: Takes frames as if the video had this rate.
+            clip: Where the clip lies: "random", "center", or "uniform" for frames spread over the whole.
+            start: A column of seconds, at which each row's clip begins.
+        """
+        require_extra("map_video", "video")
+        from stoker.references import referring
+        from stoker.video.map_video import MapVideo
+
+        step = MapVideo(steps, column, frames, stride, fps, clip, start)
+        return Dataset(referring(self._node, step))._then(step)
 
     def load_files(
         self,

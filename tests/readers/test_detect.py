@@ -106,7 +106,8 @@ def test_a_file_is_told_by_its_bytes_and_its_name(tmp_path, file, expected):
         ("a.json=jsonl b.json=jsonl", "jsonl", 4),
         ("metadata.csv", "csv", 2),
         ("pos/1.txt neg/1.txt", "files", 2),
-        ("yes/1.wav no/1.wav", "files", 2),
+        ("yes/1.wav no/1.wav", "audio", 2),
+        ("yes/1.mid=wav no/1.mid=wav", "files", 2),
     ],
 )
 def test_a_folder_is_told_by_its_data_and_not_by_what_lies_beside_it(tmp_path, files, expected, rows):
@@ -140,11 +141,11 @@ def test_public_files_are_told_even_without_their_names(public_data, tmp_path):
 
 
 def test_what_is_ambiguous_or_unknown_is_refused(tmp_path):
-    make(tmp_path, "two/a.csv two/b.jsonl a.wav")
+    make(tmp_path, "two/a.csv two/b.jsonl a.mid=wav")
     with pytest.raises(ConfigError, match="read_csv or read_jsonl"):
         stoker.read(tmp_path / "two")
     with pytest.raises(ConfigError, match="read_files"):
-        stoker.read(tmp_path / "a.wav")
+        stoker.read(tmp_path / "a.mid")
     with pytest.raises(ConfigError, match='read_csv, which has no option "split"'):
         stoker.read(tmp_path / "two/a.csv", split="train")
     with pytest.raises(FileNotFoundError):

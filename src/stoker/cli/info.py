@@ -13,8 +13,8 @@ from stoker.image import kernel
 from stoker.storage import cache_home
 
 _REQUIRED = ("torch", "numpy", "pyarrow", "pillow")
-_OPTIONAL = ("h5py", "obstore", "pylance", "ray", "torchvision", "transformers", "zarr")
-_KERNELS = ("files", "image", "parquet", "records", "rows", "tokens")
+_OPTIONAL = ("av", "h5py", "obstore", "pylance", "ray", "soundfile", "torchvision", "transformers", "zarr")
+_KERNELS = ("files", "image", "mel", "parquet", "records", "rows", "tokens")
 
 
 def version_of(package: str) -> str | None:

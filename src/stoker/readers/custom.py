@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stoker.core.errors import ConfigError
+from stoker.core.extras import require_extra
 from stoker.dataset import Dataset, dataset_of
 from stoker.sources.custom.source import CustomSource, StoredArraysSource
 from stoker.sources.file_sets import file_set_doubts
@@ -47,7 +47,7 @@ def read_hdf5(
     An array in a group is named by its path, as in "train/x". Several files follow one another.
     """
     call = call_name("read_hdf5", path)
-    _require(call, "h5py", "hdf5")
+    require_extra(call, "hdf5")
     from stoker.sources.custom.hdf5 import Hdf5Files
 
     options = StorageOptions(storage_options, cache_dir, cache_size)
@@ -71,13 +71,8 @@ def read_zarr(
     call = call_name("read_zarr", path)
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"{call}: it opens one group or array. Join several with stoker.concat.")
-    _require(call, "zarr", "zarr")
+    require_extra(call, "zarr")
     from stoker.sources.custom.zarr import ZarrArrays
 
     options = StorageOptions(storage_options, cache_dir, cache_size)
     return dataset_of(StoredArraysSource(call, ZarrArrays(call, address_of(path), columns, options)))
-
-
-def _require(call: str, module: str, extra: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise ConfigError(f'{call} needs {module}. Install it with: pip install "stoker[{extra}]"')

@@ -54,6 +54,9 @@ FORMATS = (
     Format("json", "text", "(?!)"),
     Format("text", "text", "(?!)"),
     Format("images", "folders", "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES), _IMAGE_START),
+    # These two are told among the files that no other format claims.
+    Format("audio", "folders", "(?!)"),
+    Format("videos", "folders", "(?!)"),
     Format("files", "folders", "(?!)"),
 )
 _BY_NAME = {one.name: one for one in FORMATS}
@@ -127,7 +130,8 @@ def detect(path: Paths, **options: Any) -> tuple[str, Paths]:
         listing = list_files(path, storage, keep)
         try:
             kind = _format_of_listing(call_name("read", path), listing, options)
-            return kind, path if kind in ("images", "files", "lance", "zarr") else _with_suffix(path, listing)
+            is_whole = _BY_NAME[kind].module == "folders" or kind in ("lance", "zarr")
+            return kind, path if is_whole else _with_suffix(path, listing)
         finally:
             listing.release()
     return "images", path
@@ -166,6 +170,8 @@ def _format_of_listing(asker: str, listing: Listing, options: Mapping[str, Any])
     kind = _main_kind(asker, kinds, names)
     if kind == "images" and len(names) > 1:
         return kind
+    if kind == "files" and (found := _recordings([names[index] for index in kinds[kind]], options)):
+        return found
 
     files = (listing.file(index) for index in kinds[kind][:8])
     file = next((file for file in files if file.size), None) or listing.file(kinds[kind][0])
@@ -195,6 +201,16 @@ def _format_of_listing(asker: str, listing: Listing, options: Mapping[str, Any])
     raise ConfigError(
         f"{asker}: {quoted([file.name])} is in none of the formats {quoted(list(_BY_NAME)[:-1])}. {advice}."
     )
+
+
+def _recordings(names: Sequence[str], options: Mapping[str, Any]) -> str | None:
+    """Returns "audio" or "videos" for files of one of those kinds, each with a few annotations at most."""
+    by_kind = {"audio": suffixes.AUDIO_SUFFIXES, "videos": suffixes.VIDEO_SUFFIXES}
+    counts = {kind: sum(name.endswith(own) for name in names) for kind, own in by_kind.items()}
+    most = max(counts, key=counts.__getitem__)
+    is_clear = counts[most] == sum(counts.values()) and 4 * counts[most] >= len(names)
+    # Only `read_files` has the column "bytes".
+    return most if is_clear and "bytes" not in (options.get("columns") or ()) else None
 
 
 def _main_kind(asker: str, kinds: dict[str, list[int]], names: Sequence[str]) -> str:

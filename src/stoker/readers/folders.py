@@ -8,16 +8,23 @@ from typing import Any
 
 from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, quoted
+from stoker.core.extras import require_extra
 from stoker.dataset import Dataset, dataset_of
 from stoker.sources.chosen import named_columns
 from stoker.sources.folder import FolderSource
 from stoker.sources.folder_classes import Classes, label_files
 from stoker.sources.folder_metadata import read_metadata
-from stoker.sources.folder_sidecars import Sidecars, is_metadata, sidecar_doubt
-from stoker.sources.suffixes import IMAGE_SUFFIXES, PLUGIN_SUFFIXES
+from stoker.sources.folder_sidecars import Sidecars, is_metadata, noun_for, sidecar_doubt
+from stoker.sources.recordings import RecordingsSource
+from stoker.sources.suffixes import AUDIO_SUFFIXES, IMAGE_SUFFIXES, PLUGIN_SUFFIXES, VIDEO_SUFFIXES
 from stoker.storage import Paths, StorageOptions, call_name, list_files
 
-_OWN_COLUMNS = {"image", "path", "label"}
+#: By the column of the files: the reader, their suffixes, and one that only a glob chooses.
+_KINDS = {
+    "image": ("read_images", IMAGE_SUFFIXES, "photos/**/*.heic"),
+    "audio": ("read_audio", AUDIO_SUFFIXES, "speech/**/*.webm"),
+    "video": ("read_videos", VIDEO_SUFFIXES, "clips/**/*.ts"),
+}
 
 
 def read_images(
@@ -36,24 +43,75 @@ def read_images(
     `classes=train.classes` fixes the numbering, and `classes=False` reads any tree without labels.
     A `metadata.csv`, `.jsonl` or `.parquet` in Hugging Face's layout adds its columns.
     """
-    options = StorageOptions(storage_options, cache_dir, cache_size)
+    return _read_folder(
+        "image", path, classes, columns, StorageOptions(storage_options, cache_dir, cache_size)
+    )
+
+
+def read_audio(
+    path: Paths,
+    classes: Classes = None,
+    *,
+    columns: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Dataset:
+    """Reads sound files, laid out as for `read_images`, without decoding them. Needs the `audio` extra.
+
+    The columns are `audio` (bytes), `path`, `label`, and `duration` in seconds. That comes from the files'
+    headers, which are read only if it is used.
+    """
+    require_extra(call_name("read_audio", path), "audio")
+    return _read_folder(
+        "audio", path, classes, columns, StorageOptions(storage_options, cache_dir, cache_size)
+    )
+
+
+def read_videos(
+    path: Paths,
+    classes: Classes = None,
+    *,
+    columns: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Dataset:
+    """Lists videos, laid out as for `read_images`, without reading them. Needs the `video` extra.
+
+    The columns are `video`, `path`, `label`, and `duration` in seconds. That comes from the files' headers,
+    which are read only if it is used. A `video` is a reference, of which `map_video` reads only the bytes
+    that a clip needs. For your own code, its `open()` gives a file object and its `read()` all its bytes.
+    """
+    require_extra(call_name("read_videos", path), "video")
+    return _read_folder(
+        "video", path, classes, columns, StorageOptions(storage_options, cache_dir, cache_size)
+    )
+
+
+def _read_folder(
+    content: str, path: Paths, classes: Classes, columns: Sequence[str] | None, options: StorageOptions
+) -> Dataset:
+    reader, suffixes, other = _KINDS[content]
+    own = {content, "path", "label", *(() if content == "image" else ["duration"])}
     unread: list[str] = []
     sidecars = Sidecars()
-    asks_for_more = columns is None or not _OWN_COLUMNS.issuperset(named_columns(columns, "read_images"))
+    asks_for_more = columns is None or not own.issuperset(named_columns(columns, reader))
 
     def keep(relative: str) -> bool:
-        if (lower := relative.lower()).endswith(IMAGE_SUFFIXES):
+        if (lower := relative.lower()).endswith(suffixes):
             return True
-        if lower.endswith(PLUGIN_SUFFIXES):
+        if content == "image" and lower.endswith(PLUGIN_SUFFIXES):
             unread.append(relative)
         return asks_for_more and sidecars.keep(relative)
 
     listing, others = sidecars.split(list_files(path, options, keep))
-    name = call_name("read_images", path)
+    name, noun = call_name(reader, path), noun_for(content)
     if not len(listing):
         raise ConfigError(
-            f"{name}: no file there has an image's extension ({' '.join(IMAGE_SUFFIXES)}). For images under "
-            'other names, use a glob such as "photos/**/*.heic", or read_files.'
+            f"{name}: no file there has {'an' if content == 'image' else 'a'} {noun}'s extension "
+            f'({" ".join(suffixes)}). For {noun}s under other names, use a glob such as "{other}", or '
+            "read_files."
         )
     doubts = []
     if unread:
@@ -64,9 +122,10 @@ def read_images(
         doubts.append(Doubt(name, assumed, "Convert them to JPEG, or choose the files with a glob."))
     files = label_files(name, listing, classes)
     tables = [others.file(at) for at, other in enumerate(others.names()) if is_metadata(other)]
-    metadata = read_metadata(files.listing, tables) if tables else None
-    doubts += metadata.doubts if metadata else filter(None, [sidecar_doubt(files.listing, others)])
-    return dataset_of(FolderSource(name, files, "image", columns, metadata), doubts)
+    metadata = read_metadata(files.listing, tables, content) if tables else None
+    doubts += metadata.doubts if metadata else filter(None, [sidecar_doubt(files.listing, others, content)])
+    source = FolderSource if content == "image" else RecordingsSource
+    return dataset_of(source(name, files, content, columns, metadata), doubts)
 
 
 def read_files(

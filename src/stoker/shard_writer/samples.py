@@ -13,6 +13,7 @@ import numpy as np
 
 from stoker.core.errors import ConfigError, DataError, printable, quoted
 from stoker.sources.shards.members import TarColumn, form_of
+from stoker.storage import File
 from stoker.table.values import is_picture
 
 _SIGNATURES = {
@@ -47,6 +48,8 @@ def _encoded(value: Any) -> tuple[str, str, bytes]:
         out = io.BytesIO()
         value.save(out, "PNG")
         value = out.getvalue()
+    if isinstance(value, File):
+        value = value.read()
     if isinstance(value, bytes | bytearray | memoryview):
         known = _SIGNATURE.match(value)
         return "bytes", str(known.lastgroup) if known else "bin", bytes(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -33,8 +33,9 @@ class FolderSource(Source):
         content: str,
         columns: Sequence[str] | None,
         metadata: Metadata | None = None,
+        own_types: Mapping[str, pa.DataType] | None = None,
     ) -> None:
-        """`content` names the column of the files' bytes."""
+        """`content` names the column of the files' bytes. A subclass reads the columns of `own_types`."""
         self.name = name
         self.classes, self.doubts = files.classes, files.doubts
         self.blocks = np.array([len(files.listing)], np.int64)
@@ -46,6 +47,7 @@ class FolderSource(Source):
         types = {content: pa.large_binary(), "path": pa.large_string()}
         if files.labels is not None:
             types["label"] = pa.int64()
+        types.update(own_types or {})
         self._described, self._metadata_key, described_sizes = {}, "", {}
         if metadata and metadata.columns:
             self._metadata_key = metadata.key

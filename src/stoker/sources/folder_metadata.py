@@ -17,6 +17,7 @@ from stoker.core.doubts import Doubt
 from stoker.core.errors import DataError, StokerError, describe, printable, quoted
 from stoker.core.keys import digest
 from stoker.protocols.source import Source
+from stoker.sources.folder_sidecars import noun_for
 from stoker.storage import File, Listing
 from stoker.storage.names import each_name
 from stoker.table.dense import dense, unfit_rows
@@ -26,10 +27,12 @@ from stoker.table.flat import is_numeric, unpacked
 LARGEST = 256 << 20
 KEY = "file_name"
 
-_BY_HAND = (
-    f'Read the table itself, and add the images with load_files("image", "folder/{{{KEY}}}"). To read the '
-    'images alone, pass columns=["image", "path"].'
-)
+
+def _by_hand(content: str) -> str:
+    return (
+        f'Read the table itself, and add the {noun_for(content)}s with load_files("{content}", '
+        f'"folder/{{{KEY}}}"). To read the {noun_for(content)}s alone, pass columns=["{content}", "path"].'
+    )
 
 
 @dataclass(frozen=True)
@@ -43,21 +46,22 @@ class Metadata:
     doubts: tuple[Doubt, ...]
 
 
-def read_metadata(images: Listing, tables: Sequence[File]) -> Metadata:
+def read_metadata(images: Listing, tables: Sequence[File], content: str = "image") -> Metadata:
     """Tables that cannot be matched with the images give no columns and a doubt, so the images still load."""
     try:
-        return _matched(images, tables)
+        return _matched(images, tables, content)
     except (StokerError, pa.ArrowException) as error:
         cause = printable(describe(error)).rstrip(".")
         return Metadata(
-            {}, {}, "", (Doubt(tables[0].location, f"this table is not read ({cause}).", _BY_HAND),)
+            {}, {}, "", (Doubt(tables[0].location, f"this table is not read ({cause}).", _by_hand(content)),)
         )
 
 
-def _matched(images: Listing, tables: Sequence[File]) -> Metadata:
+def _matched(images: Listing, tables: Sequence[File], content: str) -> Metadata:
+    noun = noun_for(content)
     if (size := sum(table.size for table in tables)) > LARGEST:
         raise DataError(f"it is larger than the limit of {LARGEST >> 20} MiB")
-    columns, counts, doubts = _read(tables)
+    columns, counts, doubts = _read(tables, content)
     if KEY not in columns:
         raise DataError(f"it has no column {quoted([KEY])}")
     folders = np.repeat([posixpath.dirname(table.name) for table in tables], counts).tolist()
@@ -69,18 +73,18 @@ def _matched(images: Listing, tables: Sequence[File]) -> Metadata:
             raise DataError(f"it has several rows for {quoted([path])}")
     found = np.fromiter((rows.pop(name, -1) for name in each_name(images.relative)), np.int64, len(images))
     if (found < 0).all():
-        raise DataError(f"its {quoted([KEY])} names none of the images, such as {quoted([images.name(0)])}")
+        raise DataError(f"its {quoted([KEY])} names none of the {noun}s, such as {quoted([images.name(0)])}")
     if (unnamed := np.flatnonzero(found < 0)).size:
         assumed = (
-            f"it has no row for {len(unnamed):,} image(s), such as {quoted([images.name(int(unnamed[0]))])}, "
-            "whose columns are null."
+            f"it has no row for {len(unnamed):,} {noun}(s), such as "
+            f"{quoted([images.name(int(unnamed[0]))])}, whose columns are null."
         )
-        doubts.append(Doubt(tables[0].location, assumed, _BY_HAND))
+        doubts.append(Doubt(tables[0].location, assumed, _by_hand(content)))
     if rows:
         assumed = (
-            f"{len(rows):,} row(s) name no image there, such as {quoted([min(rows)])}, and are left out."
+            f"{len(rows):,} row(s) name no {noun} there, such as {quoted([min(rows)])}, and are left out."
         )
-        doubts.append(Doubt(tables[0].location, assumed, _BY_HAND))
+        doubts.append(Doubt(tables[0].location, assumed, _by_hand(content)))
     indices = pa.array(found, mask=found < 0)
     columns = {
         name: [None if row < 0 else column[row] for row in found.tolist()]
@@ -104,7 +108,7 @@ def _fits_a_batch(column: Any) -> bool:
     return not unfit_rows(column) and dense(column) is not None
 
 
-def _read(tables: Sequence[File]) -> tuple[dict[str, Any], list[int], list[Doubt]]:
+def _read(tables: Sequence[File], content: str) -> tuple[dict[str, Any], list[int], list[Doubt]]:
     """The columns of all the tables end to end, the rows in each, and their readers' doubts."""
     import pyarrow.parquet
 
@@ -135,7 +139,9 @@ def _read(tables: Sequence[File]) -> tuple[dict[str, Any], list[int], list[Doubt
         else pa.concat_arrays([block[name] for block in blocks])
         for name, first in blocks[0].items()
     }
-    doubts = [replace(doubt, remedy=f"{_BY_HAND} On the table: {doubt.remedy}") for doubt in source.doubts]
+    doubts = [
+        replace(doubt, remedy=f"{_by_hand(content)} On the table: {doubt.remedy}") for doubt in source.doubts
+    ]
     return columns, [counts.get(table.address, 0) for table in tables], doubts
 
 

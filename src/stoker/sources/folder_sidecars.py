@@ -47,20 +47,27 @@ class Sidecars:
         return listing.take(images.astype(np.int64)), listing.take(others.astype(np.int64))
 
 
-def sidecar_doubt(images: Listing, others: Listing) -> Doubt | None:
+def noun_for(content: str) -> str:
+    """Returns what messages call one of a folder's files, given the name of their column."""
+    return "recording" if content == "audio" else content
+
+
+def sidecar_doubt(images: Listing, others: Listing, content: str = "image") -> Doubt | None:
     """The doubt about the file among `others` that most surely holds labels."""
-    names = unpack_names(others.relative)
+    names, noun = unpack_names(others.relative), noun_for(content)
 
     def doubt(index: int, what: str, call: str) -> Doubt:
-        remedy = f'{call} To read the images alone, pass columns=, as in columns=["image", "path"].'
+        remedy = f'{call} To read the {noun}s alone, pass columns=, as in columns=["{content}", "path"].'
         return Doubt(others.location(index), f"this {what}, and is not read.", remedy)
 
     def by_table(reader: str) -> str:
-        return f'Read it with {reader}, and add the images with load_files("image", "folder/{{column}}").'
+        return (
+            f'Read it with {reader}, and add the {noun}s with load_files("{content}", "folder/{{column}}").'
+        )
 
     for index, name in enumerate(names):
         if reader := _TABLES.get(posixpath.splitext(name)[1]):
-            return doubt(index, "table lies beside the images", by_table(reader))
+            return doubt(index, f"table lies beside the {noun}s", by_table(reader))
     stems = {_stem(name): index for index, name in reversed(list(enumerate(names)))}
     for image in each_name(images.relative) if stems else ():
         # Some tools add their suffix to the image's whole name.
@@ -71,6 +78,8 @@ def sidecar_doubt(images: Listing, others: Listing) -> Doubt | None:
             )
             return doubt(own, f"file seems to describe {quoted([image])}", call)
     for index in sorted(range(len(names)), key=lambda index: names[index].count("/"))[:_MOST_OPENED]:
+        if content != "image":
+            break
         try:
             head = others.file(index).read(0, 1 << 16)
         except (OSError, StokerError):

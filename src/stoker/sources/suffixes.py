@@ -24,6 +24,14 @@ IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm",
     ".pgm", ".pbm", ".pnm", ".jp2",
 )  # fmt: skip
+AUDIO_SUFFIXES = (
+    ".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".au", ".caf", ".sph",
+    ".wma", ".amr", ".mka",
+)  # fmt: skip
+#: Not ".ts", which is more often a program.
+VIDEO_SUFFIXES = (
+    ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".m2ts", ".wmv", ".flv", ".3gp", ".ogv",
+)  # fmt: skip
 #: Photos that Pillow reads only with a plugin.
 PLUGIN_SUFFIXES = (".heic", ".heif", ".jxl")
 

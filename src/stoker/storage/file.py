@@ -28,6 +28,8 @@ from stoker.table.columns import take_rows
 
 #: It is enough compressed data for any look at the start of a file's contents.
 _START_BYTES = 512 << 10
+#: About what a `File` takes in memory.
+REFERENCE_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,21 @@ class File:
         reader = _StartKeeper(self) if self.remote and chunk is None else FileReader(self)
         reader.seek(start)
         return io.BufferedReader(reader, chunk or (8 << 20 if self.remote else 1 << 18))
+
+
+@dataclass(frozen=True)
+class Stretch(File):
+    """A file that lies whole inside another, such as a member of a tar shard."""
+
+    outer: Any = field(default=None, repr=False)
+    start: int = 0
+
+    @staticmethod
+    def of(outer: File, start: int, size: int) -> Stretch:
+        return Stretch(outer.name, outer.address, size, outer.version, outer.options, None, outer, start)
+
+    def read_into(self, starts: Ints, lengths: Ints, out: Bytes) -> None:
+        self.outer.read_into(starts + self.start, lengths, out)
 
 
 class FileReader(io.RawIOBase):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import posixpath
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -29,6 +30,7 @@ from stoker.sources.shards.tar_index import INDEX_VERSION, SECTOR, header_marks,
 from stoker.sources.shards.tar_names import dotted_name_doubts, mixed_extension_doubts
 from stoker.storage import File, Index, cached_index, parallel_map
 from stoker.storage.binary import binary_array
+from stoker.storage.file import REFERENCE_BYTES, Stretch
 from stoker.table.columns import take_rows
 
 KEY = TarColumn("__key__", (), "string")
@@ -135,6 +137,9 @@ def _keys(index: Index, rows: Ints) -> pa.Array:
 
 
 class TarSource(IndexedSource[Shard]):
+    #: The columns whose members are not read, but given as references.
+    _referred: tuple[str, ...] = ()
+
     def __init__(
         self,
         name: str,
@@ -180,6 +185,17 @@ class TarSource(IndexedSource[Shard]):
             self.doubts += tuple(mixed_extension_doubts(name, counts, rows, list(plain)))
             self.doubts += tuple(dotted_name_doubts(name, counts, rows)) if columns is None else ()
 
+    def can_refer_to(self, name: str) -> bool:
+        """Whether a column's members lie in the shards as they are, with no compression."""
+        column = self._columns[name]
+        is_plain = column.form == "bytes" and not any(suffix.endswith(".gz") for suffix in column.suffixes)
+        return is_plain and all(part.contents.verbatim for part in self.parts)
+
+    def referring(self, name: str) -> TarSource:
+        source = copy.copy(self)
+        source._referred, source._sizes = (*self._referred, name), self._sizes | {name: REFERENCE_BYTES}
+        return source
+
     def _block_bytes(self, part: Shard) -> Ints:
         index, rows = part.index, bounds_of(part.blocks)
         wanted = {suffix for column in self._columns.values() for suffix in column.suffixes}
@@ -197,7 +213,9 @@ class TarSource(IndexedSource[Shard]):
         every = np.concatenate([rows[:0], *(members[members >= 0] for members in chosen.values())])
         sizes = index["size"][every].astype(np.int64)
         headers = (index["sector"][every].astype(np.int64) - 1) * SECTOR
-        data, places = fetch(part.contents, headers, SECTOR - sizes // -SECTOR * SECTOR)
+        counts = [np.count_nonzero(members >= 0) for members in chosen.values()]
+        is_read = np.repeat(np.array([name not in self._referred for name in chosen], bool), counts)
+        data, places = fetch(part.contents, headers, SECTOR - sizes * is_read // -SECTOR * SECTOR)
         if (header_marks(data.reshape(-1, SECTOR)[places // SECTOR]) != index["mark"][every]).any():
             raise DataError(
                 f"{part.contents.file.location} does not match its index. If you changed the shard, delete "
@@ -211,6 +229,14 @@ class TarSource(IndexedSource[Shard]):
                 continue
             members = chosen[column.name]
             own = slice(start, start := start + int(np.count_nonzero(members >= 0)))
+            if column.name in self._referred:
+                found = map(
+                    partial(Stretch.of, part.contents.file),
+                    (headers[own] + SECTOR).tolist(),
+                    sizes[own].tolist(),
+                )
+                result[column.name] = [next(found) if member >= 0 else None for member in members]
+                continue
             values = spread(cut_out(data, places[own] + SECTOR, sizes[own]), members >= 0)
             zipped = [
                 at for at, s in enumerate(index["suffixes"]) if s in column.suffixes and s.endswith(".gz")

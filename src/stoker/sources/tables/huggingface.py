@@ -248,7 +248,7 @@ def file_bytes(
     wanted: dict[bool | None, dict[int, str]] = {}
     paths = dict(zip(named.tolist(), take_rows(_member(images, "path"), named).to_pylist(), strict=True))
     for row, path in paths.items():
-        own, address = _image_address(path, file_of(row))
+        own, address = address_beside(path, file_of(row))
         wanted.setdefault(own, {})[row] = address
     others = np.delete(np.arange(len(data)), named)
     pieces, positions = [take_rows(data, others)], [others]
@@ -274,7 +274,7 @@ def file_bytes(
     return ungroup(pieces, positions)
 
 
-def _image_address(path: str, table: File | None) -> tuple[bool | None, str]:
+def address_beside(path: str, table: File | None) -> tuple[bool | None, str]:
     """Whether the image is in the table's own store, which alone gets its credentials, and its address."""
     if is_remote(path):
         return table is not None and table.remote and split_url(path)[0] == split_url(table.key)[0], path
