@@ -41,6 +41,8 @@ def _arguments() -> argparse.Namespace:
     )
     add("--photos", type=_existing, help="a folder of JPEG photos (default: generated stand-ins)")
     add("--molecules", type=_existing, help="MoleculeNet's HIV.csv (default: generated stand-ins)")
+    add("--videos", type=_existing, help="a folder of MP4 videos (default: generated stand-ins)")
+    add("--speech", type=_existing, help="a folder of FLAC files at 16 kHz (default: generated stand-ins)")
     add("--work", type=Path, default=WORK, help="keeps data and results (default: %(default)s)")
     add("--cores", type=int, help="use only this many cores")
     add("--runs", type=int, default=5, help="timed runs of each contender (default: 5)")
@@ -101,6 +103,7 @@ def main() -> int:
     settings = Settings(
         given.work.resolve(), cores, given.photos, given.molecules, given.scale, given.runs, given.seconds
     )
+    settings = replace(settings, videos=given.videos, speech=given.speech)
     by_method = (
         given.scale == 1 and given.runs >= 3 and given.seconds >= 2 and not (given.only or given.against)
     )

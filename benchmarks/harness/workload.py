@@ -33,6 +33,8 @@ class Settings:
     runs: int = 5
     #: The length of a peer's run.
     seconds: float = 2.0
+    videos: Path | None = None
+    speech: Path | None = None
 
     def rows(self, usual: int, least: int = 1) -> int:
         return max(round(usual * self.scale), least)
