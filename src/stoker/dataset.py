@@ -103,6 +103,8 @@ class Dataset:
     ) -> Image:
         """A labelled contact sheet of some finished rows, with `Normalize` undone. A notebook displays it.
 
+        Boxes, key points and objects' masks are drawn on their images. Rows without images make a table.
+
         Args:
             path: A file to save it to, such as "grid.png".
             columns: Those to draw, side by side. By default, the first four that hold images or masks.
@@ -206,9 +208,14 @@ class Dataset:
     def map_image(
         self,
         *steps: Any,
-        column: str = "image",
-        output: str | None = None,
+        column: str | Sequence[str] = "image",
+        output: str | Sequence[str] | None = None,
         masks: Sequence[str] = (),
+        boxes: str | None = None,
+        box_format: str = "xyxy",
+        per_box: Sequence[str] = (),
+        keypoints: str | None = None,
+        mask_fill: int = 0,
         exif: bool = True,
         mode: str = "RGB",
         max_pixels: int = 250_000_000,
@@ -217,17 +224,30 @@ class Dataset:
         """Decodes a column of images and applies the steps, giving CHW uint8 unless a step converts it.
 
         Args:
-            steps: Those of `stoker.image`, torchvision, timm or Transformers, or functions of a PIL image.
+            steps: Those of `stoker.image`, torchvision, timm, Transformers or Albumentations, or functions
+                of a PIL image.
+            column: The images. Several columns get one draw for each row, as an input and its target need.
             output: Writes a new column and keeps the input.
-            masks: Columns that get the same crops and flips, with nearest resampling, as HW int64.
+            masks: Columns that get the same crops and flips, with nearest resampling, as HW int64. A mask for
+                each object, NHW, stays uint8.
+            boxes: A column of N x 4. They leave as float32, clipped to the image.
+            box_format: "xyxy", "xywh", "cxcywh", or "yolo", which is "cxcywh" from 0 to 1.
+            per_box: Columns with an entry for each box. A box that is left under one pixel wide or high is
+                dropped with its entries.
+            keypoints: A column whose last axis is (x, y), or (x, y, visibility). Visibility becomes 0 outside
+                the image. Flips do not swap left and right.
+            mask_fill: What padding and rotation put into masks.
             exif: Turns images upright first, by their EXIF orientation.
             mode: "RGB", or "L" for one grey channel.
             max_pixels: An image that claims more is an error.
             device: "cuda" decodes JPEGs on the GPU.
         """
-        from stoker.image.map_image import MapImage
+        from stoker.image.label_columns import LabelColumns
+        from stoker.image.map_image import MapImage, column_names
 
-        step = MapImage(steps, column, output, masks, exif, mode, max_pixels)
+        noted = notes.per_box_columns(self._node, boxes) if boxes or masks else ()
+        labels = LabelColumns((), boxes, box_format, column_names(per_box), keypoints, mask_fill, noted)
+        step = MapImage(steps, column, output, masks, exif, mode, max_pixels, labels)
         if device is not None:
             from stoker.device.encoded import DeviceImage
 
@@ -292,12 +312,17 @@ class Dataset:
         name: str,
         template: str,
         *,
+        missing: str = "error",
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: Any = None,
         cache_size: int | str | None = None,
     ) -> Dataset:
-        """Adds a bytes column, read from the path or URL that each row fills in: `"train/{id}.jpg"`."""
-        return self._then(LoadFiles(name, template, StorageOptions(storage_options, cache_dir, cache_size)))
+        """Adds a bytes column, read from the path or URL that each row fills in: `"train/{id}.jpg"`.
+
+        `{stem}` is the row's `path` without its suffix. With `missing="none"`, an absent file gives None.
+        """
+        storage = StorageOptions(storage_options, cache_dir, cache_size)
+        return self._then(LoadFiles(name, template, storage, missing))
 
     def unique(self, column: str) -> list[Any]:
         """Reads a column and returns its distinct values, sorted, without nulls. Lists give their items."""
@@ -320,13 +345,33 @@ class Dataset:
         """Replaces nulls: by column with a dict, or with one value in every column of that value's kind."""
         return Dataset(notes.before_filling(self._node, value_or_dict))._then(FillNull(value_or_dict))
 
-    def pad(self, column: str, length: int | None = None, value: float = 0, axis: int = 0) -> Dataset:
-        """Pads to the batch's longest row, or pads and cuts to `length`. Adds `<column>_length`."""
-        return Dataset(notes.before_padding(self._node, column))._then(Pad(column, length, value, axis))
+    def pad(
+        self,
+        column: str | Sequence[str],
+        length: int | Sequence[int] | None = None,
+        value: float = 0,
+        axis: int | Sequence[int] = 0,
+        side: str = "right",
+    ) -> Dataset:
+        """Pads to the batch's longest row, or pads and cuts to `length`. Adds `<column>_length`.
 
-    def ragged(self, column: str) -> Dataset:
-        """Delivers a column of varying length as `stoker.Ragged(values, offsets)`."""
-        return Dataset(notes.before_padding(self._node, column))._then(MakeRagged(column))
+        Args:
+            column: One column, or a list of columns that are each padded so.
+            axis: An axis of a row, or several. `<column>_length` is then rows x axes, and `length` may have a
+                number for each.
+            side: "left" pads at the start. A row that is too long always loses its end.
+        """
+        return self._on_sequences(column, lambda name: Pad(name, length, value, axis, side))
+
+    def ragged(self, column: str | Sequence[str]) -> Dataset:
+        """Delivers a column of varying length, or each of a list, as `stoker.Ragged(values, offsets)`."""
+        return self._on_sequences(column, MakeRagged)
+
+    def _on_sequences(self, columns: Any, step_for: Callable[[str], Transform]) -> Dataset:
+        data = self
+        for name in columns if isinstance(columns, list | tuple) and columns else [columns]:
+            data = Dataset(notes.before_padding(data._node, name))._then(step_for(name))
+        return data
 
     def cache(self, path: str | os.PathLike[str] | None = None, key: str | int | None = None) -> Dataset:
         """Keeps each row as it is at this point, on disk, the first time that it is computed.

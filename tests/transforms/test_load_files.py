@@ -53,3 +53,26 @@ def test_links_to_many_hosts_are_read_and_a_malformed_one_is_a_bad_row(tmp_path)
 def test_a_bad_template_is_refused_at_once(template):
     with pytest.raises(ConfigError, match="load_files"):
         stoker.from_table({"id": [1]}).load_files("data", template)
+
+
+def test_stem_is_the_path_without_its_suffix_unless_a_column_has_that_name(tmp_path):
+    template = f"{make_tree(tmp_path, 'v1.0/a.b.txt v1.0/c.txt')}/{{stem}}.txt"
+    assert loaded({"path": ["v1.0/a.b.jpg", "v1.0/c"]}, template) == ["v1.0/a.b.txt", "v1.0/c.txt"]
+    assert loaded({"path": ["v1.0/a.b.jpg"], "stem": ["v1.0/c"]}, template) == ["v1.0/c.txt"]
+    after_a_function = stoker.from_table({"n": [1]}).map(lambda row: {"path": "v1.0/c.png"})
+    assert after_a_function.load_files("data", template)[0]["data"] == b"v1.0/c.txt"
+
+
+def test_an_absent_file_may_be_none_but_an_unreadable_one_is_still_an_error(tmp_path):
+    make_tree(tmp_path, "a.x folder.x/b").joinpath("empty.x").touch()
+    data = stoker.from_table({"id": ["a", "gone", None, "empty"]})
+    with FaultyServer(tmp_path) as server:
+        for template in (f"{tmp_path}/{{id}}.x", server.url("{id}.x")):
+            [batch] = stoker.Loader(data.load_files("data", template, missing="none"), 4)
+            assert batch["data"] == [b"a.x", None, None, b""]
+    with pytest.raises(DataError, match=r"folder\.x"):
+        stoker.from_table({"id": ["folder"]}).load_files("data", f"{tmp_path}/{{id}}.x", missing="none")[0]
+    with pytest.warns(RuntimeWarning, match="every row gets None"):
+        data.load_files("data", f"{tmp_path}/typo/{{id}}.x", missing="none")
+    with pytest.raises(ConfigError, match='"none"'):
+        data.load_files("data", "{id}", missing="skip")

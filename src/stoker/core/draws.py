@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,31 @@ def generator_states() -> dict[str, Any]:
     if torch := loaded_torch():
         states["torch"] = torch.default_generator.get_state().numpy().tobytes()
     return states
+
+
+@contextlib.contextmanager
+def generators_restored() -> Iterator[None]:
+    """Undoes, on leaving, whatever was drawn from the global generators meanwhile."""
+    torch = loaded_torch()
+    python, numpy, own = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if torch:
+            torch.set_rng_state(own)
+
+
+@contextlib.contextmanager
+def seeded(key: int) -> Iterator[None]:
+    """Seeds the global generators for a while. `torch.manual_seed` would seed those of the GPUs too."""
+    with generators_restored():
+        random.seed(key)
+        np.random.seed(key >> 32)
+        if torch := loaded_torch():
+            torch.default_generator.manual_seed(key)
+        yield
 
 
 class DrawWatch:

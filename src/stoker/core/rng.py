@@ -41,6 +41,10 @@ class RowScope:
         if self.context.on_row:
             self.context.on_row(self.context, index)
 
+    def rewind(self) -> None:
+        """Makes the row's draws start again."""
+        self._generator = None
+
     def generator(self) -> np.random.Generator:
         if self.context.frozen_by:
             raise ConfigError(

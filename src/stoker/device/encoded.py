@@ -21,7 +21,8 @@ from stoker.core.keys import KeyParts, Keys
 from stoker.image.decode import CHANNELS, Decoder
 from stoker.image.fused import Fused
 from stoker.image.geometry import Crop, Move, Resample, Size
-from stoker.image.map_image import MapImage, _gathered
+from stoker.image.labels import Labels
+from stoker.image.map_image import MapImage
 from stoker.image.pixels import Array, require_within
 from stoker.image.primitives import leaves
 from stoker.image.steps import Geometric
@@ -90,34 +91,32 @@ class DeviceImage(MapImage):
                 "Normalize and RandomErasing last. Apply the others to the batch, or pass `device` to the "
                 "Loader instead."
             )
+        if len(self.columns) > 1:
+            raise ConfigError(
+                f"{self.name}: `device` decodes one column. Pass `device` to the Loader instead."
+            )
         self._decodes = True
 
     def undecoded(self) -> tuple[DeviceImage, Fused]:
         """Returns the step that leaves JPEGs as they are, and a stage with what follows their moves."""
         step, (kept, left) = copy.copy(self), self._first.split()
         step._use((kept,), ())
-        step._decodes = False
+        step._decodes = step._one_call = False
         return step, left
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         if self._decodes:
             return super().__call__(columns, context)
-        images, *masks = self._inputs(columns, context)
-        columns = self.bucket.added_to(columns, context) if self.bucket else columns
-        results: list[Any] = [[None] * len(context) for _ in range(1 + len(masks))]
-        self._row_by_row(images, masks, context, range(len(context)), results)
-        rows, *labels = results
-        columns, context.formats[self.output] = with_column(columns, self.output, rows), _ForDevice()
-        for name, mask in zip(self.masks, labels, strict=True):
-            columns = with_column(columns, name, _gathered(mask, name, context))
-        return context.survivors(columns)
+        columns, [rows] = self._results(columns, context)
+        context.formats[self.output] = _ForDevice()
+        return context.survivors(with_column(columns, self.output, rows))
 
-    def _one(self, value: Any, masks: list[Any], key: Keys, seconds: Any) -> list[Any]:
+    def _one(self, value: Any, labels: Labels | None, key: Keys, seconds: Any) -> list[Any]:
         stage = self._first
         data: Any = value.get("bytes") if isinstance(value, Mapping) else value
         header = None if self._decodes else _header_of(data, stage.decoder)
         if header is None:
-            made = super()._one(value, masks, key, seconds)
+            made = super()._one(value, labels, key, seconds)
             if made[0].dtype != np.uint8 and not self._decodes:
                 raise ConfigError(f"{self.name}: the column holds floats, not JPEGs. Leave out `device`.")
             return made
@@ -128,10 +127,10 @@ class DeviceImage(MapImage):
             if isinstance(move, Crop | Resample):
                 shape = (move.height, move.width)
                 require_within(*shape, stage.decoder.max_pixels, "a step would make the image")
-        labels = (self._labels(name, mask, upright) for name, mask in zip(self.masks, masks, strict=True))
+        if labels:
+            labels.follow(stage, key)
         return [
-            EncodedJpeg(data, size, orientation, moves, (CHANNELS[stage.decoder.mode], *shape), stage, key),
-            *(stage.apply_to_mask(mask, key).astype(np.int64) for mask in labels),
+            EncodedJpeg(data, size, orientation, moves, (CHANNELS[stage.decoder.mode], *shape), stage, key)
         ]
 
     def key_parts(self) -> KeyParts:

@@ -102,6 +102,13 @@ def is_processor(step: object) -> bool:
     )
 
 
+def is_albumentations(step: object) -> bool:
+    return any(
+        kind.__name__ in ("BaseCompose", "BasicTransform") and kind.__module__.startswith("albumentations.")
+        for kind in type(step).__mro__
+    )
+
+
 def flattened(given: Iterable[Any]) -> Iterator[Any]:
     for step in given:
         if isinstance(step, list | tuple):
@@ -121,16 +128,29 @@ def is_random(step: object) -> bool:
     for kind in type(step).__mro__:
         if kind.__module__.startswith("torchvision.transforms.") and kind.__name__ != "Transform":
             return kind.__name__ not in _DETERMINISTIC and kind.__name__ != "Lambda"
-    return False
+    return is_albumentations(step)
 
 
-def moves_pixels(step: Any) -> bool:
+def moves_pixels(step: Any) -> bool | None:
+    """Returns None where only trying it can tell. A subclass of a step that moves pixels is taken to."""
     name = torchvision_name(step)
     if name in _CONTAINERS:
-        return any(map(moves_pixels, step.transforms))
+        answers = set(map(moves_pixels, step.transforms))
+        return True in answers or (None if None in answers else False)
     if library_of(step) == "timm":
         return type(step).__name__ not in _TIMM_IN_PLACE
-    return is_processor(step) or (name is not None and name not in _IN_PLACE)
+    if name is not None:
+        return name not in _IN_PLACE
+    parents = (kind.__name__ for kind in type(step).__mro__ if kind.__module__.startswith("torchvision.tr"))
+    harmless = {*_IN_PLACE, *_CONTAINERS, "Lambda", "Transform", "_RandomApplyTransform"}
+    return is_processor(step) or next(parents, "Transform") not in harmless or None
+
+
+def only_tidies_boxes(step: Any) -> bool:
+    """Whether it is one of torchvision's steps that clip and drop boxes just as `map_image` does anyway."""
+    name = torchvision_name(step)
+    drops_alike = name == "SanitizeBoundingBoxes" and max(step.min_size, step.min_area) <= 1
+    return drops_alike or name == "ClampBoundingBoxes"
 
 
 def keeps_levels(step: Any) -> bool:

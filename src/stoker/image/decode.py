@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stoker.core.errors import DataError, is_shortage, printable
+from stoker.core.errors import DataError, is_shortage, printable, warn
 from stoker.core.keys import KeyParts, key_parts
 from stoker.image import depth
 from stoker.image.failures import REPLACE, failure_of, unrecognised
@@ -75,6 +75,11 @@ class Decoder:
     def labels(self, value: Any) -> Array:
         """A mask's upright HW numbers. For a palette image those are its indices."""
         stored = self.stored(value)
+        if getattr(stored, "format", None) in ("JPEG", "MPO"):
+            warn(
+                "a mask was saved as JPEG, which has changed its numbers near every edge. Save masks as PNG, "
+                "or decode these in map() and round them to their classes."
+            )
         array = channels_first(stored, 1) if isinstance(stored, np.ndarray) else None
         planes = np.atleast_3d(np.asarray(stored)).transpose(2, 0, 1) if array is None else array
         # A second or fourth channel is alpha.
@@ -83,9 +88,7 @@ class Decoder:
                 "it has colours, not class numbers. Save masks as grey or palette images, or turn the "
                 "colours into numbers with map() first."
             )
-        if planes.dtype.kind not in "biu" and (planes.dtype.kind != "f" or (planes % 1).any()):
-            raise DataError(f"it holds {planes.dtype} values that are not whole numbers.")
-        return planes[0] if planes.dtype == np.uint8 else planes[0].astype(np.int64)
+        return whole_numbers(planes[0])
 
     def stored(self, value: Any) -> Image.Image | Array:
         """Returns an upright PIL image in its own mode, or the array that the column holds."""
@@ -141,6 +144,13 @@ class Decoder:
 
     def key_parts(self) -> KeyParts:
         return key_parts("Decoder", self, "mode", "exif", "max_pixels")
+
+
+def whole_numbers(mask: Array) -> Array:
+    """Returns uint8 as it is, and any other numbers as int64."""
+    if mask.dtype.kind not in "biu" and (mask.dtype.kind != "f" or (mask % 1).any()):
+        raise DataError(f"it holds {mask.dtype} values that are not whole numbers.")
+    return mask if mask.dtype == np.uint8 else mask.astype(np.int64)
 
 
 def orientation_of(image: Image.Image) -> int:

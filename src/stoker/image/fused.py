@@ -25,9 +25,7 @@ from stoker.image.primitives import (
     Erase,
     Primitive,
     channels_after,
-    for_mask,
     leaves,
-    rewritten,
 )
 from stoker.image.steps import Letterbox
 from stoker.table.columns import ARROW, Column, members
@@ -88,27 +86,6 @@ class Fused:
         pixels = np.ascontiguousarray(self.conversion.apply(pixels)) if self.conversion else pixels.copy()
         return moved(pixels, patches, self.decoder.max_pixels)
 
-    def apply_to_mask(self, labels: Array, key: Keys) -> Array:
-        """Moves HW numbers as the image's pixels are moved."""
-        nearest = self._for_masks
-        if labels.dtype == np.uint8:
-            return nearest.apply(labels[None], key)[0]
-        # Nearest resampling only copies, so wider numbers can go through it a byte at a time.
-        planes = np.ascontiguousarray(labels, "<i8")[..., None].view(np.uint8)
-        used = 8 if labels.min() < 0 else max(int(labels.max()).bit_length() + 7, 8) // 8
-        parts = (
-            nearest.apply(planes[None, ..., at], key)[0].astype(np.int64) << 8 * at for at in range(used)
-        )
-        return functools.reduce(np.bitwise_or, parts)
-
-    def upright_size(self, value: Any, key: Keys) -> Size | None:
-        """Returns the size before any step, if the kernel can read it from the header."""
-        channels = CHANNELS[self.decoder.mode]
-        if program := self._decoding.program(channels):
-            [[(height, width)]] = program.measure(kernel.images_of([value], channels), key).tolist()
-            return (height, width) if height else None
-        return None
-
     def split(self) -> tuple[Fused, Fused]:
         """Returns a stage that ends at levels, and one that converts those and erases."""
         cut = len(self.steps) - self.erasing
@@ -134,12 +111,9 @@ class Fused:
         return KernelCall((replace(self),))  # a copy, so that no cycle keeps the native program alive
 
     @functools.cached_property
-    def _decoding(self) -> KernelCall:
-        return KernelCall((Fused(self.decoder),))
-
-    @functools.cached_property
-    def _for_masks(self) -> Fused:
-        return Fused(self.decoder, rewritten(self.steps, for_mask), self.first_draws)
+    def for_masks(self) -> dict[tuple[int, int], Fused]:
+        """Keeps the stages that `masks` has made of this one."""
+        return {}
 
 
 class KernelCall:

@@ -155,11 +155,11 @@ def _moves_of(step: Primitive, size: Size, draws: _Draws) -> Sequence[Move]:
             return [Resample(*_resized(step, size), step.interpolation)]
         case ProcessorCrop():
             whole = math.floor if step.pads_before else math.trunc
-            return [
-                Crop(whole((size[0] - step.size[0]) / 2), whole((size[1] - step.size[1]) / 2), *step.size)
-            ]
+            top, left = whole((size[0] - step.size[0]) / 2), whole((size[1] - step.size[1]) / 2)
+            return [Crop(top, left, *step.size, fill=getattr(step, "fill", (0,)))]
         case CenterCrop():
-            return [Crop(_centred(size[0], step.size[0]), _centred(size[1], step.size[1]), *step.size)]
+            top, left = _centred(size[0], step.size[0]), _centred(size[1], step.size[1])
+            return [Crop(top, left, *step.size, fill=getattr(step, "fill", (0,)))]  # a mask's has one
         case RandomCrop():
             return [_random_crop(step, size, draws)]
         case RandomResizedCrop():

@@ -114,8 +114,6 @@ class Choice:
 
 
 Primitive = Geometric | Adjust | Blur | Affine | Erase | Choice
-#: Takes the place of a step, so that the steps after it keep their draws.
-_NOTHING = Choice((), (), 0)
 
 
 def leaves(steps: Iterable[Primitive]) -> Iterator[Any]:
@@ -144,14 +142,6 @@ def is_random(step: Primitive) -> bool:
 
 def moves_pixels(steps: Iterable[Primitive]) -> bool:
     return any(isinstance(step, Geometric | Affine) for step in leaves(steps))
-
-
-def for_mask(step: Any) -> Primitive:
-    """Returns what a leaf does to a mask: the same move by the nearest pixel, padded with 0, or nothing."""
-    if not isinstance(step, Geometric | Affine):
-        return _NOTHING
-    changes = {"interpolation": "nearest", "fill": (0,)}
-    return step_with(step, **{name: value for name, value in changes.items() if hasattr(step, name)})
 
 
 def step_with(step: Any, **values: object) -> Any:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from stoker.image.decode import as_levels
 from stoker.image.effects import moved
 from stoker.image.fused import Fused
 from stoker.image.geometry import Patch, Resample, Retouch, Warp
+from stoker.image.labels import Labels
 from stoker.image.pixels import Array, channels_first, from_pil, to_pil, to_tensor
 from stoker.image.primitives import moves_pixels
 from stoker.image.stages import Stage, name_of
@@ -30,7 +32,7 @@ Seconds = dict[str, tuple[float, float]]
 
 @dataclass
 class Row:
-    """One image on its way through the stages, and the masks that follow it."""
+    """One image on its way through the stages, and the labels that follow it."""
 
     #: Names the `map_image` in errors.
     name: str
@@ -42,7 +44,7 @@ class Row:
     value: Any = None
     #: What the pixels stand for: "pil", "tensor" or "tv_image". None if `value` is a foreign step's.
     form: str | None = None
-    masks: list[Array] = field(default_factory=list)
+    labels: Labels | None = None
 
     def take(self, pixels: Array, form: str | None) -> None:
         """Goes on with the result of built-in steps. Floats are always a tensor."""
@@ -55,9 +57,29 @@ class Row:
                 continue
             if isinstance(stage, Fused):
                 self._apply(stage)
-                self.masks = [stage.apply_to_mask(mask, self.key) for mask in self.masks]
+                if self.labels:
+                    self.labels.follow(stage, self.key)
+            elif stage.albumentations:
+                pixels = self.value if self.form else self._as_pixels()
+                with self._timing(stage.function):
+                    self.take(stage.albumentations(pixels, self.labels, self.key), None)
             else:
                 self._call(stage.function)
+            if self.labels and self._size() != self.labels.size:
+                raise ConfigError(
+                    f"{self.name}: a function changed the image's size, which its masks, boxes and key "
+                    "points cannot follow. Resize and crop with the steps of stoker.image."
+                )
+
+    def _size(self) -> tuple[int, ...]:
+        return self.value.size[::-1] if isinstance(self.value, Image.Image) else self.result().shape[-2:]
+
+    @contextlib.contextmanager
+    def _timing(self, function: Any) -> Iterator[None]:
+        wall, cpu = self.seconds.get(name := name_of(function), (0.0, 0.0))
+        wall, cpu = wall - time.perf_counter(), cpu - time.thread_time()
+        yield
+        self.seconds[name] = (wall + time.perf_counter(), cpu + time.thread_time())
 
     def result(self) -> Array:
         """Returns CHW pixels, or a foreign step's tensor of any shape, such as stacked crops."""
@@ -73,10 +95,8 @@ class Row:
             from torchvision import tv_tensors
 
             value = value.as_subclass(tv_tensors.Image)
-        wall, cpu = self.seconds.get(name := name_of(function), (0.0, 0.0))
-        wall, cpu = wall - time.perf_counter(), cpu - time.thread_time()
-        self.value, self.form = function(value), None
-        self.seconds[name] = (wall + time.perf_counter(), cpu + time.thread_time())
+        with self._timing(function):
+            self.value, self.form = function(value), None
         # A processor returns a batch of one. With any other field it is refused, so that none is lost.
         if is_processor(function) and list(self.value) == ["pixel_values"]:
             self.value = self.value["pixel_values"][0]
@@ -91,7 +111,7 @@ class Row:
         elif stage.parts:
             for part in stage.parts:
                 self._apply(part)
-        elif stage.original and not (self.masks and moves_pixels(stage.steps)):
+        elif stage.original and not (self.labels and moves_pixels(stage.steps)):
             self._call(stage.original.get())
         elif pixels is not None:
             self.take(stage.apply(pixels, self.key), stage.form or form)

@@ -17,6 +17,7 @@ from stoker.image.counterparts import (
     ToForm,
     UntranslatableError,
     flattened,
+    is_albumentations,
     torchvision_name,
 )
 from stoker.image.decode import Decoder
@@ -28,6 +29,7 @@ from stoker.image.released import ReleasedGeometric, commutes
 from stoker.image.steps import Letterbox, Normalize, Step, ToFloat
 from stoker.image.translation import Input, Translation, translated
 from stoker.image.views import Views
+from stoker.image.with_albumentations import Albumentations
 
 _AFTER_FLOATS = "It is given floats. Put it before ToTensor, ToFloat and Normalize."
 
@@ -38,6 +40,10 @@ class Foreign:
 
     function: Callable[[Any], Any]
     gates: Gates = ()
+    #: What it will be given, where that is known: "pil", "tensor" or "tv_image".
+    form: str | None = None
+    #: Runs it, if it is one of Albumentations'.
+    albumentations: Albumentations | None = None
 
 
 Stage = Fused | Foreign
@@ -109,7 +115,8 @@ class _Grouper:
             if isinstance(given, RandomApply):
                 return self._add_gated(given)
             reason = str(error)
-            self.stages.append(Foreign(_callable(given), self._gates))
+            runner = Albumentations(given, next(self.first_draws)) if is_albumentations(given) else None
+            self.stages.append(Foreign(_callable(given), self._gates, self.input.form, runner))
             name = torchvision_name(given)
             self._floats = name != "ToPILImage" and (self._floats or name in ("ToDtype", "Normalize"))
             self.input = Input(None, None)

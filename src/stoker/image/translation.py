@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from stoker.core.errors import ConfigError
 from stoker.image import augmentations, from_timm, policies, presets, released, steps
+from stoker.image.arguments import listed
 from stoker.image.augmentations import Augmentation
 from stoker.image.counterparts import (
     Needs,
     ToForm,
     UntranslatableError,
     flattened,
+    is_albumentations,
     library_of,
     torchvision_name,
 )
 from stoker.image.policies import RandomApply, Strongest
-from stoker.image.primitives import Adjust, Amount, Choice, Erase, Primitive, leaves
+from stoker.image.primitives import Adjust, Amount, Choice, Erase, Primitive, leaves, rewritten, step_with
 from stoker.image.steps import Geometric, Normalize, ToFloat
 
 #: torchvision's transforms whose attributes are the arguments of the built-in step of the same name.
@@ -52,6 +55,8 @@ _ONE_OPERATION = {
     "RandomInvert": ("solarize", None),
     "RandomPosterize": ("posterize", "bits"),
 }
+#: The type under which a dict of fills has the image's, by the image's form.
+_FILL_KEYS = {"pil": "PIL.Image", "tv_image": "torchvision.Image", "tensor": "torch.Tensor"}
 #: AutoAugment's magnitudes run from 0 to this.
 _STRONGEST_MAGNITUDE = 9
 
@@ -104,6 +109,10 @@ def _foreign(step: Any, given: Input) -> Translation:
         return Translation(made, Needs.PIXELS if name == "RandomErasing" else Needs.PIL)
     if library == "torchvision" and (translation := _torchvision(step, name, given)):
         return translation
+    if is_albumentations(step):
+        raise UntranslatableError(
+            "Albumentations runs as written. Crops, resizes and flips are quicker as steps of stoker.image."
+        )
     if library:
         raise UntranslatableError(
             "The kernel has no counterpart of it. It is quickest after the crop or resize."
@@ -115,6 +124,8 @@ def _foreign(step: Any, given: Input) -> Translation:
 
 
 def _torchvision(step: Any, name: str, given: Input) -> Translation | None:
+    if isinstance(getattr(step, "fill", None), dict):
+        return _with_fills(step, name, given)
     if name == "ToDtype" and isinstance(step.dtype, dict):
         raise UntranslatableError(
             "Its dtype is a dict. Pass one dtype, as in ToDtype(torch.float32, scale=True)."
@@ -144,6 +155,29 @@ def _torchvision(step: Any, name: str, given: Input) -> Translation | None:
         return Translation(primitives, Needs.PIL)
     erases = all(isinstance(leaf, Erase) for leaf in leaves(primitives))
     return Translation(primitives, Needs.PIXELS if erases else Needs.LEVELS)
+
+
+def _with_fills(step: Any, name: str, given: Input) -> Translation | None:
+    """Translates a transform whose `fill` is a dict by the type of input. Its steps get a `mask_fill`."""
+    fills = {
+        kind if isinstance(kind, str) else f"{kind.__module__.partition('.')[0]}.{kind.__name__}": value
+        for kind, value in step.fill.items()
+    }
+    own = _FILL_KEYS.get(given.form or "pil")
+    plain = copy.copy(step)
+    plain.fill = (
+        next((fills[kind] for kind in (own, "others", *_FILL_KEYS.values()) if kind in fills), 0) or 0
+    )
+    translation = _torchvision(plain, name, given)
+    if translation is None or (fill := fills.get("torchvision.Mask", fills.get("others"))) is None:
+        return translation
+    if len(numbers := set(listed(fill))) != 1 or (number := numbers.pop()) % 1:
+        raise UntranslatableError("Its fill for masks is not one whole number.")
+    primitives: Any = translation.steps
+    return Translation(
+        rewritten(primitives, lambda leaf: step_with(leaf, mask_fill=int(number))),
+        max(translation.needs, Needs.LEVELS),
+    )
 
 
 def _torchvision_primitives(step: Any, name: str) -> tuple[Any, ...] | None:

@@ -22,6 +22,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from stoker.batch.deliver import Delivery
 from stoker.batch.on_error import LocatedFailure
+from stoker.core.draws import seeded
 from stoker.core.errors import printable
 from stoker.core.keys import Ints, derive
 from stoker.engine.engine import Engine
@@ -29,7 +30,6 @@ from stoker.executors.cores import share_of_cores
 from stoker.executors.threads import finished, start
 from stoker.graph.chain import Leaf, Step
 from stoker.graph.pipeline import Pipeline
-from stoker.integrations.fast_transform import seeded
 from stoker.integrations.image_folder import NativeFolder
 from stoker.runtime.resources import RunSettings
 from stoker.table.columns import Column

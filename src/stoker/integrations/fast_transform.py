@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from stoker.core.draws import seeded
 from stoker.image import kernel
 from stoker.image.compose import apply
 from stoker.image.counterparts import StepList, torchvision_name
@@ -277,22 +277,6 @@ def _is_patched(part: Any) -> bool:
     own = getattr(part, "__dict__", {})
     hooked = own.get("_forward_hooks") or own.get("_forward_pre_hooks")
     return bool(hooked) or any(callable(getattr(type(part), name, None)) for name in own)
-
-
-@contextlib.contextmanager
-def seeded(key: int) -> Iterator[None]:
-    """Seeds the global generators for a while. `torch.manual_seed` would seed those of the GPUs too."""
-    generator = torch.default_generator
-    states = random.getstate(), np.random.get_state(legacy=False), generator.get_state()
-    random.seed(key)
-    np.random.seed(key >> 32)
-    generator.manual_seed(key)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        generator.set_state(states[2])
 
 
 class _ClippingDecoder(Decoder):

@@ -17,5 +17,7 @@ class ColumnNotes:
     nan_is_null: bool = False
     #: Whether its single values are stored as lists of one, which another file of the dataset may not have.
     holds_lists_of_one: bool = False
+    #: Whether it holds a row's boxes, or has an entry for each of them.
+    per_box: bool = False
     #: The entry of `types=` under which it is what the writer's own reader gives.
     implied_type: Any = None

@@ -62,6 +62,15 @@ def with_own_classes(node: Node) -> Node:
     return node
 
 
+def per_box_columns(node: Node, boxes: object) -> tuple[str, ...]:
+    """Returns the columns that are known to have an entry for each of `boxes`, or for any boxes if None."""
+    if node.names is None and boxes is not None:
+        return ()  # a function may have changed their lengths
+    part = str(boxes).rpartition(".")[0]
+    noted = (name for name, one in notes_of(node).items() if one.per_box)
+    return tuple(name for name in noted if boxes is None or name.rpartition(".")[0] == part)
+
+
 def in_category_order(node: Node, column: str, values: list[Any]) -> list[Any]:
     """Puts the sorted values of an ordered categorical in its own order, ahead of any others."""
     read = notes_of(node).get(column, ColumnNotes()).categories

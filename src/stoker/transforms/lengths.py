@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,8 @@ from stoker.table.dense import BatchError, common_dtype, jagged, null_error, unf
 from stoker.table.finish import Format, Ragged
 from stoker.table.flat import is_list, is_numeric, list_items, simplify, unpacked, validity
 from stoker.table.values import as_array, is_picture, picture_array, python_values
+
+_NO_LIMIT = np.iinfo(np.int64).max
 
 
 def sequences(name: str, column: Column, asker: str) -> Column:
@@ -81,9 +83,19 @@ def _model(name: str, rows: list[NDArray[Any]], axes: tuple[int, ...]) -> NDArra
     return model
 
 
-def _padded(name: str, column: Column, length: int | None, value: float, axes: tuple[int, ...]) -> Any:
-    if axes != (0,):
-        return _padded_by_row(name, _arrays(column), length, value, axes)
+class Padding(NamedTuple):
+    """How one axis of the rows is padded."""
+
+    axis: int
+    #: None for the longest of the rows.
+    length: int | None = None
+    side: str = "right"
+
+
+def _padded(name: str, column: Column, value: float, paddings: tuple[Padding, ...]) -> Any:
+    (axis, length, side), *others = paddings
+    if axis or others:
+        return _padded_by_row(name, _arrays(column), value, paddings)
     values, offsets = end_to_end(name, column)
     sizes = np.diff(offsets)
     length = int(sizes.max()) if length is None else length
@@ -91,21 +103,24 @@ def _padded(name: str, column: Column, length: int | None, value: float, axes: t
         sizes = np.minimum(sizes, length)
         values = values[expand(offsets[:-1], sizes)]
     result = np.full((len(sizes), length, *values.shape[1:]), fitting(value, values.dtype, name, "pad"))
-    result[np.arange(length) < sizes[:, None]] = values
+    is_value = np.arange(length) < sizes[:, None]
+    result[is_value if side == "right" else is_value[:, ::-1]] = values
     return result
 
 
-def _padded_by_row(
-    name: str, rows: list[Any], length: int | None, value: float, axes: tuple[int, ...]
-) -> Any:
-    shape = list(_model(name, rows, axes).shape)
+def _padded_by_row(name: str, rows: list[Any], value: float, paddings: tuple[Padding, ...]) -> Any:
+    shape = list(_model(name, rows, tuple(padding.axis for padding in paddings)).shape)
     present = [(index, row) for index, row in enumerate(rows) if row.shape != (0,)]
-    for axis in (axis % len(shape) for axis in axes):
+    if not present:  # empty lists do not tell how many axes they stand for
+        shape = [0] * max(max(axis + 1, -axis) for axis, _, _ in paddings)
+    for axis, length, _ in paddings:
         shape[axis] = max((row.shape[axis] for _, row in present), default=0) if length is None else length
+    at_end = [axis % len(shape) for axis, _, side in paddings if side == "left"]
     result = np.full((len(rows), *shape), fitting(value, common_dtype(rows), name, "pad"))
     for index, row in present:
         part = tuple(map(slice, np.minimum(row.shape, shape)))
-        result[index][part] = row[part]
+        place = tuple(slice(shape[a] - own.stop, None) if a in at_end else own for a, own in enumerate(part))
+        result[index][place] = row[part]
     return result
 
 
@@ -129,10 +144,10 @@ class Padded(Format):
     """Pads to the batch's longest row."""
 
     value: float
-    axes: tuple[int, ...]
+    paddings: tuple[Padding, ...]
 
     def finish(self, name: str, column: Any) -> Any:
-        return _padded(name, column, None, self.value, self.axes)
+        return _padded(name, column, self.value, self.paddings)
 
     for_function = finish
 
@@ -144,6 +159,13 @@ class AsRagged(Format):
     def finish(self, name: str, column: Any) -> Any:
         values, offsets = end_to_end(name, column)
         return Ragged(values if values.flags.writeable else values.copy(), offsets)
+
+
+def _require_name(column: object, asker: str) -> None:
+    if not isinstance(column, str):
+        raise ConfigError(
+            f"{asker}() takes a column's name, or a list of names, not {printable(repr(column))}."
+        )
 
 
 class _OnSequences(Transform):
@@ -166,14 +188,33 @@ class _OnSequences(Transform):
 
 
 class Pad(_OnSequences):
-    def __init__(self, column: str, length: int | None, value: float, axis: int) -> None:
+    def __init__(self, column: str, length: Any, value: float, axis: Any, side: str = "right") -> None:
         self.name, self.column = f"pad({quoted([column])})", column
-        self.length, self.value, self.axis = length, value, axis
-        if length is not None and (not isinstance(length, numbers.Integral) or length < 1):
-            raise ConfigError(f"{self.name}: length={length!r} must be a whole number from 1, or None.")
-        if not isinstance(axis, numbers.Integral) or not isinstance(value, numbers.Real):
-            raise ConfigError(f"{self.name}: `axis` must be a whole number, and `value` a number.")
-        self.axis, self.writes = int(axis), (column, f"{column}_length")
+        _require_name(column, "pad")
+        several = isinstance(axis, list | tuple)
+        axes = tuple(axis) if several else (axis,)
+        lengths = tuple(length) if several and isinstance(length, list | tuple) else (length,) * len(axes)
+        if (
+            not axes
+            or not all(isinstance(one, numbers.Integral) for one in axes)
+            or len(set(axes)) < len(axes)
+        ):
+            raise ConfigError(f"{self.name}: `axis` must be a whole number, or several different ones.")
+        if length is not None and (
+            len(lengths) != len(axes)
+            or not all(isinstance(n, numbers.Integral) and int(n) >= 1 for n in lengths)
+        ):
+            raise ConfigError(
+                f"{self.name}: length={length!r} must be a whole number from 1, one for each axis, or None."
+            )
+        self.length, self.value, self.side = length, value, side
+        if not isinstance(self.value, numbers.Real | float):
+            raise ConfigError(f"{self.name}: `value` must be a number, not {value!r}.")
+        if side not in ("left", "right"):
+            raise ConfigError(f'{self.name}: side must be "left" or "right", not {side!r}.')
+        self._paddings = tuple(Padding(int(one), n, side) for one, n in zip(axes, lengths, strict=True))
+        self.axis = tuple(map(int, axes)) if several else int(axis)
+        self.writes = (column, f"{column}_length")
         self.batch = "pads" if length is None else "types"
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
@@ -182,22 +223,26 @@ class Pad(_OnSequences):
         if len(context.lost) == len(context):
             return columns
         try:
-            lengths = row_lengths(column, self.axis)
+            lengths = [np.minimum(row_lengths(column, axis), n or _NO_LIMIT) for axis, n, _ in self._paddings]
         except IndexError:
             raise ConfigError(f"{self.name}: its rows have no axis {self.axis}.") from None
-        axes = before.axes if isinstance(before, Padded) else ()
+        own = [padding.axis for padding in self._paddings]
+        left = (
+            tuple(one for one in before.paddings if one.axis not in own) if isinstance(before, Padded) else ()
+        )
         if self.length is None:
-            context.formats[self.column] = Padded(self.value, (*axes, self.axis))
+            context.formats[self.column] = Padded(self.value, (*left, *self._paddings))
         else:
-            lengths, column = np.minimum(lengths, self.length), self._to_length(column, context.strict)
-            if before and axes not in ((), (self.axis,)):
-                context.formats[self.column] = before
-        return with_column(with_column(columns, self.column, column), f"{self.column}_length", lengths)
+            column = self._to_length(column, context.strict)
+            if left and isinstance(before, Padded):
+                context.formats[self.column] = Padded(before.value, left)
+        by_row = np.stack(lengths, 1) if isinstance(self.axis, tuple) else lengths[0]
+        return with_column(with_column(columns, self.column, column), f"{self.column}_length", by_row)
 
     def _to_length(self, column: Column, strict: bool) -> Column:
         if isinstance(column, list):
             require_alike(((row.ndim, row.dtype) for row in column), strict)
-        pad = partial(_padded, self.column, length=self.length, value=self.value, axes=(self.axis,))
+        pad = partial(_padded, self.column, value=self.value, paddings=self._paddings)
         try:
             return pad(column)
         except BatchError:
@@ -206,12 +251,14 @@ class Pad(_OnSequences):
 
     def key_parts(self) -> KeyParts:
         name, settings = key_parts("Pad", self, "column", "length", "value", "axis", "writes")
+        settings |= {} if self.side == "right" else {"side": self.side}
         return name, {**settings, "pads_to_batch": self.length is None}
 
 
 class MakeRagged(_OnSequences):
     def __init__(self, column: str) -> None:
         self.name, self.column, self.writes = f"ragged({quoted([column])})", column, (column,)
+        _require_name(column, "ragged")
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         columns, column = self._sequences(columns, context)

@@ -6,17 +6,22 @@ import errno
 import os
 import re
 import string
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
-from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
+import numpy as np
+
+from stoker.core.errors import ConfigError, DataError, describe, printable, quoted, warn
 from stoker.core.keys import KeyParts, key_parts
 from stoker.protocols.transform import Context, Names, Transform, Wanted
 from stoker.storage import File, StorageOptions, display, is_remote, open_file, read_whole_files
 from stoker.storage.addresses import address_of, is_http
 from stoker.storage.archives import locate
-from stoker.table.columns import ARROW, Column, Columns, get_column, require_column, with_column
+from stoker.storage.binary import data_and_offsets
+from stoker.table.columns import ARROW, Columns, get_column, require_column, with_column
+from stoker.table.flat import Flat
 from stoker.table.values import python_values
 
 #: A column's name, a conversion such as "r", and a format such as "06d".
@@ -26,7 +31,9 @@ _Field = tuple[str, str | None, str]
 class LoadFiles(Transform):
     stage = "storage"
 
-    def __init__(self, name: str, template: str | os.PathLike[str], storage: StorageOptions) -> None:
+    def __init__(
+        self, name: str, template: str | os.PathLike[str], storage: StorageOptions, missing: str = "error"
+    ) -> None:
         if not isinstance(name, str) or not isinstance(template, str | os.PathLike):
             raise ConfigError('load_files takes a name and a template: load_files("image", "a/{id}.jpg").')
         template = os.fspath(template)
@@ -35,21 +42,41 @@ class LoadFiles(Transform):
         self._literals, self._fields = _parsed(self.name, template)
         self._folder = os.getcwd()
         self._options = replace(storage, dataset=display(template))
+        if missing not in ("error", "none"):
+            raise ConfigError(f'{self.name}: missing must be "error" or "none", not {missing!r}.')
+        self._optional = missing == "none"
+        folder = os.path.dirname(self._literals[0])
+        is_plain = not is_remote(folder) and ".zip" not in folder.lower()
+        if self._optional and folder and is_plain and not os.path.isdir(address_of(folder)):
+            warn(
+                f"{self.name}: there is no folder {quoted([folder])}, so every row gets None. Check the path."
+            )
 
     def names_after(self, before: Names) -> Names:
         for column, _, _ in self._fields:
-            require_column(before, column, self.name)
+            require_column(before, "path" if _is_made(column, before or ()) else column, self.name)
         return before if before is None or self._output in before else (*before, self._output)
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else (wanted - {self._output}) | {field[0] for field in self._fields}
+        fields = {field[0] for field in self._fields}
+        return (
+            None
+            if wanted is None
+            else (wanted - {self._output}) | fields | ({"path"} if "stem" in fields else set())
+        )
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         addresses = self.addresses(columns, context)
         data, faults = read_whole_files(addresses, self._options)
+        absent = []
         for index, fault in faults.items():
-            if index not in context.lost:
+            if self._optional and isinstance(fault, FileNotFoundError | NotADirectoryError):
+                absent.append(index)
+            elif index not in context.lost:
                 context.fail(index, _named(fault, addresses[index]))
+        if absent:
+            valid = np.isin(np.arange(len(data)), absent, invert=True)
+            data = Flat(*data_and_offsets(data), valid, data.type).arrow()
         context.formats.pop(self._output, None)
         return context.survivors(with_column(columns, self._output, data))
 
@@ -63,16 +90,23 @@ class LoadFiles(Transform):
 
     def addresses(self, columns: Columns, context: Context) -> list[str]:
         """Returns the address of each row's file, and gives up the rows that name none."""
-        values = [_values(get_column(columns, column, self.name)) for column, _, _ in self._fields]
+        values = [self._values(columns, column) for column, _, _ in self._fields]
         addresses = []
         for index, row in enumerate(zip(*values, strict=True)):
             try:
-                addresses.append(self._address(row))
+                addresses.append("" if self._optional and None in row else self._address(row))
             except DataError as error:
                 context.fail(index, error)
                 # No file has the empty name, so the row keeps its place and costs nothing.
                 addresses.append("")
         return addresses
+
+    def _values(self, columns: Columns, name: str) -> list[Any]:
+        if _is_made(name, columns):
+            paths = self._values(columns, "path")
+            return [os.path.splitext(path)[0] if isinstance(path, str | bytes) else path for path in paths]
+        column = get_column(columns, name, self.name)
+        return column.to_pylist() if isinstance(column, ARROW) else python_values(column)
 
     def _address(self, row: tuple[Any, ...]) -> str:
         text = self._literals[0]
@@ -86,7 +120,7 @@ class LoadFiles(Transform):
 
     def key_parts(self) -> KeyParts:
         settings = ("writes", "_output", "_literals", "_fields", "_folder", "_options")
-        return key_parts("LoadFiles", self, *settings)
+        return key_parts("LoadFiles", self, *settings, *["_optional"] * self._optional)
 
 
 def _parsed(asker: str, template: str) -> tuple[list[str], list[_Field]]:
@@ -111,8 +145,9 @@ def _parsed(asker: str, template: str) -> tuple[list[str], list[_Field]]:
     return literals, fields
 
 
-def _values(column: Column) -> list[Any]:
-    return column.to_pylist() if isinstance(column, ARROW) else python_values(column)
+def _is_made(field: str, names: Container[str]) -> bool:
+    """Whether a field stands for the row's `path` without its suffix. A column of that name comes first."""
+    return field == "stem" and field not in names and "path" in names
 
 
 def _formatted(value: Any, field: _Field) -> str:
@@ -136,7 +171,7 @@ def _formatted(value: Any, field: _Field) -> str:
 def _named(fault: Exception, address: str) -> DataError:
     cause = describe(fault)
     if isinstance(fault, OSError) and fault.errno == errno.ENOENT:
-        cause = 'there is no such file. Check the template, or pass on_error="skip".'
+        cause = 'there is no such file. Check the template, or pass missing="none" or on_error="skip".'
     error = DataError(f"{printable(display(address))}: {cause}")
     error.__cause__ = fault
     return error
