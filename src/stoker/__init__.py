@@ -13,6 +13,7 @@ from stoker.core.errors import ConfigError, DataError, StokerError, WorkerError
 from stoker.core.rng import rng
 from stoker.dataset import Dataset
 from stoker.loader import Loader
+from stoker.readers.coco import read_coco
 from stoker.readers.custom import from_source, read_hdf5, read_zarr
 from stoker.readers.detect import read
 from stoker.readers.folders import read_audio, read_files, read_images, read_videos
@@ -46,6 +47,7 @@ __all__ = [
     "read",
     "read_arrow",
     "read_audio",
+    "read_coco",
     "read_csv",
     "read_files",
     "read_hdf5",

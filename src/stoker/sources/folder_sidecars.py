@@ -73,9 +73,7 @@ def sidecar_doubt(images: Listing, others: Listing, content: str = "image") -> D
         # Some tools add their suffix to the image's whole name.
         if (own := stems.get(_stem(image), stems.get(posixpath.basename(image)))) is not None:
             template = f"folder/{{stem}}{posixpath.splitext(names[own])[1]}"
-            call = (
-                f'Make a column "stem" with map, and add such files with load_files("extra", "{template}").'
-            )
+            call = f'Add such files with load_files("extra", "{template}").'
             return doubt(own, f"file seems to describe {quoted([image])}", call)
     for index in sorted(range(len(names)), key=lambda index: names[index].count("/"))[:_MOST_OPENED]:
         if content != "image":
@@ -85,7 +83,7 @@ def sidecar_doubt(images: Listing, others: Listing, content: str = "image") -> D
         except (OSError, StokerError):
             continue
         if _COCO.match(head):
-            call = 'Read its arrays with read_json, as in field="annotations".'
+            call = "Read it with read_coco."
             return doubt(index, "file seems to hold COCO annotations", call)
         if _NAMES_AN_IMAGE.search(head):
             reader = "read_csv" if names[index].endswith(".txt") else "read_json"
