@@ -1,6 +1,6 @@
 # make demo [DATA=folder]                 trains a small network
 # make test                               runs every check
-# make bench [PHOTOS=dir MOLECULES=file VIDEOS=dir SPEECH=dir]  runs the benchmarks and rewrites docs/performance.md
+# make bench [PHOTOS=dir COCO=dir MOLECULES=file VIDEOS=dir SPEECH=dir]  runs the benchmarks and rewrites docs/performance.md
 # make gpu-check [PHOTOS=dir]             runs the CUDA tests, and trains ResNet-50 from each loader
 # Each but gpu-check installs what it needs into VENV first. ARGS goes to the program that it runs.
 
@@ -32,7 +32,7 @@ lint: $(VENV)/.group-test
 
 bench: $(VENV)/.group-bench
 	$(BIN)/python -m benchmarks $(if $(PHOTOS),--photos "$(PHOTOS)") \
-		$(if $(VIDEOS),--videos "$(VIDEOS)") $(if $(SPEECH),--speech "$(SPEECH)") \
+		$(if $(COCO),--coco "$(COCO)") $(if $(VIDEOS),--videos "$(VIDEOS)") $(if $(SPEECH),--speech "$(SPEECH)") \
 		$(if $(MOLECULES),--molecules "$(MOLECULES)") $(if $(WORK),--work "$(WORK)") $(ARGS)
 	$(BIN)/python -m benchmarks.publish $(if $(WORK),--work "$(WORK)")
 

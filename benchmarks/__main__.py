@@ -40,6 +40,11 @@ def _arguments() -> argparse.Namespace:
         help=f"by default all but growth, hand-written and scheduling. Any of: {', '.join(BENCHMARKS)}",
     )
     add("--photos", type=_existing, help="a folder of JPEG photos (default: generated stand-ins)")
+    add(
+        "--coco",
+        type=_existing,
+        help="a folder with COCO's annotations/ and train2017/ (default: the photos)",
+    )
     add("--molecules", type=_existing, help="MoleculeNet's HIV.csv (default: generated stand-ins)")
     add("--videos", type=_existing, help="a folder of MP4 videos (default: generated stand-ins)")
     add("--speech", type=_existing, help="a folder of FLAC files at 16 kHz (default: generated stand-ins)")
@@ -101,7 +106,14 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     cores = _pin(given.cores)
     settings = Settings(
-        given.work.resolve(), cores, given.photos, given.molecules, given.scale, given.runs, given.seconds
+        given.work.resolve(),
+        cores,
+        given.photos,
+        given.molecules,
+        given.scale,
+        given.runs,
+        given.seconds,
+        coco=given.coco,
     )
     settings = replace(settings, videos=given.videos, speech=given.speech)
     by_method = (

@@ -2,12 +2,24 @@
 
 from benchmarks.harness.workload import Study, Workload
 from benchmarks.studies import gil, hand_written, plan, size, start, training
-from benchmarks.workloads import arrays, functions, media, photos, recipes, storage, tokens, vectors, wide
+from benchmarks.workloads import (
+    arrays,
+    detection,
+    functions,
+    media,
+    photos,
+    recipes,
+    storage,
+    tokens,
+    vectors,
+    wide,
+)
 
 BENCHMARKS: dict[str, Workload | Study] = {
     benchmark.name: benchmark
     for benchmark in (
         *recipes.WORKLOADS,
+        *detection.WORKLOADS,
         *photos.WORKLOADS,
         *media.WORKLOADS,
         *storage.WORKLOADS,

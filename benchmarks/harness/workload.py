@@ -35,6 +35,7 @@ class Settings:
     seconds: float = 2.0
     videos: Path | None = None
     speech: Path | None = None
+    coco: Path | None = None
 
     def rows(self, usual: int, least: int = 1) -> int:
         return max(round(usual * self.scale), least)
