@@ -106,16 +106,9 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     cores = _pin(given.cores)
     settings = Settings(
-        given.work.resolve(),
-        cores,
-        given.photos,
-        given.molecules,
-        given.scale,
-        given.runs,
-        given.seconds,
-        coco=given.coco,
+        given.work.resolve(), cores, given.photos, given.molecules, given.scale, given.runs, given.seconds
     )
-    settings = replace(settings, videos=given.videos, speech=given.speech)
+    settings = replace(settings, coco=given.coco, videos=given.videos, speech=given.speech)
     by_method = (
         given.scale == 1 and given.runs >= 3 and given.seconds >= 2 and not (given.only or given.against)
     )

@@ -25,6 +25,7 @@ FENCED = re.compile(r"^```.*?^```", re.M | re.S)
 CONTRACT = """
 read(path, **options)
 read_images(path, classes=None)
+read_coco(annotations, images, masks=False)
 read_files(path, classes=None)
 read_audio(path, classes=None)
 read_videos(path, classes=None)
@@ -52,9 +53,9 @@ take(n_or_indices)
 split(*fractions, seed=0)
 map(fn, merge=False)
 map_batches(fn, merge=False)
-load_files(name, template)
+load_files(name, template, *, missing="error")
 map_image(*steps, column="image", output=None, masks=(), exif=True, mode="RGB", max_pixels=250_000_000,
-    device=None)
+    device=None, boxes=None, box_format="xyxy", per_box=(), keypoints=None, mask_fill=0)
 map_audio(*steps, column="audio", sample_rate=16000, mono=True, start=None, duration=None)
 map_video(*steps, column="video", frames=16, stride=1, fps=None, clip="random", start=None)
 Trim(seconds)
@@ -63,7 +64,7 @@ unique(column)
 encode(values, unknown=None)
 stack(name, columns, dtype=None)
 fill_null(value_or_dict)
-pad(column, length=None, value=0, axis=0)
+pad(column, length=None, value=0, axis=0, side="right")
 ragged(column)
 cache(path=None, key=None)
 pack_tokens(column, length, pad_value=0)
@@ -75,6 +76,7 @@ Ragged(values, offsets)
 Views(*pipelines)
 Compose(steps)
 Letterbox(size, fill=114)
+AspectBuckets(sizes, crop="random")
 ToFloat(dtype="float32")
 Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), dtype="float32")
 Loader(dataset, batch_size, *, shuffle=False, drop_last=False, seed=0, shuffle_window=None,
@@ -110,6 +112,13 @@ def named_data(tmp_path_factory):
         at(f"photos/{['train', 'val'][number // 12]}/{['cat', 'dog'][number % 2]}/{number}.jpg").write_bytes(
             photo
         )
+    for name in ("train2017/0.jpg", "images/train/0.jpg"):
+        at(name).write_bytes(photo)
+    at("labels/train/0.txt").write_text("0 0.5 0.5 0.25 0.25\n")
+    at("annotations/instances_train2017.json").write_text(
+        '{"images": [{"id": 1, "file_name": "0.jpg"}], '
+        '"annotations": [{"image_id": 1, "category_id": 1, "bbox": [8, 8, 30, 20]}]}'
+    )
     at("labels.csv").write_text("id,label\n0,1\n1,0\n")
     at("train.csv").write_text("zip,price\n02134,1.5\n10001,2.5\n")
     at("reviews.csv").write_text("text,stars\nA fine film,5\nToo long,2\n")

@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import stoker
 from stoker import image
@@ -124,3 +124,49 @@ def test_the_sheet_is_saved_and_displays_in_a_notebook(folder, pixels, tmp_path)
 def test_what_cannot_be_drawn_is_refused(folder, arguments, words):
     with pytest.raises(stoker.ConfigError, match=words):
         stoker.read(folder).show(**arguments)
+
+
+def drawn_on(tile):
+    """Which pixels of a black picture have been drawn on."""
+    [picture] = tile.pictures
+    return np.asarray(picture).any(2)
+
+
+@pytest.mark.parametrize(
+    ("box", "box_format"),
+    [([4, 8, 16, 30], "xyxy"), ([4, 8, 12, 22], "xywh"), ([0.25, 0.475, 0.3, 0.55], "yolo")],
+)
+def test_boxes_are_drawn_where_the_steps_have_put_them(tiles_of, box, box_format):
+    data = stoker.from_table({"image": np.zeros((1, SIDE, SIDE, 3), np.uint8), "b": [[box]]})
+    data = data.map_image(image.RandomHorizontalFlip(1), image.Normalize(), boxes="b", box_format=box_format)
+    outline = np.zeros((SIDE, SIDE), bool)
+    outline[8:30, 24:36], outline[9:29, 25:35] = True, False
+    np.testing.assert_array_equal(drawn_on(tiles_of(data.pad("b", 3).rename({"b": "c"}))[0]), outline)
+
+
+def test_stored_points_and_masks_are_drawn_on_their_image_and_not_beside_it(tiles_of):
+    points, masks = np.zeros((1, 9, 17, 3), np.float32), np.zeros((1, 3, SIDE, SIDE), np.uint8)
+    points[0, 0, :2], masks[0, 1, 30:, :10] = [(10, 5, 2), (30, 5, 0)], 1
+    data = stoker.from_table({"image": np.zeros_like(masks), "keypoints": points, "masks": masks})
+    drawn = drawn_on(tiles_of(data)[0])
+    assert (drawn[5, 10], drawn[5, 30], drawn[30:, :10].all(), drawn[10:, 10:].any()) == (
+        True,
+        False,
+        True,
+        False,
+    )
+
+
+def test_a_caption_is_drawn_whole(pixels, monkeypatch):
+    caption, lines = "A very long caption about nothing much, with-one-unbreakably-long-word " * 3, []
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda _, at, text, *rest: lines.append((at[1], text)))
+    sheet = stoker.from_table({"image": pixels[:1], "caption": [caption.encode()]}).show()
+    assert "".join(text for _, text in lines).replace(" ", "") == caption.replace(" ", "") + "row0"
+    assert max(top for top, _ in lines) < sheet.height - 10
+
+
+def test_rows_without_images_make_a_table(monkeypatch):
+    texts = []
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda _, at, text, *rest: texts.append(text))
+    stoker.from_table({"text": ["Fine", "Too\nlong"], "ids": [[1, 2], []]}).show(shuffle=False)
+    assert texts == ["text", "ids", "row 0", "Fine", "[1, 2]", "row 1", "Too", "long", "[]"]

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from stoker.cli.layouts import opened
 from stoker.cli.opening import Data, as_flags
-from stoker.cli.snippet import calls_for, snippet_for
+from stoker.cli.snippet import calls_for, places_in_images, reader_of, snippet_for
 from stoker.cli.survey import Seen, source_of, survey
 from stoker.cli.terminal import Json, busy, counted, print_facts, print_json, print_table, say
 from stoker.core.doubts import DoubtWarning
@@ -35,11 +36,14 @@ index that later runs share.
     with warnings.catch_warnings():
         if not as_json:
             warnings.simplefilter("ignore", DoubtWarning)
-        kind, dataset = data.open()
+        kind, dataset, labelled = opened(data)
     source = source_of(dataset)
     with busy("Sampling"):
-        seen = survey(kind, source)
-    snippet = snippet_for(data, kind, calls_for(seen))
+        seen = survey("images" if labelled else kind, source)
+    if labelled:
+        snippet, notes = snippet_for(labelled.reader, labelled.labelling + labelled.batching), labelled.notes
+    else:
+        snippet, notes = snippet_for(reader_of(data, kind), calls_for(seen)), _notes(kind, seen)
     layout = Layout(source.blocks, source.row_bytes, source.direct)
     window = layout.rows if source.direct else min(layout.default_window(), layout.rows)
     if as_json:
@@ -55,6 +59,7 @@ index that later runs share.
                 "columns": columns,
                 "classes": dataset.classes,
                 "doubts": [asdict(doubt) for doubt in source.doubts],
+                "notes": notes,
                 "snippet": snippet,
             }
         )
@@ -81,12 +86,26 @@ index that later runs share.
     for doubt in source.doubts:
         say(as_flags(str(doubt)), "Warning: ", "bold yellow", indent=2)
         say()
+    for note in notes:
+        say(note)
+    say(lead="To load it:")
+    print(f"\n{snippet}")
+
+
+def _notes(kind: str, seen: list[Seen]) -> list[str]:
+    """Returns what the proposed code leaves undone."""
+    notes = []
     if partial := [one.name for one in seen if one.is_image and one.has_nulls]:
         together = f" To read them as one column, pass --columns 'image={';'.join(partial)}'."
         hint = together if kind == "tar" and len(partial) > 1 else ""
-        say(f"Some rows have no {quoted(partial)}, so the code below does not decode that.{hint}")
-    say(lead="To load it:")
-    print(f"\n{snippet}")
+        notes.append(f"Some rows have no {quoted(partial)}, so the code below does not decode that.{hint}")
+    if places := places_in_images(seen):
+        notes.append(
+            f"The columns {quoted(places, 4)} seem to hold boxes or points, so the code below leaves every "
+            "pixel in its place. To crop, flip or resize, pass map_image the boxes as one N x 4 column, with "
+            "boxes=, box_format= and per_box=, and points with keypoints=."
+        )
+    return notes
 
 
 def _blocks(source: Source) -> str:

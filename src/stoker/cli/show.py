@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from stoker.cli.layouts import opened
 from stoker.cli.opening import Data, listed
 from stoker.cli.terminal import busy, say
 from stoker.showing.show import LEAST_SIZE, MOST_ROWS, MOST_SIZE
@@ -36,7 +37,8 @@ after your own augmentations, call dataset.show() in Python.
 
     [dim]$ stoker show photos/train -o grid.png[/]
     """
-    _, dataset = data.open()
+    _, dataset, layout = opened(data)
+    dataset = layout.labelled() if layout else dataset
     with busy("Drawing"):
         sheet = dataset.show(output, rows=rows, columns=listed(draw), shuffle=not first, seed=seed, size=size)
     say(f"Wrote {output}, {sheet.width:,} by {sheet.height:,} pixels.")

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from stoker.core.errors import DataError
 from stoker.dataset import Dataset, node_of
 from stoker.graph.chain import Leaf, read_rows
+from stoker.image.decode import Decoder
 from stoker.protocols.source import Source
 from stoker.readers.detect import format_of_bytes
 from stoker.showing.tiles import IMAGE_NAMES
@@ -53,6 +55,15 @@ class Seen:
             self.example = next((value for value in present if not isinstance(value, str) or value), None)
         files = [value for value in present[:16] if isinstance(value, bytes)]
         self.is_image |= 2 * sum(format_of_bytes(one[:512]) == "images" for one in files) > len(files)
+
+
+def is_mask(file: bytes) -> bool:
+    """Whether an image holds class numbers rather than colours."""
+    try:
+        Decoder("L", exif=False, max_pixels=250_000_000).labels(file)
+    except DataError:
+        return False
+    return True
 
 
 def leaves(name: str, column: Column) -> Iterator[tuple[str, Any]]:

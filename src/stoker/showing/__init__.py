@@ -1,1 +1,1 @@
-"""`dataset.show()`: rows become tiles (tiles.py, levels.py), and tiles a contact sheet (sheet.py)."""
+"""`dataset.show()`: rows become tiles (tiles.py, levels.py, marks.py), and tiles a sheet (sheet.py)."""

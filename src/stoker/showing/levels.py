@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,21 +34,21 @@ class Origin:
     """Records the conversion by which an image step made a column, so that it can be undone."""
 
     column: str
-    #: None for a mask.
+    #: None for labels.
     conversion: Conversion | None
+    #: For boxes their format, for key points "keypoints", and for images and masks nothing.
+    role: str = ""
 
 
 def origins_of(node: Node) -> list[Origin]:
     """Returns the origin of each image column, under its final name where renames can be followed."""
     if isinstance(node, Zip):
         parts = zip(node.keys, node.children, strict=True)
-        return [
-            Origin(f"{key}.{one.column}", one.conversion) for key, part in parts for one in origins_of(part)
-        ]
+        return [replace(one, column=f"{key}.{one.column}") for key, part in parts for one in origins_of(part)]
     before = [origin for child in node.children for origin in origins_of(child)]
     step = node.step if isinstance(node, Step) else None
     if isinstance(step, Rename):
-        return [Origin(step.names.get(one.column, one.column), one.conversion) for one in before]
+        return [replace(one, column=step.names.get(one.column, one.column)) for one in before]
     if isinstance(step, GetItems):
         dataset = step.dataset
         # torch's Subset keeps the dataset that has the transform.
@@ -64,9 +64,11 @@ def origins_of(node: Node) -> list[Origin]:
             conversion = _after(conversion, [stage.function])
         elif stage.conversion:
             conversion = _chained(conversion or Conversion(), stage.conversion)
-    made = [Origin(step.output, conversion)] if conversion else []
-    kept = [one for one in before if one.column not in (step.output, *step.masks)]
-    return [*kept, *made, *(Origin(mask, None) for mask in step.masks)]
+    made = [Origin(output, conversion) for output in step.outputs if conversion]
+    made += [Origin(mask, None) for mask in step.masks]
+    roles = {step.labels.boxes: step.labels.box_format, step.labels.keypoints: "keypoints"}
+    made += [Origin(column, None, role) for column, role in roles.items() if column]
+    return [*(one for one in before if one.column not in (*step.outputs, *step.masks, *roles)), *made]
 
 
 def _after(conversion: Conversion | None, functions: Iterable[Any]) -> Conversion | None:

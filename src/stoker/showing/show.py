@@ -16,8 +16,9 @@ from stoker.graph.node import Node
 from stoker.graph.pipeline import Pipeline
 from stoker.plan.permutation import permute
 from stoker.showing.levels import origins_of
-from stoker.showing.sheet import draw_sheet
+from stoker.showing.sheet import draw_sheet, draw_table
 from stoker.showing.tiles import Tile, Tiler
+from stoker.sources.suffixes import IMAGE_SUFFIXES
 
 MOST_ROWS, LEAST_SIZE, MOST_SIZE = 1000, 32, 2048
 _MOST_PIXELS = 100_000_000
@@ -49,9 +50,13 @@ def show(
             numbers = numbers[count:]
     finally:
         pipeline.release()
-    if not any(tile.pictures for tile in tiles):
+    cells = [text for tile in tiles for text in tile.cells.values()]
+    if any(tile.pictures for tile in tiles):
+        sheet = draw_sheet(tiles, size)
+    elif all(text.lower().endswith(IMAGE_SUFFIXES) for text in cells):
         raise _nothing_to_draw(node, tiles)
-    sheet = draw_sheet(tiles, size)
+    else:
+        sheet = draw_table(tiles)
     if path is not None:
         sheet.save(path)
     return sheet

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,20 @@ from PIL import Image
 
 from stoker.core.errors import DataError, missing_column
 from stoker.image.decode import Decoder, as_levels
+from stoker.image.headers import Header, header_of
 from stoker.image.pixels import Array, channels_first, to_pil
 from stoker.runtime.stats import LABEL_COLUMNS
 from stoker.showing.levels import Origin, colours_of, levels_of
+from stoker.showing.marks import POINT_NAMES, is_stack, marks_of, with_marks
 from stoker.table.columns import BFLOAT16
 from stoker.table.tensors import from_tensor, is_tensor
 
 _DECODER = Decoder("RGB", exif=True, max_pixels=250_000_000)
 #: Bytes under these names are meant to be an image, so if they are not, that is worth showing.
 IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp")
-_CAPTIONS = (*LABEL_COLUMNS, "caption", "txt", "text")
+_CAPTIONS = (*LABEL_COLUMNS, "caption", "captions", "prompt", "txt", "text")
 _NAMES = ("path", "__key__", "file_name", "id")
-_MOST_PICTURES = 4
+_MOST_PICTURES, _MOST_CELLS = 4, 12
 #: A narrower array of numbers is boxes, points or features.
 _LEAST_SIDE = 8
 
@@ -35,6 +38,8 @@ class Tile:
     name: str
     #: Why there is no picture.
     error: str = ""
+    #: Where there is no picture, each column's value as text.
+    cells: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,18 +60,44 @@ class Tiler:
         pictures: list[Image.Image] = []
         for column in self.columns or values:
             try:
-                pixels = self._pixels(column, values[column])
+                picture = self._picture(column, values)
             except DataError as error:
                 if self.columns or column.rpartition(".")[2] in IMAGE_NAMES:
                     return Tile((), label, name, str(error))
                 continue
-            if pixels is not None and (self.columns or len(pictures) < _MOST_PICTURES):
-                pictures.append(_fitted(to_pil(pixels).convert("RGB"), self.size))
-        return Tile(pictures, label, name)
+            if picture is not None and (self.columns or len(pictures) < _MOST_PICTURES):
+                pictures.append(picture)
+        shown = () if pictures else self.columns or list(values)[:_MOST_CELLS]
+        return Tile(pictures, label, name, cells={column: _as_text(values[column]) for column in shown})
+
+    def _picture(self, column: str, values: dict[str, Any]) -> Image.Image | None:
+        """Returns a column's picture with the row's labels on it, or None if it holds no picture."""
+        value = values[column]
+        if POINT_NAMES.fullmatch(column) or any(one.role and one.column == column for one in self.origins):
+            return None
+        if is_stack(column, value, self.origins):
+            if not self.columns:
+                return None  # it is drawn on its image
+            value = (np.arange(1, len(value) + 1)[:, None, None] * (value > 0)).max(0, initial=0)
+        if (pixels := self._pixels(column, value)) is None:
+            return None
+        picture = _fitted(to_pil(pixels).convert("RGB"), self.size)
+        is_file = isinstance(value, bytes | Image.Image)
+        header = header_of(value, _DECODER) if is_file else Header((pixels.shape[1], pixels.shape[2]))
+        marks = marks_of(values, column, header.stored, self.origins)
+        marks.labels.turn_upright(header.orientation)
+        return with_marks(picture, marks, self.classes)
 
     def _label(self, values: dict[str, Any], by_name: bool) -> str:
         numbers = (value for value in values.values() if isinstance(value, int | str))
-        label = _first(values, _CAPTIONS) if by_name else next(numbers, None)
+        texts = {
+            name: _caption(value) for name, value in values.items() if name.rpartition(".")[2] in _CAPTIONS
+        }
+        label = _first(texts, _CAPTIONS) if by_name else next(numbers, None)
+        caption = _first(texts, _CAPTIONS[len(LABEL_COLUMNS) :])
+        return "\n".join(dict.fromkeys(filter(None, map(self._named, (label, caption)))))
+
+    def _named(self, label: Any) -> str:
         if isinstance(label, int) and self.classes and 0 <= label < len(self.classes):
             return str(self.classes[label])
         return "" if label is None else f"{label:.4g}" if isinstance(label, float) else str(label)
@@ -74,6 +105,9 @@ class Tiler:
     def _pixels(self, column: str, value: Any) -> Array | None:
         """Returns a value as an 8-bit CHW picture, or None if it is not a picture."""
         if isinstance(value, bytes | Image.Image):
+            if "mask" in column or Origin(column, None) in self.origins:
+                with contextlib.suppress(DataError):
+                    return colours_of(_DECODER.labels(value))
             return _DECODER.pixels(value)
         if not isinstance(value, np.ndarray) or not (value.dtype.kind in "biuf" or value.dtype == BFLOAT16):
             return None
@@ -105,6 +139,24 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
             yield from _leaves(member, f"{name}.{key}" if name else str(key))
     else:
         yield name, value
+
+
+def _caption(value: Any) -> Any:
+    """Reads the bytes of a caption's file, and puts several captions under each other."""
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            return value.decode("utf-8-sig").strip()
+    is_texts = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return "\n".join(each.strip() for each in value) if is_texts else value
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        text = np.array2string(value, 1 << 20, 4, separator=", ", threshold=32, edgeitems=8)
+        return text if value.ndim == 1 else f"{value.dtype} of shape {value.shape}"
+    if isinstance(value := _caption(value), bytes):
+        return f"{len(value):,} bytes"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _first(values: dict[str, Any], names: Sequence[str]) -> Any:
