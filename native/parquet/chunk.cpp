@@ -56,8 +56,8 @@ uint32_t crc32(Bytes in) {
   return ~crc;
 }
 
-Page next_page(Bytes& in) {
-  Numbers outer, inner;
+// Returns the id of the inner struct, which tells the kind of page.
+int64_t read_header(Bytes& in, Numbers& outer, Numbers& inner) {
   int64_t inner_id = 0;
   thrift::fields(in, [&](int id, int type) {
     if (type != thrift::kStruct) return outer.read(in, id, type);
@@ -66,6 +66,12 @@ Page next_page(Bytes& in) {
     thrift::fields(in, [&](int member, int kind) { return inner.read(in, member, kind); });
     return true;
   });
+  return inner_id;
+}
+
+Page next_page(Bytes& in) {
+  Numbers outer, inner;
+  const int64_t inner_id = read_header(in, outer, inner);
   Page page;
   page.type = outer[1];
   require(inner_id == page.type + 5 && inner[1] >= 0);
@@ -205,6 +211,33 @@ class Decoder {
 };
 
 }  // namespace
+
+std::array<int64_t, 8> read_page_header(Bytes in) {
+  Numbers outer, inner;
+  const uint8_t* const first = in.at;
+  read_header(in, outer, inner);
+  return {in.at - first, outer[1], outer[2], outer[3], inner[1], inner[2], inner[3], inner[4]};
+}
+
+std::pair<size_t, bool> count_rows(Bytes body, bool snappy, unsigned width, size_t values) {
+  std::vector<uint8_t> start;
+  if (snappy) {
+    start = unsnap_start(body, 4 + size_t{load<uint32_t>(unsnap_start(body, 4).data())});
+    body = {start.data(), start.data() + start.size()};
+  }
+  size_t rows = 0, done = 0;
+  bool starts_a_row = false;
+  const auto see = [&](uint32_t level, size_t run) {
+    starts_a_row |= !done && !level;
+    rows += level ? 0 : run;
+    done += run;
+  };
+  walk_runs(body.take(body.number(4)), width, values, see, [&](Bytes from, size_t run) {
+    if (width == 1 && done) return each_zero(from, run, [&](size_t) { ++rows; });
+    for (size_t index = 0; index < run; ++index) see(packed_value(from.at, width, index), 1);
+  });
+  return {rows, starts_a_row};
+}
 
 size_t decode(const Chunk& chunk, Scratch& scratch) {
   require(chunk.offsets || (chunk.count == chunk.rows && chunk.max_definition <= 1));

@@ -1,6 +1,8 @@
 // Decodes the commonest column chunks: numbers, or lists of numbers, plain or dictionary-encoded.
 #pragma once
 
+#include <array>
+#include <utility>
 #include <vector>
 
 #include "bytes.h"
@@ -31,5 +33,9 @@ struct Scratch {
 // Returns the number of nulls. Throws Unreadable for damage, other encodings, and lists that are null, are
 // empty or hold nulls.
 size_t decode(const Chunk& chunk, Scratch& scratch);
+
+// See src/stoker/_parquet.pyi for these two.
+std::array<int64_t, 8> read_page_header(Bytes in);
+std::pair<size_t, bool> count_rows(Bytes body, bool snappy, unsigned width, size_t values);
 
 }  // namespace stoker::parquet

@@ -21,6 +21,11 @@ Bytes bytes_in(std::string_view data) {
   return {first, first + data.size()};
 }
 
+Bytes bytes_in(const py::buffer_info& info) {
+  if (info.ndim != 1 || info.itemsize != 1 || info.strides[0] != 1) throw py::value_error("expected bytes");
+  return bytes_in(std::string_view{static_cast<const char*>(info.ptr), static_cast<size_t>(info.size)});
+}
+
 // Fields 2 to 4 of FileMetaData are the schema, the rows and the row groups. Field 3 of a RowGroup is its rows.
 py::tuple find_row_groups(std::string_view footer) {
   Bytes in = bytes_in(footer);
@@ -120,5 +125,13 @@ std::vector<int64_t> decode_chunks(size_t rows, const std::vector<Request>& requ
 PYBIND11_MODULE(_parquet, module) {
   module.def("find_row_groups", &find_row_groups);
   module.def("find_chunks", &find_chunks);
+  module.attr("READS_SNAPPY") = true;
+  module.def("read_page_header", [](const py::buffer& data) { return read_page_header(bytes_in(data.request())); });
+  module.def("count_rows", [](const py::buffer& body, bool snappy, unsigned width, size_t values) {
+    const py::buffer_info info = body.request();
+    const Bytes bytes = bytes_in(info);
+    stoker::WithoutGil unlocked;
+    return count_rows(bytes, snappy, width, values);
+  });
   module.def("decode_chunks", &decode_chunks);
 }

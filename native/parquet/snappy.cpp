@@ -1,5 +1,7 @@
 #include "snappy.h"
 
+#include <algorithm>
+
 namespace stoker::parquet {
 
 void unsnap(Bytes in, uint8_t* const out, size_t size) {
@@ -46,6 +48,26 @@ void unsnap(Bytes in, uint8_t* const out, size_t size) {
     done += length;
   }
   require(done == size);
+}
+
+std::vector<uint8_t> unsnap_start(Bytes in, size_t size) {
+  require(in.varint() >= size);
+  std::vector<uint8_t> out;
+  while (out.size() < size) {
+    const unsigned tag = in.byte(), kind = tag & 3;
+    size_t length = (tag >> 2) + 1;
+    if (kind == 0) {
+      if (length > 60) length = size_t{in.number(length - 60)} + 1;
+      const Bytes literal = in.take(std::min(length, size - out.size()));
+      out.insert(out.end(), literal.at, literal.end);
+      continue;
+    }
+    size_t distance = in.number(kind + (kind == 3));
+    if (kind == 1) distance |= tag >> 5 << 8, length = (tag >> 2 & 7) + 4;
+    require(distance - 1 < out.size());
+    for (; length && out.size() < size; --length) out.push_back(uint8_t{out[out.size() - distance]});
+  }
+  return out;
 }
 
 }  // namespace stoker::parquet

@@ -3,12 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
+READS_SNAPPY: bool
+
 def find_row_groups(footer: bytes) -> tuple[int, int, list[int], list[int]]:
     """Where the schema ends and the list of row groups starts; the bounds of its entries, and their rows."""
 
 def find_chunks(row_group: bytes) -> list[list[int]]:
     """For each column chunk of one such entry, with -1 for what is absent: its codec, its values, its sizes
     before and after compression, and the offsets of its first data page and of its dictionary."""
+
+def read_page_header(data: Any) -> list[int]:
+    """Returns the length of the header at the start of `data`, its fields 1 to 3, and the fields 1 to 4 of
+    the struct inside it, with -1 for what is absent. It raises ValueError if the header is cut short."""
+
+def count_rows(body: Any, snappy: bool, width: int, values: int) -> tuple[int, bool]:
+    """Returns how many rows start in a data page of version 1, and whether its first value starts one.
+
+    `body` may be only the start of the page. It raises ValueError if that lacks some repetition levels.
+    """
 
 def decode_chunks(rows: int, chunks: Sequence[tuple[Any, bool, int, int, bool, Any, Any]]) -> list[int]:
     """Returns each chunk's number of nulls, or -1 if it is declined or damaged.

@@ -8,14 +8,14 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
 from stoker.batch.on_error import skip_or_raise
-from stoker.core.errors import ConfigError
+from stoker.core.errors import ConfigError, warn
 from stoker.dataset import Dataset, node_of
 from stoker.device.placement import Placement, placement_of
 from stoker.distributed.accelerate_loop import AccumulationLoop, refuse_skipping
@@ -30,6 +30,7 @@ from stoker.engine.scan import scanning_on
 from stoker.loading.assemble import assemble
 from stoker.loading.options import Options, whole_number
 from stoker.loading.recipe import identity_of, recipe_for
+from stoker.loading.sorted_data import poor_shuffle
 from stoker.plan import state as states
 from stoker.plan.batches import Batching
 from stoker.plan.epoch import EpochPlan, Leg, Recipe, rows_left
@@ -131,6 +132,9 @@ class Loader:
         self._reported: _Loop | None = None
         #: Set by `load_state_dict` until the next loop, and whether `set_epoch` has confirmed its epoch.
         self._restored = self._confirmed = False
+        self._has_judged_shuffle = False
+        #: What a state must agree on, by the version of the order.
+        self._identities: dict[int, dict[str, Any]] = {}
         if self._node.length_is_known():
             self._engine  # noqa: B018  (refuses bad settings now rather than in the first loop)
 
@@ -178,6 +182,10 @@ class Loader:
             vars(self).pop("_engine").close()
         options, engine, clock = self._options, self._engine, time.perf_counter
         most_rate = options.max_error_rate if options.on_error == "skip" else None
+        if not self._has_judged_shuffle:
+            self._has_judged_shuffle, sizes = True, (plan.batching.world_size, options.batch_size)
+            if warning := poor_shuffle(engine.pipeline.root, self._recipe, *sizes):
+                warn(warning)
         mover = self._placement.mover()
         run = engine.run(plan, step, reads_on=True)
         stats = loop.stats = run.epoch.stats
@@ -255,12 +263,12 @@ class Loader:
             self._upcoming = Position(loop.plan.epoch + 1)
 
     def _begin_epoch(self) -> tuple[EpochPlan, int]:
-        (rank, batching), recipe, position = self._batching(), self._recipe, self._upcoming
-        legs = position.continued(batching)
+        (rank, batching), position = self._batching(), self._upcoming
+        recipe, legs = replace(self._recipe, version=position.version), position.continued(batching)
         plan = EpochPlan(recipe, position.epoch, legs, rank)
         complete = position.is_complete(recipe.layout.rows) or (position.legs and not plan.steps)
         if complete and not self._confirmed:
-            plan, complete = EpochPlan(recipe, position.epoch + 1, (Leg(batching),), rank), False
+            plan, complete = plan.following(), False
         self._upcoming, self._restored, self._confirmed = Position(plan.epoch + 1), False, False
         reached = EpochPlan(recipe, plan.epoch, position.legs, 0) if complete else plan
         self._reached = _Loop(reached, reached.legs[-1].done)
@@ -297,8 +305,8 @@ class Loader:
         position = self._upcoming
         if self._reached:
             plan, step = self._reached.plan, self._reached.step
-            position = Position(plan.epoch, (*plan.legs[:-1], Leg(plan.batching, step)))
-        return states.save(position, self._identity)
+            position = Position(plan.epoch, (*plan.legs[:-1], Leg(plan.batching, step)), plan.recipe.version)
+        return states.save(position, self._identity(position.version))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop finish the saved epoch, under any world size and batch size."""
@@ -349,9 +357,11 @@ class Loader:
         collates, tensors = options.collate_fn is not None, options.output == "torch"
         return placement_of(self._node, options.device, collates=collates, tensors=tensors)
 
-    @cached_property
-    def _identity(self) -> dict[str, Any]:
-        return identity_of(self._node, self._recipe, self._options)
+    def _identity(self, version: int) -> dict[str, Any]:
+        if version not in self._identities:
+            recipe = replace(self._recipe, version=version)
+            self._identities[version] = identity_of(self._node, recipe, self._options)
+        return self._identities[version]
 
     @cached_property
     def _engine(self) -> Engine:

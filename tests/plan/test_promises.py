@@ -182,7 +182,7 @@ def test_state_from_other_data_or_another_order_is_refused(data, options, messag
 @pytest.mark.parametrize(
     "damage",
     [
-        {"version": 2},
+        {"version": 3},
         {"version": None},
         {"epoch": -1},
         {"progress": [{}]},

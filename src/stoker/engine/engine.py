@@ -63,7 +63,8 @@ class Engine:
     def _run_for(self, plan: EpochPlan, first_step: int, reads_on: bool) -> Run:
         with contextlib.suppress(IndexError):
             ahead = (spare := self._spare.pop()).epoch.plan
-            if (ahead.epoch, ahead.legs, ahead.rank) == (plan.epoch, plan.legs, plan.rank):
+            same_order = ahead.recipe.version == plan.recipe.version
+            if same_order and (ahead.epoch, ahead.legs, ahead.rank) == (plan.epoch, plan.legs, plan.rank):
                 return spare
             self.discard(spare)
         resources = Resources(self.pipeline, self._settings, self._executor)

@@ -22,7 +22,7 @@ from stoker.engine.budget import READ_AHEAD, Budget, Sizer
 from stoker.executors.threads import start
 from stoker.fetch.blocks import BlockReader
 from stoker.fetch.span import Span
-from stoker.plan.layout import ROW_OVERHEAD
+from stoker.plan.layout import ROW_OVERHEAD, SHORT_WINDOW_ROWS
 from stoker.runtime.resources import Resources
 
 #: Windows that are smaller than both of these are read together.
@@ -114,14 +114,16 @@ class Scheduler:
             before, epoch = epoch.begun, epoch.following()
 
     def _end_of_span(self, epoch: Epoch, begin: int, row_bytes: float) -> int:
-        """A span is a window, or several small ones. A window that is not shuffled may be read in parts."""
+        """A span is a window, or several small ones. A window that is too large may be read in parts."""
         plan, is_held = epoch.plan, self._resources.pipeline.held_row_bytes
         most, end = max(int(self._budget.memory / 8 / row_bytes), 1), plan.window_at(begin)[1]
         least = min(_LEAST_SPAN_BYTES / row_bytes, most // 2, _LEAST_SPAN_ROWS) if is_held else 0
         while end < plan.end and end - begin <= least:
             end = plan.window_at(end)[1]
         if plan.recipe.shuffle and is_held:
-            return end
+            # The order must not follow the budget, so a small one reads a default window in several parts.
+            fits = plan.recipe.shuffle_window or (end - begin) * row_bytes <= self._budget.memory / 3
+            most = end - begin if fits or end - begin <= SHORT_WINDOW_ROWS * 9 // 8 else SHORT_WINDOW_ROWS
         return begin + math.ceil((end - begin) / math.ceil((end - begin) / most))
 
     def _routed(self, epoch: Epoch, begin: int, end: int) -> Span:

@@ -15,8 +15,8 @@ from stoker.graph.chain import Leaf
 from stoker.graph.node import Route, route
 from stoker.graph.pipeline import Pipeline
 from stoker.graph.task import Failure, Task
-from stoker.plan.epoch import Draw
 from stoker.plan.layout import ROW_OVERHEAD
+from stoker.plan.passes import Draw
 from stoker.table.table import Table
 
 

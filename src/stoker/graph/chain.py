@@ -43,7 +43,8 @@ class Leaf(Node):
         return self.source.name
 
     def _layout(self) -> Layout:
-        return Layout(self.source.blocks, self.source.row_bytes, self.source.direct)
+        source = self.source
+        return Layout(source.blocks, source.row_bytes, source.direct, grains=(source.grain,))
 
     def _fingerprint(self) -> str:
         return self.source.fingerprint

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from stoker.core.clock import Timing
 from stoker.core.keys import Ints
 from stoker.graph.task import Op, Task
-from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout
+from stoker.plan.passes import Draw
 from stoker.protocols.transform import Names, Types, Wanted
 from stoker.table.table import Table
 

@@ -12,7 +12,7 @@ from stoker.core.keys import Ints
 from stoker.graph.chain import Apply, Leaf, Step
 from stoker.graph.node import Node, route
 from stoker.graph.task import Op, Program
-from stoker.plan.epoch import Draw
+from stoker.plan.passes import Draw
 from stoker.protocols.transform import Wanted
 
 #: The parts of a program, in order: reading sources, what else an I/O thread runs, row steps and batch steps.

@@ -13,8 +13,8 @@ from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, derive, digest
 from stoker.graph.node import Branch, Mask, Node
 from stoker.graph.task import Failure, Task
-from stoker.plan.epoch import Draw
 from stoker.plan.layout import Layout
+from stoker.plan.passes import Draw
 from stoker.plan.permutation import shuffled
 from stoker.protocols.transform import Wanted
 

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
-from stoker.core.keys import Ints, derive, digest
+from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.graph.node import Branch, Node
 from stoker.graph.task import Op, Task, Workplace
-from stoker.plan.epoch import Draw
 from stoker.plan.interleave import Interleave
-from stoker.plan.layout import Layout, one_after_another
-from stoker.plan.windows import draw_in_passes
+from stoker.plan.layout import Layout, drawn, one_after_another
+from stoker.plan.passes import Draw, draw_in_passes
 from stoker.protocols.transform import Wanted
 from stoker.table.table import Table
 
@@ -98,8 +97,7 @@ class Concat(Union):
     def branches(self, rows: Ints, draw: Draw) -> Iterator[Branch]:
         bounds = self._known["bounds"]
         for part, indices in _by_part(np.searchsorted(bounds, rows, side="right") - 1):
-            key = None if draw.key is None else derive(draw.key, "concat", part)
-            inner = Draw(_epochs(draw, indices), key, draw.window)
+            inner = draw.of_part(_epochs(draw, indices), "concat", part)
             yield Branch(self.children[part], indices, rows[indices] - bounds[part], inner)
 
 
@@ -121,7 +119,7 @@ class Mix(Union):
                 raise ConfigError(f"mix: part {part} has no rows. Leave it out, or give it the weight 0.")
         length = self._asked or self._interleave.length_until_one_is_used(list(map(len, self.children)))
         row_bytes = sum(layout.row_bytes * weight for layout, weight in parts if not layout.direct)
-        return Layout(np.array([length]), row_bytes, all(layout.direct for layout, _ in parts))
+        return drawn(length, row_bytes, direct=all(layout.direct for layout, _ in parts))
 
     def _fingerprint(self) -> str:
         return digest("mix", self._interleave.weights, len(self), *(c.fingerprint() for c in self.children))
@@ -132,31 +130,48 @@ class Mix(Union):
     def drawn_parts(self) -> list[Node]:
         return [part for part, weight in zip(self.children, self._interleave.weights, strict=True) if weight]
 
-    def _draws(self, rows: Ints, draw: Draw) -> Iterator[tuple[int, Ints, Ints, Ints]]:
-        """For each part in use: its index, which of `rows` it gives, their passes, and where in those."""
+    @property
+    def weights(self) -> list[float]:
+        return self._interleave.weights
+
+    def _draws(self, rows: Ints, draw: Draw) -> Iterator[tuple[int, Ints, Ints, Ints, Ints]]:
+        """Yields for each part in use its index, and which of `rows` it gives.
+
+        With them come those rows' passes, their places in the passes, and their places in the epoch.
+        """
         parts, before = self._interleave.locate(rows)
         counts = self._interleave.counts(len(self))
         for part, indices in _by_part(parts):
-            drawn = _epochs(draw, indices) * counts[part] + before[indices]
-            yield part, indices, *np.divmod(drawn, len(self.children[part]))
+            ever = _epochs(draw, indices) * counts[part] + (in_epoch := before[indices])
+            yield part, indices, *np.divmod(ever, len(self.children[part])), in_epoch
 
     def lanes(self, rows: Ints, draw: Draw) -> Ints:
         lanes = np.empty_like(rows)
-        for part, indices, passes, _ in self._draws(rows, draw):
+        for part, indices, passes, *_ in self._draws(rows, draw):
             lanes[indices] = passes * len(self.children) + part
         return lanes
 
     def branches(self, rows: Ints, draw: Draw) -> Iterator[Branch]:
-        for part, indices, passes, places in self._draws(rows, draw):
-            child, inner = self.children[part], replace(draw, epoch=passes)
-            if draw.key is not None:
-                key, window = derive(draw.key, "mix", part), int(draw.window * self._interleave.weights[part])
-                inner = Draw(passes, key, max(window, 1))
-                if not has_lanes(child):
-                    places = draw_in_passes(child.layout(), inner.window, key, passes, places)
+        counts = self._interleave.counts(len(self))
+        for part, indices, passes, places, in_epoch in self._draws(rows, draw):
+            child, inner = self.children[part], draw.of_part(passes, "mix", part, self.weights[part])
+            if draw.key is not None and not has_lanes(child):
+                places = draw_in_passes(child.layout(), inner, places, places - in_epoch, counts[part])
             yield Branch(child, indices, places, inner)
 
 
 def has_lanes(node: Node) -> bool:
     """Whether it draws and shuffles its own rows, as a mix does. See `Node.lanes`."""
     return node.lanes(np.zeros(1, np.int64), Draw()) is not None
+
+
+def shuffled_parts(root: Node) -> Iterator[tuple[Node, float]]:
+    """Yields each subtree of blocks that is shuffled as one, with the share of a batch that it gives."""
+    stack = [(root, 1.0)]
+    while stack:
+        node, share = stack.pop()
+        if has_lanes(node):
+            weights = node.weights if isinstance(node, Mix) else [1] * len(node.children)
+            stack += [(part, share * w) for part, w in zip(node.children, weights, strict=True) if w]
+        elif not node.layout().direct:
+            yield node, share

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
 from stoker.core.errors import ConfigError, quoted
-from stoker.core.keys import Ints, derive, digest
+from stoker.core.keys import Ints, digest
 from stoker.graph.node import Branch, Node
 from stoker.graph.task import Op, Task, Workplace
-from stoker.plan.epoch import Draw
-from stoker.plan.layout import Layout, side_by_side
-from stoker.plan.windows import draw_in_passes
+from stoker.plan.layout import Layout, drawn, side_by_side
+from stoker.plan.passes import Draw, draw_in_passes
 from stoker.protocols.transform import Wanted
 from stoker.table.columns import Columns
 from stoker.table.finish import WHOLE, Formats
@@ -46,7 +45,7 @@ class Zip(Node):
                 "If their rows need not match, pass aligned=False."
             )
         layout = side_by_side([child.layout() for child in self.children])
-        return layout if self.aligned else Layout(np.array([min(lengths)]), layout.row_bytes, layout.direct)
+        return layout if self.aligned else drawn(min(lengths), layout.row_bytes, direct=layout.direct)
 
     def _fingerprint(self) -> str:
         return digest("zip", self.aligned, *(child.fingerprint() for child in self.children))
@@ -68,9 +67,10 @@ class Zip(Node):
             if self.aligned or draw.key is None:
                 yield Branch(child, slice(None), rows, draw)
                 continue
-            key, passes = derive(draw.key, "zip", part), np.broadcast_to(draw.epoch, rows.shape)
-            drawn = draw_in_passes(child.layout(), draw.window, key, passes, rows)
-            yield Branch(child, slice(None), drawn, replace(draw, key=key))
+            inner = draw.of_part(draw.epoch, "zip", part)
+            yield Branch(
+                child, slice(None), draw_in_passes(child.layout(), inner, rows, None, len(self)), inner
+            )
 
     def origins(self, column: str | None) -> list[tuple[Node, str | None]]:
         for key, child in zip(self.keys, self.children, strict=True):

@@ -27,7 +27,8 @@ def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> E
     last = Collate(options.collate_fn, tensors=options.output == "torch") if options.collate_fn else Settle()
     pipeline = Pipeline.of(Step(node, last))
     if recipe.shuffle:
-        check_window(pipeline, min(recipe.window, -(-recipe.layout.rows // world_size)), options.memory)
+        held = recipe.shuffle_window or recipe.layout.short_window()
+        check_window(pipeline, min(held, -(-recipe.layout.rows // world_size)), options.memory)
     deliver: tuple[Any, Any] = _as_numpy, np.asarray
     if options.output == "torch":
         from stoker.table import to_torch

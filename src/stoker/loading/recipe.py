@@ -11,10 +11,12 @@ from stoker.core.errors import ConfigError, quoted, warn
 from stoker.core.keys import Ints, digest
 from stoker.graph.chain import Leaf, Step
 from stoker.graph.node import Node
-from stoker.graph.union import has_lanes
+from stoker.graph.union import has_lanes, shuffled_parts
 from stoker.graph.zipped import Zip
 from stoker.loading.options import Options
-from stoker.plan.epoch import Draw, Recipe
+from stoker.plan.epoch import Recipe
+from stoker.plan.passes import Draw
+from stoker.plan.striping import rows_to_mix
 from stoker.queries import balancing_weights, lengths_of, numbers_of
 
 
@@ -36,7 +38,20 @@ def recipe_for(node: Node, options: Options) -> Recipe:
         None if options.weights is None else _weights(node, options.weights),
         None if options.bucket_by is None else _Lengths(node, options.bucket_by),
         cast(Any, node.lanes) if has_lanes(node) else None,
+        needed_window=_needed_window(node) if options.shuffle and not options.shuffle_window else 0,
     )
+
+
+def _needed_window(node: Node) -> int:
+    """Returns the rows that a window needs. Data that fits a window's bytes is shuffled as a whole."""
+    layout = node.layout()
+    short, most = layout.short_window(), layout.default_window()
+    if layout.direct or short == most:
+        return 0
+    if layout.rows <= most:
+        return most
+    parts = shuffled_parts(node)
+    return max((int(rows_to_mix(p.layout(), int(short * share)) / share) for p, share in parts), default=0)
 
 
 def identity_of(node: Node, recipe: Recipe, options: Options) -> dict[str, Any]:

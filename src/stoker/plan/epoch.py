@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 
@@ -16,19 +16,13 @@ from stoker.plan.buckets import bucketed
 from stoker.plan.layout import Layout
 from stoker.plan.legs import Remainder, ThroughLegs
 from stoker.plan.orders import FullShuffle, InOrder, LaneShuffle, Order
+from stoker.plan.passes import Draw
+from stoker.plan.striping import Striping
 from stoker.plan.weights import draw_weighted
 from stoker.plan.windows import WindowShuffle
 
-
-@dataclass(frozen=True)
-class Draw:
-    """What a mix or an unaligned zip needs in order to turn its positions into its parts' rows."""
-
-    #: Inside a mix, a part's epoch is the pass that it is on, which differs from row to row.
-    epoch: int | Ints = 0
-    #: None without shuffling.
-    key: int | None = None
-    window: int = 1
+#: The version of the order, which a state records. Version 1 kept blocks whole, in windows of limited rows.
+VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +39,19 @@ class Recipe:
     lengths: Callable[[Ints, Draw], Ints] | None = None
     #: Of data that draws its own rows: which of them may trade places.
     lanes: Callable[[Ints, Draw], Ints] | None = None
+    version: int = VERSION
+    #: The rows that a window needs in order to mix the data well.
+    needed_window: int = 0
 
     @property
     def window(self) -> int:
-        return self.shuffle_window or self.layout.default_window()
+        needed = min(self.needed_window, self.layout.default_window()) if self.version > 1 else 0
+        return self.shuffle_window or max(needed, self.layout.short_window())
+
+    def window_used(self, world_size: int) -> int:
+        """Returns the rows in each window, once a rank's share has been divided evenly."""
+        share = -(-self.layout.rows // world_size)
+        return -(-share // max(-(-share // self.window), 1))
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,9 @@ class EpochPlan:
         self.recipe, self.epoch, self.legs, self.rank = recipe, epoch, legs, rank
         self.batching = legs[-1].batching
         self.key = derive(recipe.seed, epoch)
-        self.draw = Draw(epoch, derive(recipe.seed, "parts") if recipe.shuffle else None, recipe.window)
+        key = derive(recipe.seed, "parts") if recipe.shuffle else None
+        used = recipe.window_used(legs[0].batching.world_size)
+        self.draw = Draw(epoch, key, recipe.window, used, recipe.version)
         self._total = rows_left(recipe.layout.rows, legs[:-1])
         self.steps = self.batching.steps(self._total)
         self.share = int(_shares(self._total, self.batching.world_size)[rank])
@@ -86,7 +91,8 @@ class EpochPlan:
 
     def following(self) -> EpochPlan:
         """Returns the plan of the whole next epoch."""
-        return EpochPlan(self.recipe, self.epoch + 1, (Leg(self.batching),), self.rank)
+        recipe = replace(self.recipe, version=VERSION)
+        return EpochPlan(recipe, self.epoch + 1, (Leg(self.batching),), self.rank)
 
     def bounds(self, first: int, last: int) -> Ints:
         """The positions at which the steps from `first` to `last`, both included, start."""
@@ -131,9 +137,13 @@ class EpochPlan:
             lanes = partial(_at, recipe.lanes, self.draw)
             return LaneShuffle(layout.rows, world_size, key, recipe.window, lanes)
         share_key = derive(recipe.seed, "shares") if recipe.fixed_shares and world_size > 1 else None
-        if layout.direct or (layout.rows <= recipe.window and share_key is None):
+        if layout.direct or (layout.rows <= recipe.window and (share_key is None or recipe.version > 1)):
             return FullShuffle(layout, world_size, key, share_key)
-        return WindowShuffle(layout, world_size, recipe.window, key, key if share_key is None else share_key)
+        striping = Striping()
+        if recipe.version > 1:
+            striping = Striping.choose(layout, recipe.window, self.draw.window_used)
+        share_key = key if share_key is None else share_key
+        return WindowShuffle(layout, world_size, recipe.window, striping, key, share_key)
 
 
 def rows_left(total: int, legs: tuple[Leg, ...]) -> int:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of, expand
+from stoker.protocols.source import Grain
 
 WINDOW_BYTES = 256 << 20
 #: What the engine spends on keeping track of a row in a window.
 ROW_OVERHEAD = 48
-#: Narrow rows would otherwise make windows that take seconds to fill and to shuffle.
-MOST_WINDOW_ROWS = 1 << 20
+#: Longer windows miss the processor's cache, which halves the speed. They are used where mixing needs them.
+SHORT_WINDOW_ROWS = 1 << 20
 
 
 def split_evenly(sizes: Ints, most: int) -> Ints:
@@ -42,6 +43,13 @@ class Layout:
     direct: bool
     #: The row numbers block after block, where a subset has put them in another order.
     listing: Ints | None = None
+    #: `Source.grain` of each source in it. They may read data, so they are called only for a large shuffle.
+    grains: tuple[Callable[[], Grain], ...] = ()
+
+    @cached_property
+    def grain(self) -> Grain:
+        pieces, reads, seeks = zip(Grain(1), *(grain() for grain in dict.fromkeys(self.grains)), strict=True)
+        return Grain(max(pieces), max(reads), all(seeks))
 
     @cached_property
     def bounds(self) -> Ints:
@@ -52,7 +60,11 @@ class Layout:
         return int(self.bounds[-1])
 
     def default_window(self) -> int:
-        return max(1, min(int(WINDOW_BYTES / (self.row_bytes + ROW_OVERHEAD)), MOST_WINDOW_ROWS))
+        """Returns the most rows that a window has by default."""
+        return max(1, int(WINDOW_BYTES / (self.row_bytes + ROW_OVERHEAD)))
+
+    def short_window(self) -> int:
+        return min(self.default_window(), SHORT_WINDOW_ROWS)
 
     def subset(self, rows: Ints) -> Layout:
         if self.direct:
@@ -61,6 +73,11 @@ class Layout:
         listing = None if np.all(stored[1:] >= stored[:-1]) else np.argsort(stored, kind="stable")
         ends = np.searchsorted(stored if listing is None else stored[listing], self.bounds)
         return replace(self, blocks=np.diff(ends), listing=listing)
+
+
+def drawn(rows: int, row_bytes: float, *, direct: bool) -> Layout:
+    """Returns the layout of a mix or an unaligned zip: one block, whose order already follows its parts'."""
+    return Layout(np.array([rows]), row_bytes, direct, grains=(partial(Grain, rows),))
 
 
 def one_after_another(parts: Sequence[Layout]) -> Layout:
@@ -75,11 +92,15 @@ def one_after_another(parts: Sequence[Layout]) -> Layout:
         starts = bounds_of(np.array([part.rows for part in parts]))
         listings = (np.arange(part.rows) if part.listing is None else part.listing for part in parts)
         listing = np.concatenate([rows + start for rows, start in zip(listings, starts, strict=False)])
-    return Layout(np.concatenate(blocks), row_bytes, False, listing)
+    return Layout(np.concatenate(blocks), row_bytes, False, listing, _grains(parts))
 
 
 def side_by_side(parts: Sequence[Layout]) -> Layout:
     """Follows the part whose blocks are dearest to read twice."""
     lead = max(parts, key=lambda part: (not part.direct, part.row_bytes * part.blocks.max(initial=0)))
     held = [part for part in parts if not part.direct] or parts
-    return replace(lead, row_bytes=sum(part.row_bytes for part in held))
+    return replace(lead, row_bytes=sum(part.row_bytes for part in held), grains=_grains(parts))
+
+
+def _grains(parts: Sequence[Layout]) -> tuple[Callable[[], Grain], ...]:
+    return tuple(grain for part in parts if not part.direct for grain in part.grains)

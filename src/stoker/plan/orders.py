@@ -90,7 +90,7 @@ class InOrder(Order):
         self._cuts: dict[int, Ints] = {}
 
     def window_at(self, rank: int, position: int) -> Window:
-        layout, window = self._layout, self._layout.default_window()
+        layout, window = self._layout, self._layout.short_window()
         if layout.direct or layout.listing is not None:
             return self._even_window(rank, position, DIRECT_WINDOW if layout.direct else window)
         if len(layout.blocks) == 1:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from stoker.core.errors import ConfigError
 from stoker.plan.batches import Batching
-from stoker.plan.epoch import Leg, rows_left
-
-VERSION = 1
+from stoker.plan.epoch import VERSION, Leg, rows_left
 
 
 @dataclass(frozen=True)
@@ -18,6 +16,8 @@ class Position:
     epoch: int
     #: The stretches of the epoch that have been run. Empty at its start.
     legs: tuple[Leg, ...] = ()
+    #: An epoch that was saved by an earlier release is finished in that release's order.
+    version: int = VERSION
 
     def continued(self, batching: Batching) -> tuple[Leg, ...]:
         """The legs with which the epoch goes on under `batching`."""
@@ -34,16 +34,18 @@ class Position:
 def save(position: Position, identity: Mapping[str, Any]) -> dict[str, Any]:
     """`identity` holds whatever must be equal for the position to mean the same rows."""
     legs = [{**vars(leg.batching), "steps": leg.done} for leg in position.legs if leg.done]
-    return {"version": VERSION, **identity, "epoch": position.epoch, "progress": legs}
+    return {"version": position.version, **identity, "epoch": position.epoch, "progress": legs}
 
 
-def restore(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Position:
+def restore(state: Mapping[str, Any], identity_in: Callable[[int], Mapping[str, Any]]) -> Position:
+    """`identity_in` gives the loader's identity under a version of the order."""
     if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
         raise ConfigError("This is not a loader's state. Pass the dict that Loader.state_dict() returned.")
     if state["version"] > VERSION:
         raise ConfigError(
             f"The state has version {state['version']}, and this Stoker reads up to {VERSION}. Upgrade it."
         )
+    identity = identity_in(version := max(state["version"], 1))
     try:
         for name, value in identity.items():
             # The first release did not write "order", so its states are taken at their word.
@@ -56,7 +58,7 @@ def restore(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Position:
                 raise TypeError(f"step {leg['steps']} is past the epoch's end")
             legs.append(Leg(batching, leg["steps"]))
             left = rows_left(left, (legs[-1],))
-        return Position(_count(state["epoch"], 0), tuple(legs))
+        return Position(_count(state["epoch"], 0), tuple(legs), version)
     except (KeyError, TypeError) as error:
         raise ConfigError(
             f"The loader's state is damaged ({error!r}). Load an earlier checkpoint."

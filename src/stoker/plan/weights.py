@@ -18,4 +18,4 @@ def draw_weighted(layout: Layout, weights: NDArray[np.float64], key: int) -> tup
     # A block of heavy rows is dealt in parts, or it would fill whole windows by itself.
     blocks = split_evenly(np.diff(np.searchsorted(drawn, layout.bounds)), int(layout.blocks.max() * 1.25))
     rows = drawn if layout.listing is None else layout.listing[drawn]
-    return rows, Layout(blocks, layout.row_bytes, layout.direct)
+    return rows, Layout(blocks, layout.row_bytes, layout.direct, grains=layout.grains)

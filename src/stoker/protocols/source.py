@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,10 +31,21 @@ class Stored:
     fresh: bool = False
 
 
+class Grain(NamedTuple):
+    """How finely a shuffle may cut a source's blocks, in rows."""
+
+    #: The shortest run of rows that is worth reading, and holding a place in the block for.
+    piece: float
+    #: The fewest rows to take from one block at a time, where each visit has a cost, such as a dictionary.
+    read: float = 0
+    #: Whether a read can start in the middle of a block without decoding all that lies before.
+    seeks: bool = True
+
+
 class Source(ABC):
     """Stored rows, in blocks. A source is immutable, picklable, and read from many threads at once.
 
-    The order of a shuffle follows from `blocks`, `direct` and `row_bytes`. So these three, and
+    The order of a shuffle follows from `blocks`, `direct`, `row_bytes` and `grain`. So these, and
     `fingerprint`, depend on the stored data alone: never on its location, its age, a cache or the machine.
     """
 
@@ -61,7 +73,7 @@ class Source(ABC):
         """Reads some rows of one block, counted from the block's start. Neither argument is empty.
 
         For a direct source `rows` come in any order and may repeat. Otherwise they ascend and are distinct;
-        a block too large to hold is asked for in consecutive pieces, one at a time, and must be streamed.
+        a block too large to hold is asked for in pieces, one read at a time, and must be streamed.
         An exception fails every row asked for.
         """
 
@@ -72,6 +84,17 @@ class Source(ABC):
     @abstractmethod
     def cache_key(self) -> str:
         """Changes whenever the data may have: unlike `fingerprint`, it covers locations and ages."""
+
+    def grain(self) -> Grain:
+        """Says how finely its blocks may be cut. Checkpoints depend on it. By default they stay whole."""
+        return Grain(int(self.blocks.max(initial=1)))
+
+    def block_ranges(self, blocks: Ints, columns: Sequence[str]) -> list[dict[str, tuple[object, object]]]:
+        """Returns the least and the greatest value of each column in some blocks, where metadata has them.
+
+        The values may be in any form, since they are only compared for equality.
+        """
+        return [{} for _ in blocks]
 
     def bytes_per_row(self, columns: Sequence[str]) -> float:
         """Like `row_bytes`, for some of the columns. Only the budget uses it."""

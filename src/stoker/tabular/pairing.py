@@ -15,7 +15,7 @@ from stoker.core.doubts import Doubt
 from stoker.core.errors import quoted
 from stoker.graph.chain import Leaf
 from stoker.graph.node import Node
-from stoker.plan.epoch import Draw
+from stoker.plan.passes import Draw
 from stoker.sources.file_rows import file_rows_of
 from stoker.sources.folder import FolderSource
 from stoker.table.values import python_values

@@ -31,7 +31,6 @@ def held():
 
 
 def test_cursors_left_in_many_sources_share_one_limit(tmp_path, monkeypatch, pool):
-    monkeypatch.setattr(parquet, "_MOST_AT_ONCE", 1000)
     monkeypatch.setattr(arrow, "_MOST_AT_ONCE", 1000)
     values = np.random.default_rng(0).integers(0, 4, (ROWS, 2000), np.uint8)
     table = pa.table({"x": [row.tobytes() for row in values]})
@@ -72,8 +71,7 @@ def test_the_least_recently_used_cursor_goes_first_and_the_newest_always_stays()
     assert cursors.nbytes == 0
 
 
-def test_a_row_group_of_unusually_large_rows_is_streamed(tmp_path, monkeypatch, fetched):
-    monkeypatch.setattr(parquet, "_MOST_AT_ONCE", 1 << 20)
+def test_a_row_group_of_unusually_large_rows_is_read_in_parts(tmp_path, fetched):
     rng = np.random.default_rng(0)
     table = pa.table({"x": [rng.bytes(40_000 if 100 <= row < 200 else 1) for row in range(10_000)]})
     pq.write_table(table, tmp_path / "a.parquet", 100, use_dictionary=False, write_batch_size=5)

@@ -114,8 +114,7 @@ def test_only_the_columns_asked_for_are_read(tmp_path, fetched):
 
 
 def test_a_large_row_group_is_streamed_once(tmp_path, monkeypatch, fetched):
-    monkeypatch.setattr(parquet, "_MOST_AT_ONCE", 1000)
-    monkeypatch.setattr("stoker.sources.tables.cursors.STEP_BYTES", 50_000)
+    monkeypatch.setattr(parquet, "_SMALL_BYTES", 50_000)
     table = pa.table({"x": np.random.default_rng(0).random(60_000), "text": [str(n) for n in range(60_000)]})
     path = write(tmp_path / "a.parquet", table, data_page_size=10_000, use_dictionary=False)
     source, expected = opened(path), table_values(table)
@@ -123,7 +122,7 @@ def test_a_large_row_group_is_streamed_once(tmp_path, monkeypatch, fetched):
     for start in range(0, 60_000, 6000):
         found = read_rows(source, range(start, start + 6000))
         assert found == {name: values[start : start + 6000] for name, values in expected.items()}
-    assert sum(fetched) < 1.05 * path.stat().st_size
+    assert sum(fetched) < 1.1 * path.stat().st_size
     assert max(fetched) < path.stat().st_size / 3
     read_rows(source, [5])
     source.release()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stoker.core.doubts import warn_of
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.protocols.source import Source, Stored
+from stoker.protocols.source import Grain, Source, Stored
 from stoker.sources.conventions.added import AddedColumn
 from stoker.sources.conventions.casts import Cast
 from stoker.sources.conventions.conversion import Conversion, Origin
@@ -91,6 +91,12 @@ class ConvertedSource(Source):
         stored = self._stored(columns)
         extra = sum(self.columns[name].growth for name in columns) + 8 * (len(columns) - len(stored))
         return (self.inner.bytes_per_row(stored) if stored else 0) + extra
+
+    def grain(self) -> Grain:
+        return self.inner.grain()
+
+    def block_ranges(self, blocks: Ints, columns: Sequence[str]) -> list[dict[str, tuple[object, object]]]:
+        return self.inner.block_ranges(blocks, self._stored(columns))
 
     def block_row_bytes(self) -> NDArray[np.float64] | None:
         return self.inner.block_row_bytes()

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from stoker.core.errors import DataError
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of
+from stoker.protocols.source import Grain
 from stoker.sources.contents import Contents
 from stoker.sources.indexed import IndexedSource
 from stoker.storage import Index
@@ -43,7 +44,13 @@ class Shard:
         return self.index["digest"]
 
 
-class RecordSource(IndexedSource[Shard]):
+class ShardSource(IndexedSource[Shard]):
+    def grain(self) -> Grain:
+        """The index tells where each row lies, so any range of rows can be read by itself."""
+        return Grain(BLOCK_BYTES / 16 / self.row_bytes)
+
+
+class RecordSource(ShardSource):
     """A source of shards whose records have no keys, so that messages name a record by its number."""
 
     def place(self, row: int) -> str:

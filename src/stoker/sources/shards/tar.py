@@ -22,9 +22,9 @@ from stoker.protocols.source import Stored
 from stoker.sources.casting import spread
 from stoker.sources.chosen import chosen_columns, named_columns
 from stoker.sources.contents import Contents
-from stoker.sources.indexed import IndexedSource, index_all
+from stoker.sources.indexed import index_all
 from stoker.sources.shards import manifest as packs
-from stoker.sources.shards.common import LARGEST_RECORD, Shard, cut_out, fetch, too_large
+from stoker.sources.shards.common import LARGEST_RECORD, Shard, ShardSource, cut_out, fetch, too_large
 from stoker.sources.shards.members import TarColumn, decoded, form_of, unzipped
 from stoker.sources.shards.tar_index import INDEX_VERSION, SECTOR, header_marks, index_tar
 from stoker.sources.shards.tar_names import dotted_name_doubts, mixed_extension_doubts
@@ -136,7 +136,7 @@ def _keys(index: Index, rows: Ints) -> pa.Array:
     return take_rows(binary_array(index["keys"], offsets), rows - rows[0]).view(pa.large_string())
 
 
-class TarSource(IndexedSource[Shard]):
+class TarSource(ShardSource):
     #: The columns whose members are not read, but given as references.
     _referred: tuple[str, ...] = ()
 

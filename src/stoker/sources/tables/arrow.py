@@ -14,7 +14,7 @@ from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.protocols.source import Stored
+from stoker.protocols.source import Grain, Stored
 from stoker.sources.file_sets import file_set_doubts
 from stoker.sources.suffixes import is_bare
 from stoker.sources.tables import huggingface
@@ -197,6 +197,12 @@ class ArrowSource(FileTableSource):
                 by_batch[own] = family.layout.stored_bytes(family.fields[name], self._message_of[own])
             stored[name] = np.diff(np.interp(self._block_starts, self._batch_starts, bounds_of(by_batch)))
         return self._relative_row_bytes(stored)
+
+    def grain(self) -> Grain:
+        if not self._compressed.any():
+            return self._grain_of_ranges()
+        is_streamed = self.blocks.max() * self.row_bytes > _MOST_AT_ONCE
+        return self._grain_of_streams() if is_streamed else super().grain()
 
     def _cut(self) -> Ints:
         """Joins small batches of a file into blocks, and splits large ones unless they are compressed."""

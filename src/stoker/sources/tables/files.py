@@ -17,7 +17,7 @@ from stoker.core.errors import DataError, StokerError, describe, is_shortage, pr
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.plan.layout import split_evenly
-from stoker.protocols.source import Source
+from stoker.protocols.source import Grain, Source
 from stoker.sources.file_rows import FileRows
 from stoker.sources.suffixes import is_bare
 from stoker.sources.tables.arrays import evenly_spaced, fixed_size, groups_of
@@ -26,6 +26,10 @@ from stoker.storage import File, Listing, parallel_map, release
 
 #: From this size on, a row is worth a read of its own.
 DIRECT_ROW_BYTES = 8 << 10
+#: Shorter ranges cost more in requests and in Python than in bytes.
+_LEAST_RANGE_BYTES = 128 << 10
+#: What an open decoder holds for one column, with room to spare.
+_STREAM_BYTES = 6 << 20
 #: Runs of equal or null values take almost no room, so a file may have more rows than bits, up to here.
 _MOST_ROWS_A_BYTE, _MOST_ENCODED_ROWS = 1 << 20, 1 << 36
 
@@ -47,6 +51,14 @@ class TableSource(Source):
 
     def bytes_per_row(self, columns: Sequence[str]) -> float:
         return max(sum(self._sizes[name] for name in columns), 1.0)
+
+    def _grain_of_ranges(self) -> Grain:
+        """Returns the grain of a format that reads any range of rows, at some cost for each column."""
+        return Grain(max(_LEAST_RANGE_BYTES, len(self.schema) << 15) / self.row_bytes)
+
+    def _grain_of_streams(self) -> Grain:
+        """Returns the grain of blocks that are read from their start, by a decoder for each column."""
+        return Grain(_STREAM_BYTES * (len(self.schema) + 2) / self.row_bytes, seeks=False)
 
     def _relative_row_bytes(self, stored: Mapping[str, NDArray[Any]]) -> NDArray[np.float64] | None:
         """Computes `block_row_bytes` from the bytes that each block stores of each varying column."""

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from stoker.core.errors import ConfigError, DataError, Outage, StokerError, is_shortage, printable, warn
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.protocols.source import Stored
+from stoker.protocols.source import Grain, Stored
 from stoker.sources.tables.arrays import chained, evenly_spaced, pick, view_of, whole
 from stoker.sources.tables.files import DamageError, TableSource, even_blocks, locate
 from stoker.sources.tables.huggingface import features_of
@@ -263,6 +263,9 @@ class LanceSource(TableSource):
         growth = self._file_row_bytes / self._file_row_bytes[sampled_places(len(self._ids))].mean()
         share = self.bytes_per_row(varying) / self.row_bytes
         return (1 - share + share * growth)[locate(self._fragment_starts, self._block_starts[:-1])]
+
+    def grain(self) -> Grain:
+        return self._grain_of_ranges()
 
     def joined_blocks(self, columns: Sequence[str]) -> Ints | None:
         """Where flat vectors are most of a row, since those are read into recycled memory."""

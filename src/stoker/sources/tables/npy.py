@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
-from stoker.protocols.source import Stored
+from stoker.protocols.source import Grain, Stored
 from stoker.sources.chosen import chosen_columns
 from stoker.sources.file_sets import file_set_doubts, names_each_file
 from stoker.sources.tables.arrays import chained, groups_of, pick, runs_of, ungroup
@@ -102,6 +102,10 @@ class NumpySource(FileTableSource):
             blocks.append(even_blocks(count, count if deflated else _BLOCK_BYTES / self.row_bytes))
         self.blocks = self._file_starts[-1:] if self.direct else np.concatenate(blocks)
         self._block_starts = bounds_of(self.blocks)
+
+    def grain(self) -> Grain:
+        deflated = any(array.deflated for some in self._arrays.values() for array in some)
+        return self._grain_of_streams() if deflated else self._grain_of_ranges()
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         rows = rows + self._block_starts[block]

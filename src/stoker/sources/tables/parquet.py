@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from stoker.core.buffers import read_buffers
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
-from stoker.protocols.source import Stored
+from stoker.protocols.source import Grain, Stored
 from stoker.sources.file_sets import file_set_doubts
 from stoker.sources.suffixes import PARQUET, is_bare, with_extension
 from stoker.sources.tables import int96
@@ -27,13 +28,16 @@ from stoker.sources.tables.native import PLAIN_DTYPES
 from stoker.sources.tables.pandas_index import named_ranges
 from stoker.sources.tables.parquet_footers import FORMAT, MAGIC, Footer, read_footers
 from stoker.sources.tables.parquet_groups import RowGroup
+from stoker.sources.tables.parquet_parts import PartReader, covered_rows, joined
 from stoker.sources.tables.schemas import conform, plain_type, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
 from stoker.storage import File, Paths, StorageOptions, call_name, list_files
 from stoker.table.columns import Column, Columns, arrow_numbers
 
 _is_parquet = with_extension(PARQUET)
-#: Up to this decoded size a row group is decoded whole, even for some of its rows.
+#: Up to this decoded size a row group is decoded whole, even for a few of its rows.
+_SMALL_BYTES = 2 << 20
+#: Up to this size it is decoded whole for rows that lie all over it.
 _MOST_AT_ONCE = 64 << 20
 
 
@@ -134,6 +138,33 @@ class ParquetSource(FileTableSource):
                     )
         return self._relative_row_bytes(stored)
 
+    def grain(self) -> Grain:
+        return self._grain
+
+    @cached_property
+    def _grain(self) -> Grain:
+        group = self._group(block := int(self.blocks.argmax()))
+        sizes = {
+            name: max(self._sizes[name], 1) for name in self.schema.names if name in group.columns.leaves
+        }
+        if self.blocks[block] * sum(sizes.values()) > _SMALL_BYTES:
+            # Damage is reported when its rows are read.
+            with suppress(DamageError), decoding(group.place, FORMAT):
+                grain = PartReader(group, object(), block).grain(sizes)
+                return grain if grain.seeks else self._grain_of_streams()
+        return super().grain()
+
+    def block_ranges(self, blocks: Ints, columns: Sequence[str]) -> list[dict[str, tuple[object, object]]]:
+        ranges = []
+        for block in blocks.tolist():
+            group, keys = self._group(block), self._partitions.keys[self._file_of[block]]
+            ranges.append(
+                dict[str, tuple[object, object]]((n, (keys[n], keys[n])) for n in columns if n in keys)
+            )
+            with suppress(DamageError), decoding(group.place, FORMAT):
+                ranges[-1] |= group.ranges(columns)
+        return ranges
+
     def _categories(self, name: str) -> list[Any]:
         if not len(self.blocks):
             return []
@@ -173,23 +204,38 @@ class ParquetSource(FileTableSource):
         self, block: int, rows: Ints, names: Sequence[str], int96_unit: str | None = None
     ) -> tuple[Columns, bool]:
         """Returns stored columns, and whether they are `fresh`. With a unit, they are not conformed."""
-        group, count = self._group(block, int96_unit), int(self.blocks[block])
-        row_bytes = self._row_bytes_in(group, count, names)
+        group = self._group(block, int96_unit)
+        conform = (lambda columns: columns) if int96_unit else self._conformed
         with decoding(group.place, FORMAT):
-            if count * row_bytes <= _MOST_AT_ONCE or (len(rows) == count and count * row_bytes < 1 << 30):
-                found = group.decode(names)
-                found = found if int96_unit else self._conformed(found)
+            sizes = {name: self._row_bytes_in(group, name) for name in names}
+            if not (parts := _in_parts(rows, group.rows, sum(sizes.values()))):
+                found = conform(group.decode(names))
                 return {name: pick(column, rows) for name, column in found.items()}, True
-            # Each column needs a buffer of its own, and each refill of one is a request.
-            buffer = min(max((32 << 20) // len(names), 1 << 16), 8 << 20 if group.file.remote else 1 << 17)
-            steps = partial(self._steps, block, names, step_rows(row_bytes, len(names)), buffer, int96_unit)
-            return self._cursors.read((block, int96_unit, *names), count, rows, steps), False
+            pieces = []
+            for part in parts:
+                found = PartReader(group, self._cursors, block).read(part, sizes, conform, int96_unit)
+                rest = {name: size for name, size in sizes.items() if name not in found}
+                pieces.append(found | self._streamed(block, part, rest, int96_unit) if rest else found)
+        if len(pieces) == 1:
+            return pieces[0], not rest
+        return {name: joined([piece.pop(name) for piece in pieces]) for name in names}, True
 
-    def _row_bytes_in(self, group: RowGroup, count: int, names: Sequence[str]) -> float:
-        """The size of a row of one row group, which may be far above the mean of the source."""
-        with decoding(group.place, FORMAT):
-            own = sum(group.decoded_bytes(name)[0] for name in names if name in self._varying) / count
-        return max(self.bytes_per_row(names), own)
+    def _streamed(
+        self, block: int, rows: Ints, sizes: Mapping[str, float], int96_unit: str | None
+    ) -> Columns:
+        """Reads columns whose pages cannot be entered, through a decoder that stays open."""
+        remote, names = self._files[self._file_of[block]].remote, list(sizes)
+        # Each column needs a buffer of its own, and each refill of one is a request.
+        buffer = min(max((32 << 20) // len(names), 1 << 16), 8 << 20 if remote else 1 << 17)
+        steps = partial(
+            self._steps, block, names, step_rows(sum(sizes.values()), len(names)), buffer, int96_unit
+        )
+        return self._cursors.read((block, int96_unit, *names), int(self.blocks[block]), rows, steps)
+
+    def _row_bytes_in(self, group: RowGroup, name: str) -> float:
+        """The size of a column's value in one row group, which may be far above the mean of the source."""
+        own = group.decoded_bytes(name)[0] / group.rows if name in self._varying else 0
+        return max(self._sizes[name], own, 1)
 
     def _steps(
         self, block: int, names: Sequence[str], rows: int, buffer: int, int96_unit: str | None = None
@@ -207,6 +253,19 @@ class ParquetSource(FileTableSource):
 
     def _conformed(self, columns: Columns) -> Columns:
         return {name: _conformed(column, self._types[name]) for name, column in columns.items()}
+
+
+def _in_parts(rows: Ints, count: int, row_bytes: float) -> list[Ints]:
+    """Divides some of a row group's `count` rows into reads of pages. With none, it is decoded whole."""
+    size = count * row_bytes
+    if size <= _SMALL_BYTES or (len(rows) == count and size < 1 << 30):
+        return []
+    # A part is held several times while it is decoded, and on many threads, so it follows the budget.
+    part_bytes = min(read_buffers.pool.cursors.most_bytes / 8, _MOST_AT_ONCE / 2)
+    covered, step = covered_rows(rows), int(max(part_bytes, _SMALL_BYTES) / row_bytes) + 1
+    if size <= _MOST_AT_ONCE and covered[-1] > 0.8 * count:
+        return []
+    return np.split(rows, np.unique(covered.searchsorted(np.arange(covered[0] + step, covered[-1], step))))
 
 
 def _conformed(column: Column, kind: pa.DataType) -> Column:

@@ -20,6 +20,7 @@ FORMAT = "Parquet data"
 MAGIC = b"PAR1"
 FOOTER_VERSION = 1
 _MOST_FOOTER_BYTES = 1 << 30
+_TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 0}
 
 
@@ -30,7 +31,10 @@ class LeafColumn:
     number: int
     #: The bytes of a stored value; 0 where they vary.
     width: int
-    repeated: bool
+    #: How many lists it lies in.
+    repetition: int
+    #: The number of its physical type in parquet.thrift.
+    type: int
 
 
 class Chunk(NamedTuple):
@@ -74,18 +78,19 @@ class Footer:
     #: What pandas noted of its frame, if that includes a named index that it did not store.
     pandas: bytes
 
-    def metadata(self, group: int) -> Any:
+    def row_group(self, group: int) -> bytes:
+        """Returns the Thrift struct that describes a row group."""
+        return _unpack(self.pieces[2 + group])
+
+    def metadata(self, row_group: bytes) -> Any:
         """pyarrow's FileMetaData for a file of this row group alone."""
-        head, tail, own = (_unpack(self.pieces[at]) for at in (0, 1, 2 + group))
         # In Thrift's compact protocol, this byte starts a list of one struct.
-        return _parse(head + b"\x1c" + own + tail).metadata
+        return _parse(_unpack(self.pieces[0]) + b"\x1c" + row_group + _unpack(self.pieces[1])).metadata
 
     def chunks(self, group: int) -> list[Chunk]:
         """One for each leaf."""
         chunks = []
-        for codec, values, size, length, data, dictionary in _walker().find_chunks(
-            _unpack(self.pieces[2 + group])
-        ):
+        for codec, values, size, length, data, dictionary in walker().find_chunks(self.row_group(group)):
             start = dictionary if 0 < dictionary < data else data
             if min(values, size, length, start) < 0:
                 raise ValueError("a column has no place or size")
@@ -95,7 +100,8 @@ class Footer:
         return chunks
 
 
-def _walker() -> Any:
+def walker() -> Any:
+    """Returns the kernel, or its counterpart in Python."""
     return native.kernel or parquet_thrift
 
 
@@ -165,7 +171,7 @@ def build_index(file: File) -> Index:
 
 def _footer(index: Index, shared: dict[object, FileColumns]) -> Footer:
     data = index["footer"]
-    schema_end, start, bounds, rows = _walker().find_row_groups(data)
+    schema_end, start, bounds, rows = walker().find_row_groups(data)
     pieces = [data[:start], data[bounds[-1] :], *(data[a:b] for a, b in pairwise(bounds))]
     key = digest(data[: schema_end or start], pieces[1])
     if key not in shared:
@@ -199,7 +205,7 @@ def _columns(schema: pa.Schema, stored: Any, paths: Sequence[Sequence[str]]) -> 
         column = stored.column(number)
         physical, repetition = column.physical_type, column.max_repetition_level
         width = column.length if physical == "FIXED_LEN_BYTE_ARRAY" else _WIDTHS.get(physical, 8)
-        leaves[name].append(LeafColumn(number, width, repetition > 0))
+        leaves[name].append(LeafColumn(number, width, repetition, _TYPES.index(physical)))
         if found := native.numbers_of(kinds[name], physical, column.max_definition_level, repetition):
             numbers[name] = found
     int96 = (name for at, (name, *_) in enumerate(paths) if stored.column(at).physical_type == "INT96")

@@ -1,0 +1,66 @@
+"""Decides whether a window is filled from whole blocks, or from slices of many."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.plan.dealing import BlockSequence, Stripes
+from stoker.plan.layout import Layout
+
+#: With this many slices in a window, a batch of 1,000 from a file that is sorted into 10 classes varies
+#: less than 1.5 times as much as after a perfect shuffle.
+_MOST_STRIPES = 96
+#: A default window grows until it has this many.
+_WANTED_STRIPES = 64
+#: A window that is much shorter than it may be gets this many, even if whole blocks must be read for them.
+_COSTLY_STRIPES = 32
+
+
+def _least_slice(layout: Layout, window: int) -> float:
+    """A few blocks are all visited by each window anyway, however many slices it takes from each."""
+    piece, read, _ = layout.grain
+    return max(piece, read if np.count_nonzero(layout.blocks) * read > window else 0, 1)
+
+
+def rows_to_mix(layout: Layout, window: int) -> int:
+    """Returns how many rows a window needs to mix this data well. It may return less if `window` will do."""
+    rows = _WANTED_STRIPES * int(layout.blocks.max())
+    return rows if rows <= window else min(rows, int(_WANTED_STRIPES * _least_slice(layout, window)))
+
+
+@dataclass(frozen=True)
+class Striping:
+    """A `count` of 0 keeps blocks whole."""
+
+    count: int = 0
+    seeks: bool = True
+
+    @staticmethod
+    def choose(layout: Layout, window: int, rows: int) -> Striping:
+        """Chooses for windows of `rows` rows, which may cost as much to read and hold as `window` rows do."""
+        largest = int(layout.blocks.max())
+        if largest * _MOST_STRIPES <= 2 * rows:
+            return Striping()
+        least, seeks = _least_slice(layout, window), layout.grain.seeks
+        count = min(int(window / least), _MOST_STRIPES)
+        if largest <= 2 * least or count < 2:
+            count, seeks = min(window // largest, _COSTLY_STRIPES), True
+        return Striping(count, seeks) if largest * count > 2 * rows else Striping()
+
+    def of(self, blocks: BlockSequence, hands: int, key: int) -> Stripes | None:
+        """Returns None where whole blocks already give each hand about as many places in the data."""
+        if hands == 1 or int(blocks.sizes.max()) * self.count * hands <= 2 * blocks.rows:
+            return None
+        return Stripes.of(blocks, self.count, hands, key, seeks=self.seeks)
+
+    def shared_out(self, layout: Layout, hands: int, key: int) -> Stripes | BlockSequence:
+        """Divides all data among ranks or epochs. None can go on reading where another has stopped."""
+        blocks = BlockSequence.of(layout)
+        return (self.seeks and self.of(blocks, hands, key)) or blocks.dealt(hands, key)
+
+    def places(self, layout: Layout, share: int, rows: int) -> float:
+        """Estimates from how many places in the data a window of `rows` rows, out of a `share`, is filled."""
+        block = float((layout.blocks.astype(np.float64) ** 2).sum()) / layout.rows
+        return max(self.count if self.seeks else min(self.count, share / block), rows / block, 1)
