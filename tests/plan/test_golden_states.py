@@ -1,4 +1,4 @@
-"""A checkpoint must outlive an upgrade. The golden file holds states of version 1 and their next rows."""
+"""A checkpoint must outlive an upgrade. The golden files hold states and the rows that follow them."""
 
 import json
 from pathlib import Path
@@ -8,8 +8,10 @@ import pytest
 
 import stoker
 from tests.layouts import loader, numbered, rows
+from tests.plan import large_orders
 
 GOLDEN = Path(__file__).parent / "golden" / "states-v1.json"
+LARGE = {n: json.loads(GOLDEN.with_name(f"large-v{n}.json").read_text()) for n in (1, 2)}
 BLOCKS = [9, 0, 14, 3, 11, 8, 20, 6, 13, 5]
 WINDOWS = {"shuffle": True, "shuffle_window": 25}
 
@@ -51,3 +53,33 @@ def rows_after(name, state):
 def test_a_stored_state_resumes_with_the_same_rows(name):
     golden = json.loads(GOLDEN.read_text())[name]
     assert rows_after(name, golden["state"]) == golden["rows"]
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    large_orders.write(folder := tmp_path_factory.mktemp("large"))
+    return large_orders.cases(folder)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", LARGE[1])
+def test_a_state_of_a_large_shuffle_finishes_its_epoch_in_the_order_of_its_version(large, name, version):
+    golden, resumed = LARGE[version][name], large_orders.loader_of(*large[name])
+    assert golden["state"]["version"] == version
+    assert LARGE[1][name]["rest"] != LARGE[2][name]["rest"]
+    resumed.load_state_dict(golden["state"])
+    first = next(iter(resumed))
+    again = large_orders.loader_of(*large[name])
+    again.load_state_dict(json.loads(json.dumps(resumed.state_dict())))
+    assert large_orders.digest([first, *again]) == golden["rest"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_epoch_after_one_of_version_1_has_the_current_order(large, workers):
+    data, options = large["stripes"]
+    old, new = (stoker.Loader(data, 1000, shuffle=True, num_workers=workers, **options) for _ in range(2))
+    old.load_state_dict(LARGE[1]["stripes"]["state"])
+    assert sum(len(batch["x"]) for batch in old) == len(data) - 3000
+    new.set_epoch(2)
+    assert large_orders.digest(old) == large_orders.digest(new)
+    assert old.state_dict() == new.state_dict()

@@ -41,12 +41,17 @@ def poor_shuffle(root: Node, recipe: Recipe, world_size: int, batch_size: int) -
             held = min(window * share, layout.rows) / share * (recipe.layout.row_bytes + ROW_OVERHEAD)
             memory = max(int(2 * held / READ_AHEAD) + (1 << 20) >> 20, 1024)
             return (
-                f"{node.describe()} is sorted by {quoted([column])}, and a shuffle window of "
+                f"{_name_of(node)} is sorted by {quoted([column])}, and a shuffle window of "
                 f"{recipe.window:,} rows takes from only about {places:.0f} place(s) in it, so a batch holds "
                 f'few different values of it. Pass shuffle_window={window} and memory="{memory}MiB", '
                 "or shuffle the rows once before you write them."
             )
     return None
+
+
+def _name_of(node: Node) -> str:
+    first, *others = (leaf.source.name for leaf in node.walk() if isinstance(leaf, Leaf))
+    return f"the data of {first} and {len(others)} more" if others else first
 
 
 def _places(layout: Layout, window: float, rank_rows: float) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.core.keys import Ints, derive
+from stoker.core.keys import Ints, Keys, derive
 from stoker.core.ranges import bounds_of, expand
 from stoker.plan.layout import Layout, thin_out
 from stoker.plan.permutation import fractions, shuffled
@@ -22,6 +22,11 @@ def deal(count: int, hands: int, key: int) -> Ints:
     turn = np.empty(count, np.int64)
     turn[np.argsort(places, kind="stable")] = np.arange(count)
     return shuffled(hands, derive(key, "hands"))[turn % hands]
+
+
+def _scattered(numbers: Ints) -> Keys:
+    """Returns keys by which any run of the sorted numbers spans them all: multiples of the golden ratio."""
+    return numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,11 @@ class BlockSequence:
     def in_stored_order(self) -> BlockSequence:
         return self.reordered(np.argsort(self.starts))
 
-    def dealt(self, hands: int, key: int) -> BlockSequence:
-        """Returns the pieces in an order in which any 1/`hands` of the rows spans the data."""
-        return self.reordered(np.argsort(deal(len(self.starts), hands, key), kind="stable"))
+    def dealt(self, hands: int, key: int, *, scatter: bool = False) -> BlockSequence:
+        """Returns the pieces hand after hand. With `scatter`, a part of a hand spans the data too."""
+        count = len(self.starts)
+        within = [_scattered(np.arange(count) // hands)] if scatter else []
+        return self.reordered(np.lexsort([*within, deal(count, hands, key)]))
 
     def between(self, start: int, stop: int) -> BlockSequence:
         return self.ranges(np.array([start]), np.array([stop]))
@@ -121,6 +128,8 @@ class Stripes:
         first, last = (at * self.hands // self.sequence.rows for at in (start, stop + len(self.edges)))
         cuts = self._cuts(first, min(last + 1, self.hands))
         before = int((cuts[0] - self.edges[:-1]).sum())
+        # The windows of a mix do not end where hands do, so a part of a hand must span the data too.
+        cuts = cuts[:, np.argsort(_scattered(np.arange(cuts.shape[1])))]
         return self.sequence.ranges(cuts[:-1].ravel(), cuts[1:].ravel()).between(
             start - before, stop - before
         )

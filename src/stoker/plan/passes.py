@@ -62,7 +62,8 @@ def draw_in_passes(layout: Layout, draw: Draw, positions: Ints, first: Ints | No
             at = at + start
         start, stop = max(start, 0), min(start + count, layout.rows)
         striping = Striping.choose(layout, draw.window, min(count, draw.window))
-        whole_pass = striping.shared_out(layout, min(-(-layout.rows // count), _MOST_EPOCHS), key)
+        epochs = min(-(-layout.rows // count), _MOST_EPOCHS)
+        whole_pass = striping.shared_out(layout, epochs, key, scatter=True)
         blocks = whole_pass.between(start, stop).in_stored_order()
         rows[chosen] = _in_windows(layout, blocks, draw, derive(key, start), at - start)
     return rows if layout.listing is None else layout.listing[rows]
@@ -74,7 +75,7 @@ def _in_windows(layout: Layout, blocks: BlockSequence, draw: Draw, key: int, pos
     if stripes := Striping.choose(layout, draw.window, draw.window_used).of(blocks, hands, key):
         low, high = int(positions.min()), int(positions.max())
         return stripes.between(low, high + 1).rows_at(positions - low)
-    dealt = blocks.dealt(min(hands, len(blocks.starts)), key)
+    dealt = blocks.dealt(min(hands, len(blocks.starts)), key, scatter=True)
     return _turned(dealt, draw.window, key).rows_at(positions)
 
 

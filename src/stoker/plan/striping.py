@@ -50,15 +50,17 @@ class Striping:
         return Striping(count, seeks) if largest * count > 2 * rows else Striping()
 
     def of(self, blocks: BlockSequence, hands: int, key: int) -> Stripes | None:
-        """Returns None where whole blocks already give each hand about as many places in the data."""
-        if hands == 1 or int(blocks.sizes.max()) * self.count * hands <= 2 * blocks.rows:
+        """Returns None where whole blocks already give each hand as many places in the data."""
+        if hands == 1 or int(blocks.sizes.max()) * self.count * hands <= blocks.rows:
             return None
         return Stripes.of(blocks, self.count, hands, key, seeks=self.seeks)
 
-    def shared_out(self, layout: Layout, hands: int, key: int) -> Stripes | BlockSequence:
+    def shared_out(
+        self, layout: Layout, hands: int, key: int, *, scatter: bool = False
+    ) -> Stripes | BlockSequence:
         """Divides all data among ranks or epochs. None can go on reading where another has stopped."""
         blocks = BlockSequence.of(layout)
-        return (self.seeks and self.of(blocks, hands, key)) or blocks.dealt(hands, key)
+        return (self.seeks and self.of(blocks, hands, key)) or blocks.dealt(hands, key, scatter=scatter)
 
     def places(self, layout: Layout, share: int, rows: int) -> float:
         """Estimates from how many places in the data a window of `rows` rows, out of a `share`, is filled."""

@@ -12,7 +12,7 @@ from pyarrow import feather
 import stoker
 from stoker.core.buffers import BufferPool, read_buffers
 from stoker.core.cursors import OpenCursors
-from stoker.sources.tables import arrow, parquet
+from stoker.sources.tables import arrow
 from tests.sources.reading import source_of
 
 ROWS = 4000

@@ -9,7 +9,7 @@ import pytest
 from stoker.core.buffers import BufferPool, read_buffers
 from stoker.core.errors import DataError
 from stoker.sources.tables import native, parquet, parquet_parts
-from tests.sources.tables.reading import LOCAL, every_type, read_rows, table_values
+from tests.sources.tables.reading import GOLDEN, LOCAL, every_type, read_rows, table_values
 
 ROWS = 3000
 
@@ -77,6 +77,11 @@ def test_parts_equal_the_whole_however_pyarrow_wrote_them(tmp_path, options):
 def test_parts_equal_the_whole_as_polars_wrote_them(tmp_path):
     pl.from_arrow(table_of()).write_parquet(tmp_path / "a.parquet", data_page_size=1500)
     check_stripes(tmp_path / "a.parquet")
+
+
+def test_pages_that_start_inside_a_row_are_not_entered():
+    """pyarrow 12 wrote this file. Until later versions, it ended a page of lists after any value."""
+    check_stripes(GOLDEN / "pages-inside-rows.parquet")
 
 
 def test_every_type_can_be_read_in_parts(tmp_path):

@@ -70,7 +70,10 @@ class PartReader:
         """
         firsts = np.flatnonzero(np.diff(rows, prepend=-_GAP - 1) > _GAP)
         starts, stops = rows[firsts], np.append(rows[firsts[1:] - 1], rows[-1]) + 1
-        runs, key = list(zip(starts.tolist(), stops.tolist(), strict=True)), (self._key, form, *row_bytes)
+        runs, key = (
+            list(zip(starts.tolist(), stops.tolist(), strict=True)),
+            (self._key, "rests", form, *row_bytes),
+        )
         gaps = list(zip(stops.tolist(), [*starts[1:].tolist(), self._group.rows], strict=True))
         held = self._cursors.take(self._owner, key, runs[-1][0]) or {name: [] for name in row_bytes}
         found, rests = {}, {name: list[_Segment]() for name in row_bytes}
