@@ -136,12 +136,25 @@ def balancing_weights(node: Node, column: str) -> NDArray[np.float64]:
     return np.where(coded > 0, 1 / np.bincount(coded)[coded], 0)
 
 
-def lengths_of(node: Node, column: str, asker: str = "bucket_by") -> NDArray[np.uint32]:
-    """The length of each list or text in a column, or the column itself if it holds numbers."""
-    lengths = np.zeros(len(node), np.uint32)
+def lengths_of(node: Node, column: str, asker: str = "bucket_by") -> NDArray[Any]:
+    """The length of each list or text in a column, or the column itself if it holds numbers.
+
+    They are uint32, or float64 for a column of floats that are not all counts.
+    """
+    sizes: NDArray[Any] = np.zeros(len(node), np.uint32)
     for rows, part in column_parts(node, column, asker):
-        lengths[rows] = np.clip(np.nan_to_num(_lengths(column, part, asker)), 0, 2**32 - 1)
-    return lengths
+        values = np.nan_to_num(_lengths(column, part, asker))
+        counts = as_counts(values)
+        is_exact = values.dtype.kind != "f" or np.array_equal(values, counts)
+        sizes = sizes if is_exact else sizes.astype(np.float64, copy=False)
+        sizes[rows] = counts if is_exact else values
+    return sizes
+
+
+def as_counts(values: NDArray[Any]) -> NDArray[np.uint32]:
+    if values.dtype == np.uint32:
+        return values
+    return np.clip(values.astype(np.float64), 0, 2**32 - 1).astype(np.uint32)
 
 
 def _lengths(name: str, column: Column, asker: str) -> NDArray[Any]:

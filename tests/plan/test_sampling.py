@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
-from tests.layouts import Numbered, dataset_of, loader, numbered, ranks, rows
+from tests.layouts import Numbered, batches, dataset_of, loader, numbered, ranks, rows
 
 PART = 100_000
 
@@ -112,6 +112,26 @@ def test_buckets_leave_little_padding_and_give_ranks_like_lengths():
     longest = np.log([[batch["n"].max() for batch in share] for share in shares])
     assert np.corrcoef(longest)[0, 1] > 0.98
     assert abs(np.corrcoef(longest[0, :-1], longest[0, 1:])[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize("kind", [np.float16, np.float32, np.float64])
+def test_buckets_sort_floats_by_value(kind):
+    ratios = (
+        np.random.default_rng(0).permutation(np.repeat([-0.5, 0.56, 0.75, 1.0, 1.33, 1.78], 8)).astype(kind)
+    )
+    data = stoker.from_table({"x": ratios})
+    assert rows(loader(data, 8, bucket_by="x")) == sorted(ratios.tolist())
+    assert all(len(set(batch)) == 1 for batch in batches(loader(data, 8, shuffle=True, bucket_by="x")))
+
+
+def test_an_epoch_of_version_1_ends_with_its_floats_cut_to_whole_numbers():
+    ratios = [1.9, 0.5, 1.1, 0.2, 1.5, 2.5]
+    resumed = loader(stoker.from_table({"x": ratios}), 2, bucket_by="x")
+    state = resumed.state_dict() | {"version": 1}
+    del state["order"]
+    resumed.load_state_dict(state)
+    assert rows(resumed) == sorted(ratios, key=int)
+    assert rows(resumed) == sorted(ratios)
 
 
 def test_buckets_measure_a_list_column():

@@ -17,7 +17,7 @@ from stoker.loading.options import Options
 from stoker.plan.epoch import Recipe
 from stoker.plan.passes import Draw
 from stoker.plan.striping import rows_to_mix
-from stoker.queries import balancing_weights, lengths_of, numbers_of
+from stoker.queries import as_counts, balancing_weights, lengths_of, numbers_of
 
 
 def recipe_for(node: Node, options: Options) -> Recipe:
@@ -62,7 +62,7 @@ def identity_of(node: Node, recipe: Recipe, options: Options) -> dict[str, Any]:
     order: list[object] = []
     if isinstance(recipe.lengths, _Lengths):
         order += [recipe.window if layout.direct and not recipe.shuffle else None]
-        order += recipe.lengths.measured.values()
+        order += [_in_version(sizes, recipe.version) for sizes in recipe.lengths.measured.values()]
     if node.redraws and recipe.shuffle:
         layouts = (leaf.layout() for leaf in node.walk() if isinstance(leaf, Leaf))
         order += [None if each.direct else digest(each.blocks) for each in layouts]
@@ -120,7 +120,7 @@ class _Lengths:
 
     def __init__(self, node: Node, column: str) -> None:
         self._root, stack = node, [node]
-        self.measured: dict[Node, NDArray[np.uint32]] = {}
+        self.measured: dict[Node, NDArray[Any]] = {}
         while stack:
             if not (node := stack.pop()).redraws:
                 _warn_of_functions(node, "bucket_by", column)
@@ -132,12 +132,18 @@ class _Lengths:
             else:
                 stack += node.children
 
-    def __call__(self, rows: Ints, draw: Draw) -> Ints:
-        lengths, stack = np.empty_like(rows), [(self._root, np.arange(len(rows)), rows, draw)]
+    def __call__(self, rows: Ints, draw: Draw) -> NDArray[Any]:
+        lengths = np.empty(len(rows), np.result_type(*{each.dtype for each in self.measured.values()}))
+        stack = [(self._root, np.arange(len(rows)), rows, draw)]
         while stack:
             node, places, rows, draw = stack.pop()
             if node in self.measured:
                 lengths[places] = self.measured[node][rows]
             else:
                 stack += [(b.child, places[b.indices], b.rows, b.draw) for b in node.branches(rows, draw)]
-        return lengths
+        return _in_version(lengths, draw.version)
+
+
+def _in_version(lengths: NDArray[Any], version: int) -> NDArray[Any]:
+    """Version 1 cut floats to whole numbers, and an epoch that it saved must end in its order."""
+    return as_counts(lengths) if version == 1 else lengths
