@@ -10,7 +10,7 @@ from pathlib import Path
 
 _PACKAGES = (
     "torch torchvision timm pillow pyarrow nvidia-dali-cuda130 turboloader daft pylance datasets webdataset "
-    "grain"
+    "grain av torchcodec soundfile"
 )
 
 

@@ -20,8 +20,8 @@ from benchmarks.data import photos
 from benchmarks.harness.process import apart
 from benchmarks.harness.workload import Data, Figure, Settings, Study, Unavailable
 from benchmarks.studies import training
+from benchmarks.workloads import media, wide
 from benchmarks.workloads import photos as photo_workloads
-from benchmarks.workloads import wide
 from benchmarks.workloads.photo_jobs import stoker_steps
 
 #: A name, and the same work done by Stoker's own part and by the library.
@@ -148,6 +148,27 @@ def _cache(settings: Settings, folder: Path) -> Iterator[Pair]:
     yield "Cache records over pickle, rows of 1 KB", _epoch(cached, 256), _epoch(pickles.map(_unpickled), 256)
 
 
+def _mel(settings: Settings, folder: Path) -> Iterator[Pair]:
+    import torch
+
+    import stoker
+
+    def by_torch(samples, window, hop: int, weights, out) -> bool:
+        samples, window, weights = map(torch.from_numpy, (samples, window, weights))
+        spectrum = torch.stft(samples, len(window), hop, window=window, return_complex=True)[
+            :, : out.shape[1]
+        ]
+        levels = torch.mm(weights, spectrum.real**2 + spectrum.imag**2, out=torch.from_numpy(out))
+        levels.clamp_(min=max(float(levels.max()) * 1e-8, 1e-10)).log10_().div_(4).add_(1)
+        return True
+
+    torch.set_num_threads(1)
+    sounds = stoker.read_audio(media.WORKLOADS[1].data(settings).path, columns=["audio"]).take(192)
+    dataset = sounds.map_audio(stoker.audio.RandomCrop(media.SECONDS), stoker.audio.LogMel())
+    switch = mock.patch("stoker.audio.steps.native", mock.NonCallableMock(log_mel=by_torch))
+    yield "Mel kernel over `torch.stft`, `speech`", _epoch(dataset, 16), _epoch(dataset, 16, switch)
+
+
 def _cpu_seconds(call: Callable[[], object]) -> float:
     started = time.process_time()
     call()
@@ -165,7 +186,7 @@ def _compare(pairs: Callable[[Settings, Path], Iterator[Pair]], settings: Settin
 
 
 def measure_decoders(settings: Settings) -> list[Figure]:
-    parts = (_huffman, _png, _parquet, _arrow, _cache)
+    parts = (_huffman, _png, _parquet, _arrow, _cache, _mel)
     return [figure for pairs in parts for figure in apart(settings.work, _compare, pairs, settings)]
 
 

@@ -1,4 +1,4 @@
-// The power that a sound's frames have in each mel filter. `stoker.audio.steps` has the same in NumPy.
+// Whisper's log-mel spectrogram. `stoker.audio.steps` has the same in NumPy.
 //
 // A library transforms one frame after another, and each stage goes through memory. Here every number is a
 // vector with a lane for each of 8 frames, and 8 more are the imaginary parts, so 16 stay in the cache throughout.
@@ -78,10 +78,21 @@ float mirrored(const Job& job, int64_t at) {
   return job.samples[at < job.length ? at : period - at];
 }
 
+// The natural logarithm of a positive number, in a form that the compiler vectorises. It is right to 1e-7.
+INLINE float logarithm(float x) {
+  int32_t bits;
+  std::memcpy(&bits, &x, 4);
+  int32_t exponent = (bits - 0x3f3504f3) >> 23;  // leaves x between the roots of 1/2 and of 2
+  bits -= exponent * (1 << 23);
+  std::memcpy(&x, &bits, 4);
+  float s = (x - 1) / (x + 1), z = s * s;
+  return float(exponent) * float(M_LN2) + s * (2 + z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7))));
+}
+
 #if defined(__x86_64__) && defined(__GLIBC__)
 [[gnu::target_clones("avx2", "default")]]
 #endif
-void mel_power_of(const Job& job) {
+void log_mel_of(const Job& job) {
   const int size = job.size, bins = size / 2 + 1;
   std::vector<Root> roots(size);
   for (int k = 0; k < size; ++k) roots[k] = {float(std::cos(2 * M_PI * k / size)), float(-std::sin(2 * M_PI * k / size))};
@@ -91,10 +102,11 @@ void mel_power_of(const Job& job) {
       if (job.weights[mel * bins + bin]) covered[mel] = {std::min(covered[mel].first, bin), bin + 1};
 
   std::vector<Complex> memory(2 * size);
+  Lanes loudest{};
   for (int64_t first = 0; first < job.frames; first += 2 * kLanes) {
     Complex *in = memory.data(), *out = in + size;
     const int64_t start = first * job.hop - size / 2, hop = job.hop;
-    const bool inside = start >= 0 && start + (2 * kLanes - 1) * hop + size <= job.length;
+    const bool inside = start >= 0 && start + (2 * kLanes - 1) * hop + size <= job.length && first + 2 * kLanes <= job.frames;
     for (int k = 0; k < size; ++k) {
       float column[2 * kLanes];
       if (inside)
@@ -123,28 +135,33 @@ void mel_power_of(const Job& job) {
       Complex power{};
       for (int bin = covered[mel].first; bin < covered[mel].second; ++bin)
         power = power + out[bin] * job.weights[mel * bins + bin];
+      loudest = loudest < power.re ? power.re : loudest, loudest = loudest < power.im ? power.im : loudest;
       std::memcpy(job.out + mel * job.frames + first, &power, 4 * std::min<int64_t>(2 * kLanes, job.frames - first));
     }
   }
+  float least = 1e-10f, *levels = job.out;
+  for (int lane = 0; lane < kLanes; ++lane) least = std::max(least, loudest[lane] * 1e-8f);
+  for (int64_t at = 0, count = job.mels * job.frames; at < count; ++at)
+    levels[at] = logarithm(std::max(levels[at], least)) * float(M_LOG10E / 4) + 1 + 0 * levels[at];  // NaN stays
 }
 
 // Returns false, and does nothing, where the window's length has a prime factor above 5.
-bool mel_power(const Floats& samples, const Floats& window, int hop, const Floats& weights, Floats out) {
+bool log_mel(const Floats& samples, const Floats& window, int hop, const Floats& weights, Floats out) {
   int size = int(window.size()), rest = size;
   if (!samples.size() || size < 2 || hop < 1 || weights.ndim() != 2 || weights.shape(1) != size / 2 + 1 ||
       out.ndim() != 2 || out.shape(0) != weights.shape(0))
-    throw py::value_error("mel_power needs samples, and a row of weights and of `out` for each mel");
+    throw py::value_error("log_mel needs samples, and a row of weights and of `out` for each mel");
   for (int prime : {2, 3, 5})
     while (rest % prime == 0) rest /= prime;
   Job job{samples.data(), window.data(), weights.data(), out.mutable_data(), samples.size(), out.shape(1),
           size, hop, int(out.shape(0))};
-  if (rest == 1) stoker::without_gil([&] { mel_power_of(job); });
+  if (rest == 1) stoker::without_gil([&] { log_mel_of(job); });
   return rest == 1;
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_mel, module) {
-  module.def("mel_power", &mel_power, py::arg("samples"), py::arg("window"), py::arg("hop"), py::arg("weights"),
+  module.def("log_mel", &log_mel, py::arg("samples"), py::arg("window"), py::arg("hop"), py::arg("weights"),
              py::arg("out").noconvert());
 }

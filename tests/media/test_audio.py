@@ -74,6 +74,8 @@ def test_a_metadata_table_adds_its_columns(tmp_path):
     (tmp_path / "metadata.csv").write_text("file_name,text,duration\nb.wav,two,9\na.wav,one,9\n")
     rows = list(stoker.read(tmp_path).drop("audio"))
     assert [tuple(row.values()) for row in rows] == [("a.wav", 0.5, "one", 9), ("b.wav", 0.5, "two", 9)]
+    (tmp_path / "metadata.csv").write_text("file_name,at\nb.wav,0.25\na.wav,0.125\n")
+    assert [len(row["audio"]) for row in stoker.read(tmp_path).map_audio(start="at")] == [6000, 4000]
 
 
 def test_bucketing_by_duration_reads_headers_and_groups_like_lengths(words, tmp_path):
@@ -247,9 +249,10 @@ def test_the_kernel_and_numpy_give_the_spectrum_of_torchs_stft(size, hop, length
     )
     weights = np.triu(np.random.default_rng(0).random((5, size // 2 + 1), np.float32))
     expected = weights @ spectrum.abs().square().numpy()[:, : length // hop]
-    for mel_power in (steps._mel_power, *([steps.native.mel_power] if steps.native and size != 77 else [])):
-        mel_power(samples, window, hop, weights, out := np.empty_like(expected))
-        assert np.allclose(out, expected, 1e-3, 1e-5 * expected.max(initial=0))
+    for log_mel in (steps._log_mel, *([steps.native.log_mel] if steps.native and size != 77 else [])):
+        log_mel(samples, window, hop, weights, out := np.empty_like(expected))
+        least = max(expected.max(initial=0) * 1e-8, 1e-10)
+        assert np.allclose(out, np.log10(np.maximum(expected, least)) / 4 + 1, 0, 1e-4)
 
 
 @pytest.fixture(scope="module")

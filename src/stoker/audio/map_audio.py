@@ -24,6 +24,7 @@ _OVERRUN_SECONDS = 0.5
 
 
 class MapAudio(MapRecordings):
+    kind = "audio"
     rate: int
     mono: bool
 

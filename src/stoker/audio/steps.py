@@ -82,15 +82,12 @@ class LogMel:
         if not out.size:
             return
         window, weights = _filters(self.n_mels, self.n_fft, rate)
-        if native is None or not native.mel_power(samples, window, self.hop, weights, out):
-            _mel_power(samples, window, self.hop, weights, out)
-        np.log10(np.maximum(out, max(out.max() * 1e-8, 1e-10), out=out), out=out)
-        out *= 0.25
-        out += 1
+        if native is None or not native.log_mel(samples, window, self.hop, weights, out):
+            _log_mel(samples, window, self.hop, weights, out)
 
 
-def _mel_power(samples: Floats, window: Floats, hop: int, weights: Floats, out: Floats) -> None:
-    """Writes the power of each centred frame in each filter. The sound is mirrored at its ends."""
+def _log_mel(samples: Floats, window: Floats, hop: int, weights: Floats, out: Floats) -> None:
+    """Does what the kernel does. Frames are centred on their samples, and the sound's ends are mirrored."""
     frames = sliding_window_view(np.pad(samples, len(window) // 2, "reflect"), len(window))
     frames = frames[::hop][: out.shape[1]]
     for some in (slice(first, first + _FRAMES_AT_ONCE) for first in range(0, len(frames), _FRAMES_AT_ONCE)):
@@ -99,6 +96,7 @@ def _mel_power(samples: Floats, window: Floats, hop: int, weights: Floats, out: 
         out[:, some] = np.einsum(
             "mb,fb->mf", weights, (spectrum.real**2 + spectrum.imag**2).astype(np.float32)
         )
+    out[...] = np.log10(np.maximum(out, max(out.max(initial=0) * 1e-8, 1e-10))) / 4 + 1
 
 
 @functools.lru_cache(16)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -116,7 +117,7 @@ def seconds_of(media: Media) -> float:
 def _by_libsndfile(media: Media) -> Iterator[Sound | None]:
     """Gives None for a file that is left to FFmpeg."""
     with reading(media) as (reader, head, _), contextlib.ExitStack() as stack:
-        file = _opened(reader) if head.startswith(_FOR_LIBSNDFILE) else None
+        file = _opened(media, reader) if head.startswith(_FOR_LIBSNDFILE) else None
         if file is None or stack.enter_context(file).frames == _UNKNOWN_LENGTH or "MPEG" in file.subtype:
             yield None
             return
@@ -140,7 +141,14 @@ def _by_libsndfile(media: Media) -> Iterator[Sound | None]:
         yield Sound(file.samplerate, file.frames, read)
 
 
-def _opened(reader: Any) -> Any:
+def _opened(media: Media, reader: Any) -> Any:
+    if isinstance(media, bytes) and hasattr(os, "memfd_create"):
+        # libsndfile reads a descriptor without the GIL, which a file object takes for every few kilobytes.
+        with open(os.memfd_create("sound"), "wb") as copy:
+            copy.write(media)
+            copy.seek(0)
+            # It gets one of its own, since some releases close it on failure even when told not to.
+            reader = os.dup(copy.fileno())
     # soundfile holds a lock of its own while it opens a file, which a fork must not copy.
     fork_gate.enter()
     try:
