@@ -37,7 +37,7 @@ def referring(node: Node, step: Transform) -> Node:
             remote |= found[1]
         elif isinstance(old, Step) and isinstance(old.step, LoadFiles) and old.step.writes == (column,):
             new = Step(old.child, opening := _OpenFiles(old.step))
-            remote |= opening.may_be_remote
+            remote |= opening.remote
         elif old.children and _name_before(old, column) is not None:
             new = copy.copy(old)
             new.children = tuple([made.pop() for _ in old.children][::-1])
@@ -64,7 +64,7 @@ class _OpenFiles(LoadFiles):
 
     def __init__(self, step: LoadFiles) -> None:
         vars(self).update(vars(step))
-        self.may_be_remote = is_remote(self._literals[0]) or not self._literals[0]
+        self.remote = is_remote(self._literals[0])
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         addresses = self.addresses(columns, context)

@@ -10,6 +10,7 @@ import typer
 
 from stoker.batch.on_error import LocatedFailure
 from stoker.cli.opening import Data
+from stoker.cli.recordings import decoding_whole, recording_kind
 from stoker.cli.survey import leaves, source_of, survey, unfit_count
 from stoker.cli.terminal import Json, counted, print_json, progress, say
 from stoker.core.errors import quoted
@@ -69,15 +70,20 @@ class Damage:
 def check(data: Data, as_json: Json = False) -> None:
     """Read and decode everything, and list each bad row with its cause.
 
-    Training decodes only the part of an image that a crop needs, so damage may show only after many \
-epochs. This finds it now. It changes nothing, and exits with 1 if any row is bad.
+    Training decodes only the part of an image, a sound or a video that it needs, so damage may show only \
+after many epochs. This finds it now. It changes nothing, and exits with 1 if any row is bad.
 
     [dim]$ stoker check photos/train
     $ stoker check 'shards/*.tar' --json > bad.json[/]
     """
     kind, dataset = data.open()
-    images = [column.name for column in survey(kind, source_of(dataset)) if column.is_image]
-    node, total = node_of(dataset, "check"), len(dataset)
+    seen = survey(kind, source_of(dataset))
+    images = [column.name for column in seen if column.is_image]
+    node, total, decoded = node_of(dataset, "check"), len(dataset), images.copy()
+    for one in seen:
+        if recording := recording_kind(kind, one.name, one.example):
+            node = decoding_whole(node, one.name, recording)
+            decoded.append(one.name)
     damage: list[Damage] = []
     nulls: Counter[str] = Counter()
     done, latest = 0, None
@@ -97,9 +103,9 @@ epochs. This finds it now. It changes nothing, and exits with 1 if any row is ba
     bad = sum(one.rows for one in damage)
     if as_json:
         errors = list(map(asdict, damage))
-        print_json({"rows": total, "bad_rows": bad, "decoded": images, "nulls": nulls, "errors": errors})
+        print_json({"rows": total, "bad_rows": bad, "decoded": decoded, "nulls": nulls, "errors": errors})
     else:
-        _print(total, damage, images, nulls)
+        _print(total, damage, decoded, nulls)
     raise typer.Exit(1 if bad else 0)
 
 
@@ -108,7 +114,7 @@ def _continues(before: LocatedFailure, failure: LocatedFailure) -> bool:
     return failure.cause is before.cause and failure.position == before.position + 1
 
 
-def _print(total: int, damage: list[Damage], images: list[str], nulls: Counter[str]) -> None:
+def _print(total: int, damage: list[Damage], decoded: list[str], nulls: Counter[str]) -> None:
     for one in damage:
         others = f" and the {counted(one.rows - 1, 'row')} after it" if one.rows > 1 else ""
         say(lead=f"{one.place}{others}", style="red", indent=2)
@@ -118,7 +124,7 @@ def _print(total: int, damage: list[Damage], images: list[str], nulls: Counter[s
     for name, count in nulls.items():
         advice = "which a tensor of its type cannot hold. Use .fill_null(), or leave it out."
         say(f"Column {quoted([name])} has a null in {counted(count, 'row')}, {advice}", indent=2)
-    how = f"Read {counted(total, 'row')}{f' and decoded {quoted(images)}' if images else ''}"
+    how = f"Read {counted(total, 'row')}{f' and decoded {quoted(decoded)}' if decoded else ''}"
     if bad := sum(one.rows for one in damage):
         say(lead=f"{how}: {bad:,} bad.", style="bold red", indent=2)
     else:

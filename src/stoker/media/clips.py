@@ -11,6 +11,7 @@ import bisect
 import contextlib
 import itertools
 import math
+import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from stoker.core.cores import allowed_cores
 from stoker.core.errors import DataError
 from stoker.media.containers import header_seconds, is_mp4, open_track, packets_of
 from stoker.media.files import Media, checked_seconds, damaged
@@ -44,6 +46,9 @@ _FAR_SECONDS = 30
 _STRICT = {"err_detect": "explode"}
 
 _converters = threading.local()
+#: Many threads may be fetching clips from a store. Only so many decode at once, which bounds their memory.
+_decoders = threading.Semaphore(allowed_cores())
+os.register_at_fork(after_in_child=lambda: globals().update(_decoders=threading.Semaphore(allowed_cores())))
 
 
 @dataclass(frozen=True)
@@ -239,7 +244,8 @@ def _seek_run(track: _Track, numbers: list[int], draw: float, start: float | Non
     first = bisect.bisect_right(times, time + track.rounding) - 1 - before
     first = max(first if start is not None else min(first, len(times) - 1 - span), 0)
     chosen = [times[min(first + number - numbers[0], len(times) - 1)] for number in numbers]
-    track.decode(packets, _places(chosen), give)
+    with _decoders:
+        track.decode(packets, _places(chosen), give)
 
 
 def _seek_times(track: _Track, wanted: list[float], give: Any) -> None:
@@ -251,7 +257,8 @@ def _seek_times(track: _Track, wanted: list[float], give: Any) -> None:
     for places in [list(group) for _, group in itertools.groupby(range(len(wanted)), stretch)]:
         packets, times = track.window(wanted[places[0]], wanted[places[-1]], 0, 0)
         chosen = [times[max(bisect.bisect_right(times, wanted[at] + track.rounding) - 1, 0)] for at in places]
-        track.decode(packets, _places(chosen, places[0]), give)
+        with _decoders:
+            track.decode(packets, _places(chosen, places[0]), give)
 
 
 def _count_to(stream: Any, numbers: list[int], give: Any) -> None:

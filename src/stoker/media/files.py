@@ -32,8 +32,7 @@ _START = re.compile(
 
 def kind_of(value: object) -> str | None:
     """Returns "audio" or "video" if a value's first bytes are those of such a file."""
-    head = value.read(0, 16) if isinstance(value, File) else value
-    return match.lastgroup if isinstance(head, bytes) and (match := _START.match(head)) else None
+    return match.lastgroup if isinstance(value, bytes) and (match := _START.match(value)) else None
 
 
 def damaged(cause: str) -> DataError:

@@ -25,6 +25,8 @@ Place = Callable[[tuple[int, ...], Any], NDArray[Any]]
 class MapRecordings(Transform):
     stage = "decode"
     column: str
+    #: "audio" or "video".
+    kind: str
     #: Whether rows usually come out in one shape, so that they can be written straight into the batch.
     alike = True
 

@@ -24,6 +24,8 @@ _MOST_WAITING_BYTES = 2 << 20
 
 
 class MapVideo(MapRecordings):
+    kind = "video"
+
     def __init__(
         self,
         steps: Sequence[Any],
@@ -36,7 +38,7 @@ class MapVideo(MapRecordings):
     ) -> None:
         try:
             #: Applies the steps to each frame, as a row of its own with the clip's draws.
-            self.images = MapImage(steps)
+            self.images = MapImage(steps, column if isinstance(column, str) else "video")
         except ConfigError as error:
             raise ConfigError(str(error).replace("map_image", "map_video")) from None
         self.images.name = self.images.name.replace("map_image", "map_video", 1)
@@ -106,7 +108,7 @@ class _ClipMaker:
         context = replace(
             self._context, ids=ids, allocator=allocate, on_row=self._on_frame, formats={}, lost={}
         )
-        made: Any = self._step.images({"image": list(frames)}, context)["image"]
+        made: Any = self._step.images({self._step.column: list(frames)}, context)[self._step.column]
         if context.lost:
             raise next(filter(None, context.lost.values()))
         if isinstance(made, list) or not np.may_share_memory(made, self._clip_of(made.shape[1:], made.dtype)):
