@@ -99,7 +99,8 @@ def test_masks_of_colours_move_as_images_and_captions_are_not_yolos(proposed, tm
     assert "colours" in facts["notes"][0]
     np.testing.assert_array_equal(batch["image"][:, 0], batch["mask"][:, 0])
     write(tmp_path / "b", {"1.png": PHOTO, "2.png": PHOTO, "1.txt": "2 dogs on a beach"})
-    assert proposed(tmp_path / "b")[0]["format"] == "images"
+    with pytest.warns(RuntimeWarning, match="seems to describe"):
+        assert proposed(tmp_path / "b")[0]["format"] == "images"
 
 
 @pytest.mark.parametrize(

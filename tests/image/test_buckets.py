@@ -70,14 +70,16 @@ def folder(tmp_path_factory):
     return root
 
 
-def test_headers_give_the_buckets_that_rows_get(folder, with_and_without_kernel):
+def test_headers_give_the_buckets_that_rows_get(folder, tmp_path, with_and_without_kernel):
     paths = sorted(folder.iterdir())
     expected = [nearest(*ImageOps.exif_transpose(Image.open(path)).size[::-1]) for path in paths]
     named = stoker.from_table({"name": [path.name for path in paths]}).load_files(
         "image", f"{folder}/{{name}}"
     )
     stored = stoker.from_table({"image": [path.read_bytes() for path in paths]})
-    for data in (stoker.read_images(folder).select("image"), named, stored):
+    stoker.pack(stored, tmp_path / "shards", shuffle=False)
+    packed = stoker.read(tmp_path / "shards").rename({"image": "a"}).rename({"a": "image"})
+    for data in (stoker.read_images(folder).select("image"), named, stored, packed):
         data = data.map_image(STEP)
         assert [(row["bucket"], row["image"].shape[1:]) for row in data] == [(n, SIZES[n]) for n in expected]
         joined = stoker.concat([data.take([3, 1]), data.map(lambda row: 1 / 0)])

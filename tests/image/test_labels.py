@@ -357,7 +357,7 @@ def test_paired_images_take_labels_and_a_device_and_have_a_cache_of_their_own():
         ({}, {"box_format": "yolo"}, 'pass "cxcywh"'),
         ({"channel": [1, 2]}, {}, '"channel" holds .* but the row has 3 boxes'),
         ({"channel": 1}, {}, "an entry for each"),
-        ({"points": np.ones(51)}, {}, "last axis"),
+        ({"points": np.ones((3, 51))}, {}, "last axis"),
         ({"masks": MASKS[:, :9]}, {"masks": "masks"}, "N x 60 x 80"),
         ({"other": PAINTED[:9]}, {"column": ["image", "other"]}, "one draw would not move them alike"),
     ],

@@ -111,6 +111,18 @@ def test_every_column_of_the_boxes_stays_in_step_and_fits_a_batch(written):
     assert batch["masks"][2, 0].tolist() == [[0] * 5 + [1] * 5] * 10
 
 
+def test_columns_stay_in_step_after_a_function_that_drops_or_changes_some(written):
+    pytest.importorskip("pycocotools")
+    data = stoker.read_coco(*written(document()), masks=True)
+    crop = image.Pad((-10, 0, 0, 0))
+    row = data.map(lambda row: {"labels": 5}, merge=True).map_image(crop, boxes="boxes")[2]
+    assert (row["labels"], list(row["iscrowd"]), row["masks"].shape) == (5, [1], (1, 10, 10))
+    merged = data.map(
+        lambda row: {"image": row["image"], "boxes": row["boxes"], "masks": row["masks"].max(0)}
+    )
+    assert merged.map_image(crop, boxes="boxes", masks="masks")[2]["masks"].shape == (10, 10)
+
+
 def test_masks_alone_keep_their_first_axis_whatever_their_number(written):
     pytest.importorskip("pycocotools")
     data = stoker.read_coco(*written(document()), masks=True).map_image(image.Resize(5), masks=["masks"])

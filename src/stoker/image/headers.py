@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -33,13 +33,6 @@ class Header(NamedTuple):
         return self.stored[::-1] if self.orientation > 4 else self.stored
 
 
-@dataclass(frozen=True)
-class Unread:
-    """Stands in a column for a file of which only the header will be needed."""
-
-    open: Callable[[], File]
-
-
 def known_headers(images: Column, count: int, decoder: Decoder) -> list[Header | None]:
     """Returns the header of each row that the kernel can read, and None for the others."""
     if kernel.native is None:
@@ -50,8 +43,7 @@ def known_headers(images: Column, count: int, decoder: Decoder) -> list[Header |
 
 def header_of(value: Any, decoder: Decoder) -> Header:
     """Returns any image's header through Pillow, or raises the error that decoding it would."""
-    if isinstance(value, Unread):
-        file = value.open()
+    if isinstance(file := value, File):
         head = file.read(0, _HEAD_BYTES)
         if len(head) == file.size:
             return header_of(head, decoder)

@@ -77,6 +77,23 @@ class LabelColumns:
         return tuple(name for name in dict.fromkeys(names) if name != self.boxes)
 
     @cached_property
+    def named(self) -> tuple[str, ...]:
+        """Those of `names` that the user has given. A function may have removed the others."""
+        given = (*self.masks, self.boxes, self.keypoints, *self.per_box)
+        return tuple(name for name in self.names if name in given)
+
+    def _in_step(self, values: Values, boxes: int) -> frozenset[str]:
+        """Returns the columns that have an entry for each of a row's boxes. Those of `per_box` must."""
+        counts = {name: _count(values[name]) for name in self._with_boxes if name in values}
+        for name in self.per_box:
+            if counts.get(name, boxes) != boxes:
+                raise DataError(
+                    f"per_box column {quoted([name])} holds {_form(values[name])}, but the row has {boxes} "
+                    f"box{'es' * (boxes != 1)}. It must be a list with an entry for each."
+                )
+        return frozenset(name for name, count in counts.items() if count == boxes)
+
+    @cached_property
     def are_on_stored_pixels(self) -> bool:
         """Whether they turn with the image's EXIF orientation. Masks alone belong to the upright image."""
         return bool(self.boxes or self.keypoints or self.per_box or set(self.masks) & set(self.noted))
@@ -89,27 +106,25 @@ class LabelColumns:
         if self.boxes:
             labels.boxes = self._corners(values[self.boxes], header)
             labels.kept = np.arange(len(labels.boxes))
+            labels.per_box = self._in_step(values, len(labels.boxes))
         if self.keypoints:
             points = self._points(values)
             labels.points = points[..., :2].reshape(-1, 2)
             labels.inside = np.ones(len(labels.points), bool)
         upright: dict[str, Array] = {}
-        for name in self.names:
+        for name in values:
             if (stack := self._stack(name, values[name], header)) is not None:
                 labels.masks[name] = stack
             elif name in self.masks:
                 mask, turns = _mask(name, values[name], header, decoder)
                 (labels.masks if turns else upright)[name] = mask[None]
-        if self.boxes:
-            labels.masks_per_box = frozenset(self._with_boxes)
-            self._check_counts(values, len(labels.kept))
         labels.clip()
         labels.turn_upright(header.orientation)
         labels.masks |= upright
         return labels
 
     def finished(self, values: Values, labels: Labels, header: Header) -> list[Any]:
-        """Returns the row's new value for each of `names`."""
+        """Returns the row's new value for each of `values`."""
         labels.drop_boxes_under(_LEAST_SIDE)
         made: Values = {}
         for name, planes in labels.masks.items():
@@ -123,7 +138,7 @@ class LabelColumns:
             points[..., :2] = labels.points.reshape(*points.shape[:-1], 2)
             points[..., 2:] *= labels.inside.reshape(*points.shape[:-1], 1)
             made[self.keypoints] = points
-        for name in self._with_boxes if self.boxes else ():
+        for name in labels.per_box:
             entries = made.get(name, values[name])
             if name in labels.masks or entries is None:
                 made[name] = entries
@@ -133,7 +148,7 @@ class LabelColumns:
                 # A column that the user has not named is not padded either, and a batch can hold lists.
                 is_plain = entries.ndim == 1 and name not in self.per_box
                 made[name] = entries[labels.kept].tolist() if is_plain else entries[labels.kept]
-        return [made[name] for name in self.names]
+        return [made.get(name, value) for name, value in values.items()]
 
     def _corners(self, value: Any, header: Header) -> Array:
         boxes, place = _numbers(value), f"boxes {quoted([self.boxes])}"
@@ -181,7 +196,7 @@ class LabelColumns:
 
     def _is_stack(self, name: str, value: Any, header: Header) -> bool:
         """Whether a value is a mask for each of several objects, rather than one mask in 1 to 4 channels."""
-        if name in self.masks and (name in self.per_box or name in self.noted):
+        if name in self.masks and (name in self.per_box or (name in self.noted and np.ndim(value) == 3)):
             return True
         is_array = isinstance(value, np.ndarray) and value.ndim == 3
         if not is_array or name == self.keypoints or value.shape[1:] not in (header.stored, header.upright):
@@ -206,16 +221,6 @@ class LabelColumns:
         except DataError as error:
             raise DataError(f"{place}: {error}") from None
 
-    def _check_counts(self, values: Values, boxes: int) -> None:
-        for name in self._with_boxes:
-            value = [] if values[name] is None else values[name]
-            is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
-            if not is_list or len(value) != boxes:
-                raise DataError(
-                    f"per_box column {quoted([name])} holds {_form(value)}, but the row has {boxes} "
-                    f"box{'es' * (boxes != 1)}. It must be a list with an entry for each."
-                )
-
 
 def _numbers(value: Any) -> Array | None:
     """A null is an empty list."""
@@ -223,6 +228,12 @@ def _numbers(value: Any) -> Array | None:
         return np.asarray([] if value is None else value, np.float64)
     except (ValueError, TypeError):
         return None
+
+
+def _count(value: Any) -> int | None:
+    """Returns the length of a list. A null is an empty one."""
+    is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
+    return len(value) if is_list else 0 if value is None else None
 
 
 def _form(value: Any) -> str:

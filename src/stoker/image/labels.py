@@ -29,8 +29,8 @@ class Labels:
     mask_fill: int = 0
     #: By column, NHW numbers. A single mask has an N of 1.
     masks: dict[str, Array] = field(default_factory=dict)
-    #: The columns among those that have a mask for each box.
-    masks_per_box: frozenset[str] = frozenset()
+    #: The columns, of masks or not, that have an entry for each box.
+    per_box: frozenset[str] = frozenset()
     #: N x 4 as (left, top, right, bottom), and which of the row's stored boxes each is.
     boxes: Array | None = None
     kept: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -111,8 +111,7 @@ class Labels:
         assert self.boxes is not None
         self.boxes, self.kept = self.boxes[boxes], self.kept[boxes]
         self.masks = {
-            name: planes[boxes] if name in self.masks_per_box else planes
-            for name, planes in self.masks.items()
+            name: planes[boxes] if name in self.per_box else planes for name, planes in self.masks.items()
         }
 
 

@@ -42,6 +42,7 @@ from stoker.table.columns import (
     ARROW,
     Column,
     Columns,
+    find_column,
     get_column,
     overlaps,
     require_column,
@@ -161,7 +162,7 @@ class MapImage(Transform):
         return _head(self.stages)
 
     def names_after(self, before: Names) -> Names:
-        for name in (*self.columns, *self.labels.names):
+        for name in (*self.columns, *self.labels.named):
             require_column(before, name, self.name)
         if before is not None:
             before += tuple(new for new in self.outputs if not any(overlaps(new, name) for name in before))
@@ -244,12 +245,16 @@ class MapImage(Transform):
 
     def _results(self, columns: Columns, context: Context) -> tuple[Columns, list[Any]]:
         """Returns the columns with their labels moved, and the rows of each new image: an array or a list."""
-        if finished := [name for name in (*self.columns, *self.labels.names) if name in context.formats]:
+        named = self.labels.named
+        present = [
+            name for name in self.labels.names if name in named or find_column(columns, name) is not None
+        ]
+        if finished := [name for name in (*self.columns, *present) if name in context.formats]:
             raise ConfigError(
                 f"{self.name}: it must come before Views, pad() and ragged() of {quoted(finished)}."
             )
         images = [rows_of(get_column(columns, name, self.name)) for name in self.columns]
-        stored = {name: self._label_rows(columns, name) for name in self.labels.names}
+        stored = {name: self._label_rows(columns, name) for name in present}
         columns = self.bucket.added_to(columns, context) if self.bucket else columns
         keys, count = context.keys(), len(context)
         results: list[Any] = [[None] * count for _ in self._made]

@@ -62,7 +62,7 @@ class Row:
             elif stage.albumentations:
                 pixels = self.value if self.form else self._as_pixels()
                 with self._timing(stage.function):
-                    self.take(stage.albumentations(pixels, self.labels, self.key), None)
+                    self.take(*stage.albumentations(pixels, self.labels, self.key))
             else:
                 self._call(stage.function)
             if self.labels and self._size() != self.labels.size:

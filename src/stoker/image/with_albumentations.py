@@ -26,8 +26,8 @@ class Albumentations:
     def __reduce__(self) -> tuple[Any, ...]:
         return Albumentations, (self._step, self._first_draw)
 
-    def __call__(self, pixels: Array, labels: Labels | None, key: Keys) -> Array:
-        """Returns the new CHW pixels, and moves the labels."""
+    def __call__(self, pixels: Array, labels: Labels | None, key: Keys) -> tuple[Array, str | None]:
+        """Returns the new CHW pixels and their form for later steps, and moves the labels."""
         image = np.array(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0), order="C")
         given = {"image": image, **(_targets(labels) if labels else {})}
         pipeline = self._pipeline(tuple(given))
@@ -39,7 +39,7 @@ class Albumentations:
         pixels = from_tensor(image) if is_tensor(image) else np.atleast_3d(image).transpose(2, 0, 1)
         if labels:
             _take_back(labels, made, (pixels.shape[1], pixels.shape[2]))
-        return pixels
+        return pixels, "tensor" if is_tensor(image) else None
 
     def _pipeline(self, targets: tuple[str, ...]) -> Any:
         pipelines = vars(self._local)

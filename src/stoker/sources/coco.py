@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from stoker.sources.folder_metadata import Metadata
 from stoker.storage import File, Index, Listing, StorageOptions, is_remote
 from stoker.storage.addresses import inside
 from stoker.storage.archives import locate
-from stoker.storage.names import pack_names
+from stoker.storage.names import each_name, pack_names
 from stoker.table.flat import Flat
 
 _PER_BOX = ("boxes", "labels", "iscrowd", "keypoints", "masks")
@@ -128,21 +129,28 @@ def _listing(folder: str, names: list[str], options: StorageOptions) -> Listing:
     """The file names the images, so their folder is not listed."""
     if ".zip" in folder.lower():
         locate(folder, options)  # the options then know the archive
-    addresses = pack_names(inside(folder, name.replace("\\", "/")) for name in names)
-    return Listing("", addresses, pack_names(names), options, is_remote(folder))
+    relative = _packed(names)
+    addresses = pack_names(inside(folder, name.replace("\\", "/")) for name in each_name(relative))
+    return Listing("", addresses, relative, options, is_remote(folder))
+
+
+def _packed(values: list[Any]) -> pa.LargeBinaryArray:
+    """Returns values as UTF-8, whatever the locale. JSON can hold half a character, which UTF-8 cannot."""
+    return pack_names(os.fsdecode(str(value).encode(errors="replace")) for value in values)
 
 
 def _columns(index: Index) -> dict[str, pa.Array]:
-    def texts(values: list[Any]) -> pa.Array:
-        return pack_names(str(value).encode(errors="replace").decode() for value in values).view(
-            pa.large_string()
-        )
-
     ids = index["image_ids"]
-    are_numbers = all(type(one) is int and abs(one) < 2**63 for one in ids)
-    columns = {"image_id": Flat(np.array(ids, np.int64)).arrow() if are_numbers else texts(ids)}
+    are_numbers = all(isinstance(one, int | float) and abs(one) < 2**63 and not one % 1 for one in ids)
+    columns = {
+        "image_id": Flat(np.array(ids, np.int64)).arrow()
+        if are_numbers
+        else _packed(ids).view(pa.large_string())
+    }
     columns |= {name: Flat(index[name], index["bounds"]).arrow() for name in _PER_BOX if name in index}
     if index["captions"]:
         bounds = Flat(index["caption_bounds"]).arrow()
-        columns["captions"] = pa.LargeListArray.from_arrays(bounds, texts(index["captions"]))
+        columns["captions"] = pa.LargeListArray.from_arrays(
+            bounds, _packed(index["captions"]).view(pa.large_string())
+        )
     return columns

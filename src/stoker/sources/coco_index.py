@@ -42,7 +42,9 @@ def _index(file: File, masks: bool) -> Index:
             "names": names,
             "image_ids": ids,
             "sizes": np.array([(one.get("height") or 0, one.get("width") or 0) for one in images], np.int64),
-            "classes": [(int(one["id"]), str(one.get("name", ""))) for one in document.get("categories", ())],
+            "classes": [
+                (int(one["id"]), str(one.get("name") or "")) for one in document.get("categories", ())
+            ],
             "strays": len(annotations) - len(owned),
             "captions": [str(one["caption"]) for one in captions],
             **_objects(file, objects),

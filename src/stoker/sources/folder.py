@@ -39,7 +39,7 @@ class FolderSource(Source):
         self.name = name
         self.classes, self.doubts = files.classes, files.doubts
         self.blocks = np.array([len(files.listing)], np.int64)
-        self._listing = files.listing
+        self._listing, self.remote = files.listing, files.listing.remote
         self._labels = files.labels
         self.content = content
         self._paths = _as_text(files.listing.relative)

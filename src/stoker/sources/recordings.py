@@ -26,7 +26,7 @@ class RecordingsSource(FolderSource):
         self, name: str, files: Labelled, kind: str, columns: Sequence[str] | None, metadata: Metadata | None
     ) -> None:
         """`kind` is "audio" or "video", and names the column of the files."""
-        self.by_reference, self.remote = kind == "video", files.listing.remote
+        self.by_reference = kind == "video"
         own = {kind: pa.null() if self.by_reference else pa.large_binary(), "duration": pa.float64()}
         super().__init__(name, files, kind, columns, metadata, own)
 

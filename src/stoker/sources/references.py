@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from stoker.core.errors import DataError, describe, is_outage, is_shortage, printable, quoted
-from stoker.protocols.source import Source
+from stoker.core.keys import Ints
+from stoker.protocols.source import Source, Stored
 from stoker.sources.conventions.conversion import Conversion, Origin
 from stoker.sources.conventions.converted import ConvertedSource, Delivery
 from stoker.sources.file_rows import file_rows_of
+from stoker.sources.folder import FolderSource
 from stoker.sources.recordings import RecordingsSource
 from stoker.sources.shards.tar import TarSource
 from stoker.sources.tables.huggingface import address_beside, is_file_struct
-from stoker.storage import StorageOptions, display, open_file
+from stoker.storage import File, StorageOptions, display, open_file, parallel_map
 from stoker.table.columns import Column
 
 
@@ -33,6 +36,8 @@ def with_references(source: Source, column: str) -> tuple[Source, bool] | None:
     )
     if isinstance(inner, RecordingsSource):
         return (inner.referring(), inner.remote) if column == inner.content else None
+    if isinstance(source, FolderSource):
+        return (_FolderReferences(source), source.remote) if column == source.content else None
     if columns[column].cast or columns[column].added:
         return None
     files = file_rows.files if (file_rows := file_rows_of(inner)) else ()
@@ -46,6 +51,40 @@ def with_references(source: Source, column: str) -> tuple[Source, bool] | None:
     made.inner, made.columns = inner, columns
     made.schema = pa.schema((name, one.type) for name, one in columns.items())
     return made, any(file.remote for file in files)
+
+
+class _FolderReferences(Source):
+    direct = True
+
+    def __init__(self, folder: FolderSource) -> None:
+        vars(self).update(vars(folder))
+        self._folder = folder
+
+    def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
+        folder = self._folder
+        stored = folder.read(block, rows, [name for name in columns if name != folder.content])
+
+        def opened(index: int) -> File | None:
+            try:
+                return folder.file(int(rows[index]))
+            except (DataError, OSError) as error:
+                stored.faults[index] = error
+                return None
+
+        if folder.content in columns:
+            stored.columns[folder.content] = parallel_map(
+                opened, range(len(rows)), 32 if folder.remote else 1
+            )
+        return Stored({name: stored.columns[name] for name in columns}, stored.faults)
+
+    def place(self, row: int) -> str:
+        return self._folder.place(row)
+
+    def cache_key(self) -> str:
+        return self._folder.cache_key()
+
+    def release(self) -> None:
+        self._folder.release()
 
 
 @dataclass(frozen=True)

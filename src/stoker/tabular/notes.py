@@ -64,8 +64,6 @@ def with_own_classes(node: Node) -> Node:
 
 def per_box_columns(node: Node, boxes: object) -> tuple[str, ...]:
     """Returns the columns that are known to have an entry for each of `boxes`, or for any boxes if None."""
-    if node.names is None and boxes is not None:
-        return ()  # a function may have changed their lengths
     part = str(boxes).rpartition(".")[0]
     noted = (name for name, one in notes_of(node).items() if one.per_box)
     return tuple(name for name in noted if boxes is None or name.rpartition(".")[0] == part)

@@ -26,6 +26,7 @@ from stoker.table.values import python_values
 
 #: A column's name, a conversion such as "r", and a format such as "06d".
 _Field = tuple[str, str | None, str]
+_ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 class LoadFiles(Transform):
@@ -70,7 +71,7 @@ class LoadFiles(Transform):
         data, faults = read_whole_files(addresses, self._options)
         absent = []
         for index, fault in faults.items():
-            if self._optional and isinstance(fault, FileNotFoundError | NotADirectoryError):
+            if self._optional and isinstance(fault, _ABSENT):
                 absent.append(index)
             elif index not in context.lost:
                 context.fail(index, _named(fault, addresses[index]))
@@ -80,12 +81,16 @@ class LoadFiles(Transform):
         context.formats.pop(self._output, None)
         return context.survivors(with_column(columns, self._output, data))
 
-    def file(self, address: str) -> File:
-        """Opens the file at one of `addresses`, without reading it."""
+    def file(self, address: str) -> File | None:
+        """Opens the file at one of `addresses`, without reading it. It may be None if that is allowed."""
+        if self._optional and not address:
+            return None
         try:
             found = locate(address, self._options) if ".zip/" in address.lower() else None
             return found[0].member(found[1], found[1]) if found else open_file(address, self._options)
         except OSError as error:
+            if self._optional and isinstance(error, _ABSENT):
+                return None
             raise _named(error, address) from error
 
     def addresses(self, columns: Columns, context: Context) -> list[str]:
