@@ -1,7 +1,7 @@
 """Every benchmark, in the order in which they run and are shown."""
 
 from benchmarks.harness.workload import Study, Workload
-from benchmarks.studies import gil, hand_written, plan, size, start, training
+from benchmarks.studies import gil, hand_written, plan, shuffle, size, start, training
 from benchmarks.workloads import (
     arrays,
     detection,
@@ -32,6 +32,7 @@ BENCHMARKS: dict[str, Workload | Study] = {
         training.STUDY,
         gil.STUDY,
         plan.STUDY,
+        shuffle.STUDY,
         *size.STUDIES,
         *hand_written.STUDIES,
     )

@@ -115,7 +115,7 @@ def _install_petastorm(folder: Path, packages: tuple[str, ...], python: tuple[in
         raise Unavailable(f"pip could not install pyarrow 14 for Python {python[0]}.{python[1]}")
 
 
-def _petastorm_packages(settings: Settings) -> Path:
+def petastorm_packages(settings: Settings) -> Path:
     return made(settings, "petastorm", _install_petastorm, _PETASTORM, sys.version_info[:2])
 
 
@@ -146,7 +146,7 @@ def _contenders(shuffle: bool) -> tuple[Contender, ...]:
         Contender("Stoker", partial(stoker_table, shuffle=shuffle)),
         Contender(RANK, partial(stoker_table, shuffle=shuffle, rank=0, world_size=4), shares=4),
         peer("hand-written loop", partial(sketch, shuffle=shuffle), "pyarrow.parquet", "pandas"),
-        Contender("Petastorm", open_petastorm, ("petastorm.pytorch",), "peer", 1, _petastorm_packages),
+        Contender("Petastorm", open_petastorm, ("petastorm.pytorch",), "peer", 1, petastorm_packages),
     )
 
 
