@@ -18,6 +18,8 @@ from stoker.core.cursors import OpenCursors
 
 #: Below this size malloc recycles memory well by itself.
 _SMALLEST = 1 << 16
+#: Makes an array of a shape and a type: `numpy.empty`, or `BufferPool.empty`.
+Empty = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 
 
 class BufferPool:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from stoker.core.buffers import BufferPool
 from stoker.core.errors import ConfigError, DataError, printable
 from stoker.image.counterparts import StepList
 from stoker.image.explain import explain_steps
@@ -21,6 +22,10 @@ from stoker.table.tensors import is_tensor
 _LOADERS_REMEDY = re.compile(', or pass the loader on_error="skip"')
 #: What a `Decoder` takes, but for tensors.
 _IMAGES = (bytes, bytearray, memoryview, Image.Image, np.ndarray, list, Mapping)
+#: A loader frees a batch's images together, and malloc would then return their pages to the system, only to
+#: fault them in again for the next batch. This keeps about one batch of them, up to the limit.
+_results = BufferPool(0)
+_results.most_bytes = 192 << 20
 
 
 class Compose(StepList):
@@ -82,5 +87,5 @@ def draw_key() -> int:
 
 def apply(step: MapImage, image: Any) -> Any:
     """Returns the step's result for one image as a tensor, or raises that image's error."""
-    made = step.run_one(image, draw_key() if step.random or step.user_code else 0)
+    made = step.run_one(image, draw_key() if step.random or step.user_code else 0, _results.empty)
     return tuple(map(to_tensor, made)) if isinstance(made, tuple) else to_tensor(made)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from stoker.core.buffers import Empty
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Keys
 from stoker.image import kernel
@@ -171,22 +172,20 @@ class KernelCall:
                 results.append([out[0] for out in outs[-1]])
         return results, program.run(images, keys, outs)
 
-    def run_one(self, value: Any, channels: int, key: Keys) -> list[Array] | None:
+    def run_one(self, value: Any, channels: int, key: Keys, empty: Empty = np.empty) -> list[Array] | None:
         """Returns each output for one row, or None where the kernel declines it."""
         if (program := self.program(channels)) is None:
             return None
         images = kernel.images_of([value], channels)
-        outs = [
-            [np.empty((1, *shape), dtype)] for dtype, [shape] in self._forms(program, images, key, channels)
-        ]
+        outs = [[empty((1, *shape), dtype)] for dtype, [shape] in self._forms(program, images, key, channels)]
         return None if program.run(images, key, outs) else [out[0] for [out] in outs]
 
-    def run_on_pixels(self, pixels: Array, key: Keys) -> list[Array] | None:
+    def run_on_pixels(self, pixels: Array, key: Keys, empty: Empty = np.empty) -> list[Array] | None:
         if pixels.dtype != np.uint8:
             return None
         if pixels.strides[2] != 1 and (pixels.strides[0] != 1 or not len(pixels) <= pixels.strides[2] <= 4):
             pixels = np.ascontiguousarray(pixels)
-        return self.run_one(pixels, len(pixels), key)
+        return self.run_one(pixels, len(pixels), key, empty)
 
     def skim(self, files: Column, keys: Keys) -> None:
         program = self.program(3)

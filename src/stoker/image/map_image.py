@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from stoker.core.buffers import Empty
 from stoker.core.draws import generators_restored
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import KeyParts, Keys, key_parts
@@ -217,13 +218,13 @@ class MapImage(Transform):
         """For benchmarks: only libjpeg-turbo's Huffman decoding, down to each crop's last row."""
         self._call.skim(rows_of(files), keys)
 
-    def run_one(self, value: Any, key: int) -> Array | tuple[Array, ...]:
+    def run_one(self, value: Any, key: int, empty: Empty = np.empty) -> Array | tuple[Array, ...]:
         """Returns the CHW result for one image, or a tuple after `Views`. A bad image raises its error."""
         if self.user_code:
             with RowScope(Context(np.zeros(1, np.int64), key)):
-                made = self._one(value, None, np.array([key], np.uint64), {})
+                made = self._one(value, None, np.array([key], np.uint64), {}, empty)
         else:
-            made = self._one(value, None, np.array([key], np.uint64), {})
+            made = self._one(value, None, np.array([key], np.uint64), {}, empty)
         made = [np.require(pixels, requirements=["C", "W"]) for pixels in made] if self.user_code else made
         return tuple(made) if self.views else made[0]
 
@@ -365,16 +366,18 @@ class MapImage(Transform):
         _, height, width = pixels.shape
         return pixels, Header((width, height) if turn > 4 else (height, width), turn)
 
-    def _one(self, value: Any, labels: Labels | None, key: Keys, seconds: Seconds) -> list[Array]:
+    def _one(
+        self, value: Any, labels: Labels | None, key: Keys, seconds: Seconds, empty: Empty = np.empty
+    ) -> list[Array]:
         """Returns one image's result, or its views. The labels follow it."""
         first = self._first
         channels = CHANNELS[first.decoder.mode]
         row = Row(self.name, channels, key, seconds, labels=labels)
         # The kernel makes the first stage straight from the file if it can, and else from Pillow's pixels.
-        heads = None if isinstance(value, Image.Image) else self._call.run_one(value, channels, key)
+        heads = None if isinstance(value, Image.Image) else self._call.run_one(value, channels, key, empty)
         if heads is None:
             row.take(self._decoder.pixels(value), "pil")
-            heads = self._call.run_on_pixels(row.value, key)
+            heads = self._call.run_on_pixels(row.value, key, empty)
         if heads is None:
             row.run(self.stages)
         elif not self._views_at_once:
