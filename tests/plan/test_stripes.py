@@ -104,6 +104,12 @@ def test_a_mix_whose_windows_and_epochs_do_not_end_with_its_passes_is_still_mixe
     assert spread([each] * 3, 100_000) < 1.5
 
 
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_small_files_that_each_end_in_a_short_block_are_mixed(world_size):
+    loaders = ranks(striped([470, 30] * 400, 470), 500, world_size, shuffle=True, shuffle_window=50_000)
+    assert spread(loaders, 200_000) < 1.5
+
+
 def test_blocks_that_cannot_be_entered_are_each_read_from_front_to_back():
     source = Enterable([5000] * 10, Grain(50, seeks=False))
     each = loader(dataset_of(source).select("x"), 100, shuffle=True, shuffle_window=2000)

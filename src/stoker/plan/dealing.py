@@ -16,12 +16,27 @@ from stoker.plan.permutation import fractions, shuffled
 _JITTER = 0.25
 
 
-def deal(count: int, hands: int, key: int) -> Ints:
-    """The hand that each of `count` blocks goes to, dealt as cards are, so that each hand spans the data."""
-    places = np.arange(count) + fractions(count, derive(key, "jitter")) * (1.2 + _JITTER * hands)
+def deal(sizes: Ints, hands: int, key: int, *, by_size: bool) -> Ints:
+    """The hand that each block goes to, dealt as cards are, so that each hand spans the data.
+
+    Small files end in a short block each. With `by_size` those are dealt apart, or some hands would get the
+    short blocks of one part of the data, and others the full ones.
+    """
+    count = len(sizes)
+    places = np.arange(count, dtype=np.float64)
+    if by_size and 8 * (is_short := sizes < 0.6 * typical_size(sizes)).sum() > count:
+        places[np.argsort(is_short, kind="stable")] = np.arange(count)
+        places += is_short * (2 + _JITTER * hands)
+    places += fractions(count, derive(key, "jitter")) * (1.2 + _JITTER * hands)
     turn = np.empty(count, np.int64)
     turn[np.argsort(places, kind="stable")] = np.arange(count)
     return shuffled(hands, derive(key, "hands"))[turn % hands]
+
+
+def typical_size(sizes: Ints) -> int:
+    """Returns the size of block that half of all rows lie in, or in a smaller one."""
+    ordered = np.sort(sizes)
+    return int(ordered[np.searchsorted(bounds_of(ordered)[1:], sizes.sum() // 2)])
 
 
 def _scattered(numbers: Ints) -> Keys:
@@ -56,11 +71,11 @@ class BlockSequence:
     def in_stored_order(self) -> BlockSequence:
         return self.reordered(np.argsort(self.starts))
 
-    def dealt(self, hands: int, key: int, *, scatter: bool = False) -> BlockSequence:
+    def dealt(self, hands: int, key: int, *, by_size: bool, scatter: bool = False) -> BlockSequence:
         """Returns the pieces hand after hand. With `scatter`, a part of a hand spans the data too."""
         count = len(self.starts)
         within = [_scattered(np.arange(count) // hands)] if scatter else []
-        return self.reordered(np.lexsort([*within, deal(count, hands, key)]))
+        return self.reordered(np.lexsort([*within, deal(self.sizes, hands, key, by_size=by_size)]))
 
     def between(self, start: int, stop: int) -> BlockSequence:
         return self.ranges(np.array([start]), np.array([stop]))
@@ -108,11 +123,11 @@ class Stripes:
             order = shuffled(len(blocks.starts), key)
             stripe = np.searchsorted(edges, blocks.bounds[order], side="right")
             return Stripes(blocks.reordered(order[np.argsort(stripe, kind="stable")]), edges, hands)
-        # There are too few blocks to shuffle, so each epoch enters the stripes at other places instead.
-        edges = np.arange(count + 1) * blocks.rows // count
-        first, *others = fractions(count + 1, key)
-        turns = (first + _JITTER * np.array(others)) % 1 * np.diff(edges)
-        return Stripes(blocks.turned(edges, turns.astype(np.int64)), edges, hands)
+        # There are too few blocks to shuffle, so each epoch cuts the stripes at other places instead.
+        draws = fractions(count + 1, key)
+        turn = (draws[:1] * blocks.rows).astype(np.int64)
+        edges = ((np.arange(1, count) + _JITTER * (draws[1:-1] - 0.5)) / count * blocks.rows).astype(np.int64)
+        return Stripes(blocks.turned(blocks.bounds[[0, -1]], turn), np.r_[0, edges, blocks.rows], hands)
 
     def _cuts(self, first: int, last: int) -> Ints:
         """Returns where the hands from `first` to `last`, both included, start in each stripe."""

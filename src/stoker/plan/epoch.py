@@ -139,7 +139,7 @@ class EpochPlan:
         share_key = derive(recipe.seed, "shares") if recipe.fixed_shares and world_size > 1 else None
         if layout.direct or (layout.rows <= recipe.window and (share_key is None or recipe.version > 1)):
             return FullShuffle(layout, world_size, key, share_key)
-        striping = Striping()
+        striping = Striping(by_size=False)
         if recipe.version > 1:
             striping = Striping.choose(layout, recipe.window, self.draw.window_used)
         share_key = key if share_key is None else share_key

@@ -54,7 +54,7 @@ def draw_in_passes(layout: Layout, draw: Draw, positions: Ints, first: Ints | No
     for number, start, chosen in _stretches(passes, firsts):
         key, at = int(keys_for(draw.key, np.array([number]))[0]), positions[chosen]
         if draw.version == 1:
-            dealt = BlockSequence.of(layout).dealt(-(-layout.rows // draw.window), key)
+            dealt = BlockSequence.of(layout).dealt(-(-layout.rows // draw.window), key, by_size=False)
             rows[chosen] = _turned(dealt, draw.window, key).rows_at(at)
             continue
         if first is None:
@@ -75,7 +75,7 @@ def _in_windows(layout: Layout, blocks: BlockSequence, draw: Draw, key: int, pos
     if stripes := Striping.choose(layout, draw.window, draw.window_used).of(blocks, hands, key):
         low, high = int(positions.min()), int(positions.max())
         return stripes.between(low, high + 1).rows_at(positions - low)
-    dealt = blocks.dealt(min(hands, len(blocks.starts)), key, scatter=True)
+    dealt = blocks.dealt(min(hands, len(blocks.starts)), key, by_size=True, scatter=True)
     return _turned(dealt, draw.window, key).rows_at(positions)
 
 

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.plan.dealing import BlockSequence, Stripes
+from stoker.plan.dealing import BlockSequence, Stripes, typical_size
 from stoker.plan.layout import Layout
 
 #: With this many slices in a window, a batch of 1,000 from a file that is sorted into 10 classes varies
 #: less than 1.5 times as much as after a perfect shuffle.
 _MOST_STRIPES = 96
-#: A default window grows until it has this many.
-_WANTED_STRIPES = 64
 #: A window that is much shorter than it may be gets this many, even if whole blocks must be read for them.
 _COSTLY_STRIPES = 32
 
@@ -26,8 +24,8 @@ def _least_slice(layout: Layout, window: int) -> float:
 
 def rows_to_mix(layout: Layout, window: int) -> int:
     """Returns how many rows a window needs to mix this data well. It may return less if `window` will do."""
-    rows = _WANTED_STRIPES * int(layout.blocks.max())
-    return rows if rows <= window else min(rows, int(_WANTED_STRIPES * _least_slice(layout, window)))
+    rows = _MOST_STRIPES * int(layout.blocks.max())
+    return rows if rows <= window else min(rows, int(_MOST_STRIPES * _least_slice(layout, window)))
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,8 @@ class Striping:
 
     count: int = 0
     seeks: bool = True
+    #: Whether whole blocks are dealt by their size too. Version 1 of the order does not do that.
+    by_size: bool = True
 
     @staticmethod
     def choose(layout: Layout, window: int, rows: int) -> Striping:
@@ -44,7 +44,8 @@ class Striping:
         if largest * _MOST_STRIPES <= 2 * rows:
             return Striping()
         least, seeks = _least_slice(layout, window), layout.grain.seeks
-        count = min(int(window / least), _MOST_STRIPES)
+        # Two stripes both read the page in which they meet, so a stripe must be several pages long.
+        count = min(int(window / least), int(layout.rows / layout.grain.piece / 7), _MOST_STRIPES)
         if largest <= 2 * least or count < 2:
             count, seeks = min(window // largest, _COSTLY_STRIPES), True
         return Striping(count, seeks) if largest * count > 2 * rows else Striping()
@@ -60,9 +61,11 @@ class Striping:
     ) -> Stripes | BlockSequence:
         """Divides all data among ranks or epochs. None can go on reading where another has stopped."""
         blocks = BlockSequence.of(layout)
-        return (self.seeks and self.of(blocks, hands, key)) or blocks.dealt(hands, key, scatter=scatter)
+        return (self.seeks and self.of(blocks, hands, key)) or blocks.dealt(
+            hands, key, by_size=self.by_size, scatter=scatter
+        )
 
     def places(self, layout: Layout, share: int, rows: int) -> float:
         """Estimates from how many places in the data a window of `rows` rows, out of a `share`, is filled."""
-        block = float((layout.blocks.astype(np.float64) ** 2).sum()) / layout.rows
+        block = typical_size(layout.blocks)
         return max(self.count if self.seeks else min(self.count, share / block), rows / block, 1)

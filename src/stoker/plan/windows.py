@@ -41,7 +41,7 @@ class WindowShuffle(Windowed):
         sizes, most = blocks.sizes, self._window + self._window // 8
         count = min(count, len(sizes))
         for _ in range(6):
-            hands = deal(len(sizes), count, key)
+            hands = deal(sizes, count, key, by_size=self._striping.by_size)
             totals = np.bincount(hands, weights=sizes).astype(np.int64)
             if totals.max() <= most or count == len(sizes):
                 break

@@ -169,7 +169,7 @@ class PartReader:
                 dictionary_bytes += one.dictionary_bytes * next(plain, group.rows) / group.rows
         sampled = sum(row_bytes[name] for name in names)
         # A place in a column holds half a page on average, and all places must fit among the open cursors.
-        return Grain(max(0.6 * page_bytes / sampled, _LEAST_RUN_BYTES / total), dictionary_bytes / sampled)
+        return Grain(max(0.75 * page_bytes / sampled, _LEAST_RUN_BYTES / total), dictionary_bytes / sampled)
 
 
 def covered_rows(rows: Ints) -> Ints:
