@@ -37,7 +37,7 @@ def _arguments() -> argparse.Namespace:
     add(
         "names",
         nargs="*",
-        help=f"by default all but growth, shuffle, hand-written and scheduling. Any of: {', '.join(BENCHMARKS)}",
+        help=f"by default all but the slowest studies. Any of: {', '.join(BENCHMARKS)}",
     )
     add("--photos", type=_existing, help="a folder of JPEG photos (default: generated stand-ins)")
     add(

@@ -111,12 +111,14 @@ class DeviceImage(MapImage):
         context.formats[self.output] = _ForDevice()
         return context.survivors(with_column(columns, self.output, rows))
 
-    def _one(self, value: Any, labels: Labels | None, key: Keys, seconds: Any) -> list[Any]:
+    def _one(
+        self, value: Any, labels: Labels | None, key: Keys, seconds: Any, empty: Any = np.empty
+    ) -> list[Any]:
         stage = self._first
         data: Any = value.get("bytes") if isinstance(value, Mapping) else value
         header = None if self._decodes else _header_of(data, stage.decoder)
         if header is None:
-            made = super()._one(value, labels, key, seconds)
+            made = super()._one(value, labels, key, seconds, empty)
             if made[0].dtype != np.uint8 and not self._decodes:
                 raise ConfigError(f"{self.name}: the column holds floats, not JPEGs. Leave out `device`.")
             return made
