@@ -14,6 +14,7 @@ from PIL import Image
 
 import stoker
 import stoker.integrations
+from tests.pretrained import downloaded
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -67,7 +68,8 @@ fill_null(value_or_dict)
 pad(column, length=None, value=0, axis=0, side="right")
 ragged(column)
 cache(path=None, key=None)
-pack_tokens(column, length, pad_value=0)
+tokenize(tokenizer, column="text", bos=False, eos=True)
+pack_tokens(column, length, pad_value=0, overlong="split", method="best_fit", style=None)
 zip(datasets, aligned=True)
 concat(datasets)
 mix(datasets, weights, length=None)
@@ -131,6 +133,8 @@ def named_data(tmp_path_factory):
         pq.write_table(pa.table({"input_ids": [[11, 12, 13], [21, 22]] * 2000}), at(f"{name}/0.parquet"))
     pq.write_table(pa.table({"price": [1.5, 2.5]}), at("sales/year=2024/part-0.parquet"))
     pq.write_table(pa.table({"image": [photo], "mask": [at("mask.png").read_bytes()]}), at("scenes.parquet"))
+    turns = '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
+    at("chats.jsonl").write_text(f'{{"messages": {turns}}}\n')
     at("records/0.bin").write_bytes(bytes(3073 * 4))
     np.save(at("features/0.npy"), random.random((4, 3)))
     np.savez(at("mnist.npz"), x_train=np.zeros((4, 28, 28), np.uint8), y_train=np.arange(4), y_test=[1])
@@ -144,6 +148,10 @@ def write_for_other_libraries(text):
         features = datasets.Features(label=datasets.ClassLabel(names=["pho", "ramen"]))
         part = datasets.Dataset.from_dict({"label": [0, 1]}, features)
         datasets.DatasetDict(train=part, validation=part).save_to_disk("saved/food101")
+    for model in re.findall(r'AutoTokenizer.from_pretrained\("(.*?)"\)', text):
+        # A folder of that name is preferred to the Hub.
+        Path(model).parent.mkdir(exist_ok=True)
+        Path(model).symlink_to(downloaded(model))
     if "scans.h5" in text:
         with pytest.importorskip("h5py").File("scans.h5", "w") as file:
             file["train/x"], file["train/y"] = np.zeros((4, 2)), np.arange(4)

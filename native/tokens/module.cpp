@@ -1,4 +1,4 @@
-// The loops of pack_tokens. `stoker.tokens.plain` is the same in Python, and documents them.
+// The loops of tokenize and pack_tokens. `stoker.tokens.plain` is the same in Python, and documents them.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
@@ -90,6 +90,47 @@ void label(const Ints& sizes, const Ints& bounds, Labels segment_ids, Labels pos
   });
 }
 
+void label_causal(const Ints& sizes, const Ints& bounds, const Ints& targets, Ints positions, Ints labels) {
+  constexpr int64_t kIgnored = -100;
+  check_rows(sizes, bounds, labels);
+  require(targets.size() == labels.size() && positions.size() == labels.size(), "the arrays differ in size");
+  const py::ssize_t rows = labels.shape(0), length = labels.shape(1);
+  int64_t* const position = positions.mutable_data();
+  int64_t* const label = labels.mutable_data();
+  stoker::without_gil([&] {
+    for (py::ssize_t row = 0; row < rows; ++row) {
+      int64_t at = row * length;
+      const int64_t end = at + length;
+      for (int64_t piece = bounds.data()[row]; piece < bounds.data()[row + 1]; ++piece) {
+        const int64_t size = sizes.data()[piece];
+        std::iota(position + at, position + at + size, int64_t{0});
+        std::copy_n(targets.data() + at, size, label + at);
+        if (size) label[at] = kIgnored;
+        at += size;
+      }
+      std::fill(position + at, position + end, 0);
+      std::fill(label + at, label + end, kIgnored);
+    }
+  });
+}
+
+void enclose(const py::array_t<uint32_t, py::array::c_style>& ids, const Ints& offsets, const Ints& first,
+             const Ints& last, Ints out) {
+  const int64_t* const offset = offsets.data();
+  const py::ssize_t count = offsets.size() - 1, before = first.size(), after = last.size();
+  require(count >= 0 && offset[0] == 0 && offset[count] == ids.size(), "the offsets do not span the ids");
+  require(std::is_sorted(offset, offset + count + 1), "the offsets must ascend");
+  require(out.size() == ids.size() + count * (before + after), "the result has the wrong size");
+  int64_t* to = out.mutable_data();
+  stoker::without_gil([&] {
+    for (py::ssize_t row = 0; row < count; ++row) {
+      to = std::copy_n(first.data(), before, to);
+      to = std::copy(ids.data() + offset[row], ids.data() + offset[row + 1], to);
+      to = std::copy_n(last.data(), after, to);
+    }
+  });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_tokens, module) {
@@ -97,4 +138,8 @@ PYBIND11_MODULE(_tokens, module) {
   module.def("lay_out", &lay_out);
   module.def("label", &label, py::arg("sizes"), py::arg("bounds"), py::arg("segment_ids").noconvert(),
              py::arg("positions").noconvert());
+  module.def("label_causal", &label_causal, py::arg("sizes"), py::arg("bounds"), py::arg("targets"),
+             py::arg("positions").noconvert(), py::arg("labels").noconvert());
+  module.def("enclose", &enclose, py::arg("ids"), py::arg("offsets"), py::arg("first"), py::arg("last"),
+             py::arg("out").noconvert());
 }

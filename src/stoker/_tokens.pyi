@@ -1,4 +1,4 @@
-"""The loops of `pack_tokens`. `stoker.tokens.plain` is the same in Python, and documents them."""
+"""The loops of `stoker.tokens`. `stoker.tokens.plain` is the same in Python, and documents them."""
 
 from typing import Any
 
@@ -14,3 +14,5 @@ def lay_out(
 def label(
     sizes: Ints, bounds: Ints, segment_ids: NDArray[np.int32], positions: NDArray[np.int32]
 ) -> None: ...
+def label_causal(sizes: Ints, bounds: Ints, targets: Ints, positions: Ints, labels: Ints) -> None: ...
+def enclose(ids: NDArray[np.uint32], offsets: Ints, first: Ints, last: Ints, out: Ints) -> None: ...

@@ -388,16 +388,51 @@ class Dataset:
 
         return Dataset(Cache(self._node, path, key))
 
-    def pack_tokens(self, column: str, length: int, pad_value: int = 0) -> Dataset:
-        """Packs stored or cached lists of tokens into rows of `length`, leaving out all other columns.
+    def tokenize(
+        self, tokenizer: Any, column: str = "text", bos: bool | int = False, eos: bool | int = True
+    ) -> Dataset:
+        """Replaces a column of text by `input_ids`: the tokenizer's own ids, with no other special token.
+
+        A column of chat messages goes through the tokenizer's chat template instead, and also gives `labels`,
+        which are -100 outside the assistant's turns. The `tokens` extra makes most tokenizers much faster.
+
+        Args:
+            tokenizer: One of Transformers, `tokenizers` or tiktoken.
+            bos: Whether each text starts with the tokenizer's token for that, or the id to start it with.
+            eos: The same for its end.
+        """
+        from stoker.tokens.tokenize import Tokenize
+
+        return self._then(Tokenize(self._node, tokenizer, column, bos, eos))
+
+    def pack_tokens(
+        self,
+        column: str | Sequence[str],
+        length: int,
+        pad_value: float | Mapping[str, float] = 0,
+        overlong: str = "split",
+        method: str = "best_fit",
+        style: str | None = None,
+    ) -> Dataset:
+        """Packs lists of tokens into rows of `length`, leaving out all other columns.
 
         It adds `segment_ids`, which numbers a row's documents from 1 and is 0 for padding, and `positions`,
-        which counts from 0 in each. Only documents longer than a row are cut, and no token is lost. Every
-        document's length is read once, when a length is first needed.
+        which counts from 0 in each. Every document's length is read once, when a length is first needed.
+
+        Args:
+            column: The tokens, or several columns that are packed alike: `["input_ids", "labels"]`.
+            pad_value: One value for all columns, or a dict by column, in which the default is 0.
+            overlong: What becomes of a document longer than a row: "split", "truncate" or "drop".
+            method: "best_fit" cuts no document that fits a row. "concat" joins them all, and then cuts.
+            style: "transformers" gives int64 `input_ids`, `position_ids` and `labels` instead. The labels are
+                -100 on padding and on each document's first token.
         """
         from stoker.tokens.node import pack_tokens
+        from stoker.tokens.options import PackOptions
 
-        return Dataset(pack_tokens(self._node, column, length, pad_value))
+        node = self._node
+        options = PackOptions.of(node.names, node.types, column, length, pad_value, overlong, method, style)
+        return Dataset(pack_tokens(node, options))
 
 
 def dataset_of(source: Source, doubts: Iterable[Doubt] = ()) -> Dataset:

@@ -13,8 +13,8 @@ import transformers
 from stoker.core.errors import ConfigError, warn
 from stoker.dataset import Dataset, node_of
 from stoker.graph.chain import Step
-from stoker.tokens.node import POSITIONS, Segments
-from stoker.tokens.source import SEGMENT_IDS
+from stoker.tokens.options import POSITIONS, SEGMENT_IDS
+from stoker.tokens.segments import Segments
 
 _IGNORED_LABEL = -100
 

@@ -1,1 +1,1 @@
-"""`Dataset.pack_tokens`: documents packed into rows of one length. Start at `node`."""
+"""`tokenize`, which starts at `tokenize.py`, and `pack_tokens`, at `node.py` or for a table `table.py`."""

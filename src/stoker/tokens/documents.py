@@ -1,8 +1,9 @@
-"""Reads a column of token lists: all of their lengths once, and then the tokens of a run at a time."""
+"""Reads columns of token lists: all of their lengths once, and then the tokens of a run at a time."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,51 +12,82 @@ from numpy.typing import NDArray
 
 from stoker.batch.deliver import Delivery
 from stoker.caching.node import Cache, key_of
-from stoker.core.errors import ConfigError, DataError, quoted
+from stoker.core.errors import DataError, quoted
 from stoker.core.keys import Ints
 from stoker.engine.scan import scan
+from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.storage import Index, cached_index
-from stoker.table.columns import get_column, take_rows
+from stoker.table.columns import Columns, get_column, take_rows
 from stoker.table.dense import BatchError, unfit_rows
+from stoker.tokens.options import NAME, PackOptions, not_tokens
 from stoker.tokens.packing import Lengths
-from stoker.transforms.lengths import end_to_end, sequences
+from stoker.transforms.lengths import end_to_end, row_lengths, sequences
 
-NAME = "pack_tokens()"
 #: Below this a pass over the data takes no time worth a file.
 _WORTH_AN_INDEX = 16 << 20
 
 
 @dataclass(frozen=True)
 class Documents:
-    """Good document `slots[i]` is `tokens[offsets[i]:offsets[i + 1]]`. A dropped one is in neither list."""
+    """Good document `slots[i]` lies from `offsets[i]` to `offsets[i + 1]` in each column's `tokens`."""
 
     slots: Ints
-    tokens: NDArray[Any]
+    tokens: dict[str, NDArray[Any]]
     offsets: Ints
     errors: dict[int, Exception]
 
     @staticmethod
-    def of(delivery: Delivery, name: str, numbers: Ints | None = None) -> Documents:
+    def delivered(delivery: Delivery, options: PackOptions, numbers: Ints | None = None) -> Documents:
+        """A dropped document is in neither `slots` nor `errors`."""
+        slots = delivery.batch.slots
+        columns = delivery.batch.named_columns(NAME) if len(slots) else {}
+        documents = Documents.of(columns, slots, options, numbers)
+        errors = {failure.position: failure.error() for failure in delivery.failures}
+        return replace(documents, errors=errors | documents.errors)
+
+    @staticmethod
+    def of(columns: Columns, slots: Ints, options: PackOptions, numbers: Ints | None = None) -> Documents:
         """`numbers` has the document at each slot, unless that is the slot itself."""
-        slots, errors = (
-            delivery.batch.slots,
-            {failure.position: failure.error() for failure in delivery.failures},
-        )
-        if len(slots):
-            column = sequences(name, get_column(delivery.batch.named_columns(NAME), name, NAME), NAME)
-            array: Any = column
-            if isinstance(array, pa.Array) and (unfit := [r for r in unfit_rows(array) if array[r].is_valid]):
-                for slot in slots[unfit].tolist():
-                    errors[slot] = DataError(
-                        f"document {slot if numbers is None else numbers[slot]} has a null among the tokens "
-                        f'of column {quoted([name])}. Filter it out, or pass the loader on_error="skip".'
-                    )
-                kept = np.delete(np.arange(len(slots)), unfit)
-                slots, column = slots[kept], take_rows(column, kept)
-        if not len(slots):
-            return Documents(slots, np.zeros(0, np.int64), np.zeros(1, np.int64), errors)
-        return Documents(slots, *_end_to_end(name, column), errors)
+        names = options.columns if len(slots) else ()
+        lists = {name: sequences(name, get_column(columns, name, NAME), NAME) for name in names}
+        flaws = _flaws(lists)
+        errors: dict[int, Exception] = {
+            slot: DataError(
+                f"document {slot if numbers is None else numbers[slot]} {flaw}. Filter it out, or pass the "
+                'loader on_error="skip".'
+            )
+            for slot, flaw in zip(slots[list(flaws)].tolist(), flaws.values(), strict=True)
+        }
+        if flaws:
+            kept = np.delete(np.arange(len(slots)), list(flaws))
+            slots, lists = slots[kept], take_rows(lists, kept)
+        tokens = {name: np.zeros(0, pad.dtype) for name, pad in options.pads.items()}
+        offsets = np.zeros(1, np.int64)
+        for name in options.columns if len(slots) else ():
+            values, offsets = _end_to_end(name, lists[name])
+            kinds = "iu" if name == options.columns[0] else "biu" + tokens[name].dtype.kind
+            if values.size and values.dtype.kind not in kinds:
+                raise not_tokens(name, f"lists of {values.dtype}")
+            tokens[name] = np.ascontiguousarray(values, tokens[name].dtype)
+        return Documents(slots, tokens, offsets, errors)
+
+
+def _flaws(lists: dict[str, Any]) -> dict[int, str]:
+    """Says what is wrong with each row that cannot be packed."""
+    flaws = {}
+    for (first, model), (name, column) in pairwise(lists.items()):
+        expected, lengths = row_lengths(model), row_lengths(column)
+        for row in np.flatnonzero(lengths != expected).tolist():
+            flaws[row] = (
+                f"has {expected[row]:,} entries in column {quoted([first])} but {lengths[row]:,} in "
+                f"{quoted([name])}, so they cannot be packed alike"
+            )
+    for name, column in lists.items():
+        for row in unfit_rows(column) if isinstance(column, pa.Array) else ():
+            if column[row].is_valid:
+                flaws[row] = f"has a null among the tokens of column {quoted([name])}"
+    return flaws
 
 
 def _end_to_end(name: str, column: Any) -> tuple[NDArray[Any], Ints]:
@@ -67,30 +99,23 @@ def _end_to_end(name: str, column: Any) -> tuple[NDArray[Any], Ints]:
             tokens, offsets = end_to_end(name, column)
         except (BatchError, ValueError) as error:
             raise not_tokens(name, "nested lists") from error
-    if tokens.ndim > 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-        raise not_tokens(name, "nested lists" if tokens.ndim > 1 else f"lists of {tokens.dtype}")
+    if tokens.ndim > 1:
+        raise not_tokens(name, "nested lists")
     return tokens, offsets
-
-
-def not_tokens(name: str, found: object) -> ConfigError:
-    return ConfigError(
-        f"{NAME}: column {quoted([name])} holds {found}, but needs one flat list of integers a row. "
-        "Make those with a tokenizer: .map(tokenize).cache().pack_tokens(...)."
-    )
 
 
 class _BadDocumentsError(Exception):
     """Keeps lengths with errors among them off the disk, since an error may pass."""
 
 
-def measure(node: Node, name: str) -> tuple[Lengths, dict[int, Exception]]:
+def measure(node: Node, options: PackOptions) -> tuple[Lengths, dict[int, Exception]]:
     """Each document's length, which is 0 for a dropped or a bad one, and the errors of the bad ones."""
     errors: dict[int, Exception] = {}
     lengths = np.zeros(len(node), np.uint32)
 
     def build() -> Index:
         for delivery in scan(node, None):
-            documents = Documents.of(delivery, name)
+            documents = Documents.delivered(delivery, options)
             lengths[documents.slots] = np.diff(documents.offsets)
             errors.update(documents.errors)
         if errors:
@@ -107,10 +132,11 @@ def measure(node: Node, name: str) -> tuple[Lengths, dict[int, Exception]]:
 
 
 def _is_worth_an_index(node: Node) -> bool:
-    """Not after a cache, which this pass fills on all cores, nor for direct data, which needs no decoding."""
+    """Not after a cache, which this pass fills on all cores, nor for direct data that needs no decoding."""
     layout = node.layout()
     cached = any(isinstance(other, Cache) for other in node.walk())
-    return not cached and not layout.direct and layout.rows * layout.row_bytes >= _WORTH_AN_INDEX
+    is_cheap = layout.direct and not any(isinstance(n, Step) and n.step.is_costly for n in node.walk())
+    return not cached and not is_cheap and layout.rows * layout.row_bytes >= _WORTH_AN_INDEX
 
 
 def _light(error: Exception) -> Exception:

@@ -38,7 +38,9 @@ class Packing:
     bounds: Ints
 
     @staticmethod
-    def of(lengths: Lengths, length: int) -> Packing:
+    def of(lengths: Lengths, length: int, method: str = "best_fit") -> Packing:
+        if method == "concat" or not lengths.any():
+            return _joined(lengths, length)
         documents, skips, sizes = _pieces(lengths, length)
         rows = kernel.best_fit(sizes, length)
         # NumPy sorts 16-bit numbers by radix, in linear time.
@@ -49,6 +51,15 @@ class Packing:
         counts = self.bounds[rows + 1] - self.bounds[rows]
         pieces = expand(self.bounds[rows], counts)
         return Packing(self.documents[pieces], self.skips[pieces], self.sizes[pieces], bounds_of(counts))
+
+
+def _joined(lengths: Lengths, length: int) -> Packing:
+    """The documents end to end, cut wherever a row is full."""
+    edges = bounds_of(lengths.astype(np.int64))
+    row_edges = np.append(np.arange(0, edges[-1], length), edges[-1])
+    cuts = np.union1d(edges, row_edges)
+    documents = edges.searchsorted(cuts[:-1], "right") - 1
+    return Packing(documents, cuts[:-1] - edges[documents], np.diff(cuts), cuts.searchsorted(row_edges))
 
 
 def _pieces(lengths: Lengths, length: int) -> tuple[Ints, Ints, Ints]:
@@ -71,7 +82,7 @@ class Runs:
     blocks: Ints
 
     @staticmethod
-    def of(lengths: Lengths, layout: Layout, length: int) -> Runs:
+    def of(lengths: Lengths, layout: Layout, length: int, method: str = "best_fit") -> Runs:
         tokens = np.zeros(len(lengths) + 1, np.int64)
         np.cumsum(lengths, dtype=np.int64, out=tokens[1:])
         least = _run_tokens(length, int(tokens[-1]) // max(len(lengths), 1))
@@ -83,7 +94,9 @@ class Runs:
             documents += [*cuts[tokens[cuts] < tokens[stop]].tolist(), stop]
             blocks.append(len(documents) - 1)
         rows = [
-            kernel.best_fit(_pieces(lengths[start:stop], length)[2], length).max() + 1
+            -((tokens[start] - tokens[stop]) // length)
+            if method == "concat"
+            else kernel.best_fit(_pieces(lengths[start:stop], length)[2], length).max() + 1
             for start, stop in pairwise(documents)
         ]
         firsts = np.arange(len(documents)) if layout.direct else np.array(blocks)

@@ -49,6 +49,19 @@ def label(sizes: Ints, bounds: Ints, segment_ids: NDArray[np.int32], positions: 
     _fill(positions, expand(np.zeros_like(sizes), sizes), sizes, bounds, 0)
 
 
+def label_causal(sizes: Ints, bounds: Ints, targets: Ints, positions: Ints, labels: Ints) -> None:
+    """Numbers each piece's tokens from 0. `labels` are `targets`, but -100 on first tokens and on padding."""
+    _fill(positions, expand(np.zeros_like(sizes), sizes), sizes, bounds, 0)
+    labels[:] = np.where(positions, targets, -100)
+
+
+def enclose(ids: NDArray[np.uint32], offsets: Ints, first: Ints, last: Ints, out: Ints) -> None:
+    """Writes each document of `ids` to `out`, after the ids `first` and before the ids `last`."""
+    places = np.repeat(np.stack([offsets[:-1], offsets[1:]], 1), [len(first), len(last)], axis=1)
+    ends = np.tile(np.concatenate([first, last]), len(offsets) - 1)
+    out[:] = np.insert(ids.astype(np.int64), places.ravel(), ends)
+
+
 def _fill(out: NDArray[Any], values: NDArray[Any], sizes: Ints, bounds: Ints, pad: Any) -> None:
     out[:] = pad
     out[np.arange(out.shape[1]) < np.diff(bounds_of(sizes)[bounds])[:, None]] = values
