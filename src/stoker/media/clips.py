@@ -189,7 +189,7 @@ class _Track:
             key, own, seen = keys[after - 1], list(group), list[int]()
             run = packets[order[key] : max(map(order.__getitem__, own)) + 1]
             for packet in (*run, None):
-                if skips and packet:
+                if skips and packet is not None:
                     codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
                 for frame in codec.decode(packet):
                     if frame.pts is None or frame.is_corrupt or (frame.pts == key and not frame.key_frame):
@@ -307,7 +307,8 @@ class _Pixels:
         if not hasattr(_converters, "own"):
             _converters.own = VideoReformatter()
         # With a fourth byte, a pixel is one number, and turning a frame is several times quicker.
-        pixels = _converters.own.reformat(frame, *self._size, "rgba", threads=1).to_ndarray()
+        [plane] = _converters.own.reformat(frame, *self._size, "rgba", threads=1).planes
+        pixels: Any = np.ndarray((*self._size[::-1], 4), np.uint8, plane, strides=(plane.line_size, 4, 1))
         a, b, c, d = self._turn
         if b or c or a < 0 or d < 0:
             words = pixels.view(np.uint32)[..., 0]
