@@ -20,7 +20,8 @@ from stoker.transforms.recordings import MapRecordings, Place
 
 _PLACES = ("random", "center", "uniform")
 _MOST_FRAMES = 100_000
-_MOST_WAITING_BYTES = 2 << 20
+#: Frames go to the steps once they take this much, since each call costs some time under the GIL.
+_MOST_WAITING_BYTES = 8 << 20
 
 
 class MapVideo(MapRecordings):
