@@ -47,7 +47,9 @@ that fits in memory comes from the page cache after the first epoch, which is th
     calls = calls_for(survey(kind, source_of(dataset)), size)
     dataset = applied(dataset, calls)
     if batch_size is None:
-        large = any(call.method == "map_image" for call in calls) or source_of(dataset).row_bytes > 32 << 10
+        large = (
+            any(call.method.startswith("map_") for call in calls) or source_of(dataset).row_bytes > 32 << 10
+        )
         batch_size = 32 if large else 1024
     loader = Loader(
         dataset,

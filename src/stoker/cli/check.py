@@ -10,10 +10,11 @@ import typer
 
 from stoker.batch.on_error import LocatedFailure
 from stoker.cli.opening import Data
-from stoker.cli.recordings import decoding_whole, recording_kind
+from stoker.cli.recordings import decoding_whole
 from stoker.cli.survey import leaves, source_of, survey, unfit_count
 from stoker.cli.terminal import Json, counted, print_json, progress, say
-from stoker.core.errors import quoted
+from stoker.core.errors import ConfigError, quoted, warn
+from stoker.core.extras import require_extra
 from stoker.dataset import node_of
 from stoker.engine.scan import scan
 from stoker.graph.chain import Step
@@ -81,8 +82,13 @@ after many epochs. This finds it now. It changes nothing, and exits with 1 if an
     images = [column.name for column in seen if column.is_image]
     node, total, decoded = node_of(dataset, "check"), len(dataset), images.copy()
     for one in seen:
-        if recording := recording_kind(kind, one.name, one.example):
-            node = decoding_whole(node, one.name, recording)
+        if one.recording:
+            try:
+                require_extra(f"Decoding {quoted([one.name])}", one.recording)
+            except ConfigError as error:
+                warn(str(error))
+                continue
+            node = decoding_whole(node, one.name, one.recording)
             decoded.append(one.name)
     damage: list[Damage] = []
     nulls: Counter[str] = Counter()

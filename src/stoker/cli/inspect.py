@@ -20,6 +20,7 @@ from stoker.core.errors import quoted
 from stoker.core.sizes import format_bytes
 from stoker.plan.layout import Layout
 from stoker.protocols.source import Source
+from stoker.storage import File
 
 _MOST_COLUMNS, _MOST_CLASSES, _EXAMPLE_LENGTH = 40, 10, 60
 
@@ -95,8 +96,9 @@ index that later runs share.
 def _notes(kind: str, seen: list[Seen]) -> list[str]:
     """Returns what the proposed code leaves undone."""
     notes = []
-    if partial := [one.name for one in seen if one.is_image and one.has_nulls]:
-        together = f" To read them as one column, pass --columns 'image={';'.join(partial)}'."
+    if partial := [one.name for one in seen if (one.is_image or one.recording) and one.has_nulls]:
+        name = next(one.recording or "image" for one in seen if one.name == partial[0])
+        together = f" To read them as one column, pass --columns '{name}={';'.join(partial)}'."
         hint = together if kind == "tar" and len(partial) > 1 else ""
         notes.append(f"Some rows have no {quoted(partial)}, so the code below does not decode that.{hint}")
     if places := places_in_images(seen):
@@ -120,6 +122,8 @@ def _blocks(source: Source) -> str:
 
 def _type(column: Seen) -> str:
     """Returns a column's Arrow type as text, without offset widths and item names, which do not matter."""
+    if isinstance(column.example, File):
+        return "reference"
     if pa.types.is_null(column.type) and column.example is not None:
         return "array" if isinstance(column.example, np.ndarray) else "object"
     if isinstance(column.type, pa.FixedShapeTensorType):
@@ -135,7 +139,10 @@ def _plain(kind: pa.DataType) -> str:
 
 def _example(column: Seen) -> str:
     value: Any = column.example
-    if isinstance(value, bytes):
+    if column.recording and isinstance(value, bytes | File):
+        size = format_bytes(len(value) if isinstance(value, bytes) else value.size)
+        text = f"a {'sound' if column.recording == 'audio' else 'video'} of {size}"
+    elif isinstance(value, bytes):
         text = f"{'an image of ' if column.is_image else ''}{format_bytes(len(value))}"
     elif isinstance(value, np.ndarray):
         head = ", ".join(map(_number, value.ravel()[:3].tolist()))

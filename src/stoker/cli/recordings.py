@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.extras import require_extra
 from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.media.files import kind_of
@@ -32,7 +31,6 @@ def recording_kind(reader: str, column: str, example: Any) -> str | None:
 
 def decoding_whole(node: Node, column: str, kind: str) -> Node:
     """Returns a node that fails the rows whose file in `column` is damaged anywhere."""
-    require_extra(f"Checking {kind}", kind)
     step = _DecodeWhole("decoding", column)
     step.kind = kind
     return Step(referring(node, step) if kind == "video" else node, step)

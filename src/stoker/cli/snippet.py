@@ -29,7 +29,7 @@ _IMPORTS = {
     "import numpy as np": r"\bnp\.array\(",
     "import pyarrow.compute as pc": r"\bpc\.field\(",
     "import stoker": "",
-    "from stoker import image": r"\.map_image\(",
+    "from stoker import image": r"\.map_(image|video)\(",
 }
 
 
@@ -64,7 +64,7 @@ def calls_for(seen: list[Seen], size: int = 224) -> list[Call]:
     calls = []
     if fills := {name: value for column in seen for name, value in column.fills.items()}:
         calls.append(Call("fill_null", (fills,), {}))
-    calls += _for_images(seen, size)
+    calls += _for_images(seen, size) + _for_recordings(seen, size)
     uneven = (name for column in seen for name, lengths in column.lengths.items() if len(lengths) > 1)
     return calls + [Call("pad", (name,), {}) for name in uneven]
 
@@ -92,6 +92,19 @@ def _for_images(seen: list[Seen], size: int) -> list[Call]:
         )
     if keeps_places:
         calls += [Call("pad", (name,), {"axis": (-2, -1)}) for name in (*names, *masks)]
+    return calls
+
+
+def _for_recordings(seen: list[Seen], size: int) -> list[Call]:
+    """Sounds stay whole, since a crop would part them from their transcripts."""
+    calls = []
+    for column in (column for column in seen if not column.has_nulls):
+        options = {} if column.name == column.recording else {"column": column.name}
+        if column.recording == "audio":
+            calls += [Call("map_audio", (), options), Call("pad", (column.name,), {})]
+        elif column.recording == "video":
+            steps = image.RandomResizedCrop(size), image.Normalize()
+            calls.append(Call("map_video", steps, options | {"frames": 16, "stride": 4}))
     return calls
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from stoker.cli.recordings import recording_kind
 from stoker.core.errors import DataError
 from stoker.dataset import Dataset, node_of
 from stoker.graph.chain import Leaf, read_rows
@@ -38,6 +39,8 @@ class Seen:
     example: Any = None
     has_nulls: bool = False
     is_image: bool = False
+    #: "audio" or "video" for a column of such files.
+    recording: str | None = None
     #: By the dotted name of the column, or of each member of a struct: a value for the nulls that a tensor
     #: cannot hold, and the lengths of rows that are lists or arrays of numbers.
     fills: dict[str, int | bool] = field(default_factory=dict)
@@ -107,6 +110,7 @@ def survey(kind: str, source: Source) -> list[Seen]:
     for column in seen:
         named = column.name.rpartition(".")[2] in IMAGE_NAMES and pa.types.is_large_binary(column.type)
         column.is_image |= named and (kind == "images" or column.name != "image")
+        column.recording = recording_kind(kind, column.name, column.example)
     return seen
 
 

@@ -32,7 +32,9 @@ _START = re.compile(
 
 def kind_of(value: object) -> str | None:
     """Returns "audio" or "video" if a value's first bytes are those of such a file."""
-    return match.lastgroup if isinstance(value, bytes) and (match := _START.match(value)) else None
+    # An id or a hash may begin as an MP3 frame does.
+    match = isinstance(value, bytes) and len(value) > 64 and _START.match(value)
+    return match.lastgroup if match else None
 
 
 def damaged(cause: str) -> DataError:

@@ -17,10 +17,10 @@ def explain(node: Node) -> str:
 def _lines(node: Node) -> list[str]:
     if not isinstance(node, Step):
         return [] if node.children else [node.describe()]
-    step = node.step
+    step = getattr(node.step, "images", node.step)  # what `map_video` does to each frame
     if isinstance(step, MapImage):
         device = f", decoding JPEGs on {step.device}" if hasattr(step, "device") else ""
-        return [f"map_image of {step.column}{device}:", *explain_steps(step)]
+        return [f"{step.name.partition('(')[0]} of {step.column}{device}:", *explain_steps(step)]
     if step.user_code:
         return [f"{step.name}  Python: It is your own code, so it runs as written."]
     return [f"{step.name}  built in"]

@@ -56,6 +56,7 @@ def origins_of(node: Node) -> list[Origin]:
             dataset = dataset.dataset
         conversion = _after(None, flattened([getattr(dataset, "transform", None)]))
         return [Origin("", conversion)] if conversion else []
+    step = getattr(step, "images", step)  # what `map_video` does to each frame
     if not isinstance(step, MapImage):
         return before
     conversion = next((one.conversion for one in before if one.column == step.column), None)

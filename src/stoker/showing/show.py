@@ -16,6 +16,7 @@ from stoker.graph.node import Node
 from stoker.graph.pipeline import Pipeline
 from stoker.plan.permutation import permute
 from stoker.showing.levels import origins_of
+from stoker.showing.recordings import decoded_kinds
 from stoker.showing.sheet import draw_sheet, draw_table
 from stoker.showing.tiles import Tile, Tiler
 from stoker.sources.suffixes import IMAGE_SUFFIXES
@@ -42,7 +43,8 @@ def show(
     if not len(tried):
         raise ConfigError(f"show(): {node.describe()} has no rows.")
     numbers = permute(tried, len(node), derive(seed, "show")) if shuffle else tried
-    tiler = Tiler(origins_of(node), node.classes, [columns] if isinstance(columns, str) else columns, size)
+    columns = [columns] if isinstance(columns, str) else columns
+    tiler = Tiler(origins_of(node), node.classes, columns, size, decoded_kinds(node))
     pipeline, tiles = Pipeline.of(node), list[Tile]()
     try:
         while len(numbers) and (count := min(rows - len(tiles), _AT_ONCE)):

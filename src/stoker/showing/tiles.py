@@ -17,6 +17,7 @@ from stoker.image.pixels import Array, channels_first, to_pil
 from stoker.runtime.stats import LABEL_COLUMNS
 from stoker.showing.levels import Origin, colours_of, levels_of
 from stoker.showing.marks import POINT_NAMES, is_stack, marks_of, with_marks
+from stoker.showing.recordings import RECORDING_NAMES, frames_of
 from stoker.table.columns import BFLOAT16
 from stoker.table.tensors import from_tensor, is_tensor
 
@@ -49,6 +50,8 @@ class Tiler:
     #: The columns to draw, or None for all that hold pictures.
     columns: Sequence[str] | None
     size: int
+    #: Which columns a step has decoded as "audio" or "video".
+    recordings: Mapping[str, str] = field(default_factory=dict)
 
     def tile(self, row: Any, number: int) -> Tile:
         values = dict(_leaves(row, ""))
@@ -60,13 +63,14 @@ class Tiler:
         pictures: list[Image.Image] = []
         for column in self.columns or values:
             try:
-                picture = self._picture(column, values)
+                frames = frames_of(column, values[column], self.recordings)
+                found = [self._picture(column, values | {column: one}) for one in frames or [values[column]]]
             except DataError as error:
-                if self.columns or column.rpartition(".")[2] in IMAGE_NAMES:
+                if self.columns or column.rpartition(".")[2] in (*IMAGE_NAMES, *RECORDING_NAMES):
                     return Tile((), label, name, str(error))
                 continue
-            if picture is not None and (self.columns or len(pictures) < _MOST_PICTURES):
-                pictures.append(picture)
+            if self.columns or len(pictures) < _MOST_PICTURES:
+                pictures += filter(None, found)
         shown = () if pictures else self.columns or list(values)[:_MOST_CELLS]
         return Tile(pictures, label, name, cells={column: _as_text(values[column]) for column in shown})
 
