@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -21,51 +20,25 @@ from stoker.device.placement import Placement, placement_of
 from stoker.distributed.accelerate_loop import AccumulationLoop, refuse_skipping
 from stoker.distributed.accelerate_schedule import ScheduleWatch
 from stoker.distributed.agreement import compare_with_other_ranks, warn_if_alone
-from stoker.distributed.lightning_count import fit_of, recount
+from stoker.distributed.lightning_count import announced_epoch
 from stoker.distributed.neighbours import neighbours
 from stoker.distributed.ranks import find_rank, process_group
 from stoker.distributed.sampler import Sampler
 from stoker.engine.engine import Engine
+from stoker.engine.run import Run
 from stoker.engine.scan import scanning_on
 from stoker.loading.assemble import assemble
 from stoker.loading.options import Options, whole_number
+from stoker.loading.progress import Loop, Progress
 from stoker.loading.recipe import identity_of, recipe_for
 from stoker.loading.sorted_data import poor_shuffle
 from stoker.plan import state as states
 from stoker.plan.batches import Batching
-from stoker.plan.epoch import EpochPlan, Leg, Recipe, rows_left
-from stoker.plan.state import Position
+from stoker.plan.cut_plan import plan_for
+from stoker.plan.epoch import Leg, Recipe
 from stoker.reporting import Report, Setup, report_on
 from stoker.reporting.progress import ProgressBar
 from stoker.runtime.stats import NOTABLE_WAIT, Stats
-
-#: Loops that take up to this many batches, while another is under way, are taken for a look at the data.
-_MOST_PEEKED = 16
-
-
-@dataclass(eq=False)
-class _Loop:
-    """How far one loop over a loader has got."""
-
-    plan: EpochPlan
-    step: int
-    stats: Stats = field(default_factory=Stats)
-    setup: Setup | None = None
-    is_open: bool = False
-    #: The open loop that it has interrupted, and how many batches peeks have taken since its own last one.
-    outer: _Loop | None = None
-    peeked: int = 0
-    #: The loop, and that one's step, which the state followed when this loop last went on without it.
-    rival: tuple[_Loop, int] | None = None
-
-    @property
-    def is_peek(self) -> bool:
-        if self.outer is None or self.step == self.plan.steps:
-            return False
-        return self.outer.is_open and self.outer.peeked + self.stats.steps <= _MOST_PEEKED
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Loop, (self.plan, self.step)
 
 
 class Loader:
@@ -81,6 +54,11 @@ class Loader:
         weights: A column, an array or "balanced" (by `label`). An epoch is `len(dataset)` draws with
             replacement, in random order.
         bucket_by: A list column or a column of lengths. Rows of like length share a batch.
+        max_tokens: With `bucket_by`, a batch has as many rows as keep rows x the longest within this.
+        group_by: A column, such as a shape or a task, of which every batch holds one value.
+        order: A function from an epoch's number to its row numbers, which are dealt to the ranks in turn.
+        steps: The batches in each loop, taken from an endless run of passes over the data.
+        equal_steps: If False, ranks may make different numbers of steps, and no row repeats: for inference.
         on_error: "raise", or "skip" to drop bad rows and list them in the report.
         max_error_rate: With "skip", stop once clearly more than this share of a rank's rows has failed.
         refill: Replace dropped rows by other rows, so that every batch is full.
@@ -107,6 +85,11 @@ class Loader:
         fixed_shares: bool = False,
         weights: str | ArrayLike | None = None,
         bucket_by: str | None = None,
+        max_tokens: float | None = None,
+        group_by: str | None = None,
+        order: Callable[[int], ArrayLike | Iterable[int]] | None = None,
+        steps: int | None = None,
+        equal_steps: bool = True,
         on_error: Literal["raise", "skip"] = "raise",
         max_error_rate: float = 0.05,
         refill: bool = False,
@@ -125,18 +108,18 @@ class Loader:
         self._options = Options(**given).checked()
         self._dataset = dataset
         self._node = node_of(dataset, "Loader")
-        #: Where the next loop starts.
-        self._upcoming = Position(0)
-        #: The loop that the state follows, and the one that the report follows.
-        self._reached: _Loop | None = None
-        self._reported: _Loop | None = None
-        #: Set by `load_state_dict` until the next loop, and whether `set_epoch` has confirmed its epoch.
-        self._restored = self._confirmed = False
+        self._progress = Progress()
+        #: With `steps`: the pass and the step at which the last loop ended, and the pass's counts by then.
+        self._counted: dict[tuple[int, int], tuple[int, int]] = {}
         self._has_judged_shuffle = False
+        #: The steps of a whole epoch, by rank and batching, where it takes a plan of all rows to count them.
+        self._lengths: dict[tuple[int, Batching], int] = {}
         #: What a state must agree on, by the version of the order.
         self._identities: dict[int, dict[str, Any]] = {}
         if self._node.length_is_known():
             self._engine  # noqa: B018  (refuses bad settings now rather than in the first loop)
+            if self._recipe.cuts and self._options.drop_last:
+                len(self)
 
     @property
     def dataset(self) -> Dataset:
@@ -163,159 +146,142 @@ class Loader:
         )
 
     def __len__(self) -> int:
-        """The steps of a whole epoch, which are the same on every rank."""
-        return self._batching()[1].steps(self._recipe.layout.rows)
+        """The steps of a whole loop: of the current or next one, where loops differ."""
+        recipe, rank, batching = self._planning()
+        if recipe.steps:
+            return recipe.steps
+        if not recipe.cuts:
+            return plan_for(recipe, 0, (Leg(batching),), rank).steps
+        if recipe.steps_vary or (rank, batching) not in self._lengths:
+            loop = self._progress.reached
+            loop = loop if loop and loop.is_open else self._progress.next_loop(recipe, rank, batching)
+            self._lengths[rank, batching] = plan_for(recipe, loop.number, (Leg(batching),), rank).steps
+        return self._lengths[rank, batching]
 
     def __iter__(self) -> Iterator[Any]:
         # A generator takes its epoch at the first `next`, so frameworks may call `iter` as a probe.
-        asked = time.perf_counter()
-        plan, step = self._begin_epoch()
-        loop = self._reached
-        assert loop is not None
-        claim = self._claim()
+        asked, progress = time.perf_counter(), self._progress
+        loop = progress.begin(*self._planning())
+        claim = self._claim(loop)
         if claim:
             compare_with_other_ranks(claim)
-        if step == plan.steps:
+        if not loop.steps_left:
+            loop.finish()
             return
-        if "_engine" in vars(self) and self._engine_is_for != (os.getpid(), neighbours()):
-            # Ranks have been forked or have started since the loader was made.
-            vars(self).pop("_engine").close()
-        options, engine, clock = self._options, self._engine, time.perf_counter
+        options, plan, clock = self._options, loop.stretch.plan, time.perf_counter
+        engine, mover = self._engine_for_loop(plan.batching), self._placement.mover()
         most_rate = options.max_error_rate if options.on_error == "skip" else None
-        if not self._has_judged_shuffle:
-            self._has_judged_shuffle, sizes = True, (plan.batching.world_size, options.batch_size)
-            if warning := poor_shuffle(engine.pipeline.root, self._recipe, *sizes):
-                warn(warning)
-        mover = self._placement.mover()
-        run = engine.run(plan, step, reads_on=True)
+        run = self._start(engine, loop, None)
         stats = loop.stats = run.epoch.stats
-        loop.outer = self._reported if self._reported and self._reported.is_open else None
-        self._reported, loop.setup, loop.is_open = loop, Setup(engine.pipeline, options, plan), True
-        stats.started = asked
-        bar = ProgressBar(f"epoch {plan.epoch}", plan.steps, step) if options.progress else None
+        progress.open(loop)
+        loop.setup, stats.started = Setup(engine.pipeline, options, plan), asked
+        step, stop, total = loop.step, loop.stretch.stop, options.steps or plan.steps
+        bar = (
+            ProgressBar(f"epoch {loop.number}", total, total - loop.steps_left) if options.progress else None
+        )
         schedules = ScheduleWatch(self, plan.batching.world_size)
         accumulation = AccumulationLoop()
+        offset = self._counted.get((plan.epoch, step), (0, 0))
         try:
-            for delivery in run.one_ahead(mover.send, mover.receive) if mover else run.deliveries():
-                if delivery.failures:
-                    skip_or_raise(delivery.failures, stats, plan, most_rate)
-                if delivery.error:
-                    raise delivery.error
-                loop.step = step = step + 1
-                if step == plan.steps:
-                    accumulation.end_of_dataloader = True
-                    # Frameworks stop at `len`, without asking for more.
-                    engine.keep(run)
-                    self._undo_peeks(loop)
-                    if claim:
-                        warn_if_alone(claim)
-                stats.rows += delivery.rows
-                stats.repeated += delivery.repeated
-                if bar:
-                    bar.update(step, stats.rows)
-                if delivery.rows:
-                    stats.steps += 1
-                    stats.latest = clock()
-                    stats.waited += (waited := stats.latest - asked)
-                    if waited > NOTABLE_WAIT or stats.steps == 1:
-                        stats.add_wait(asked, waited)
-                    yield delivery.batch
-                    if self._reported is not loop:
-                        self._go_on(loop)
-                    loop.peeked = 0
-                    if schedules.waiting:
-                        schedules.check()
-                    stats.latest = asked = clock()
+            while True:
+                for delivery in run.one_ahead(mover.send, mover.receive) if mover else run.deliveries():
+                    if delivery.failures:
+                        skip_or_raise(delivery.failures, stats, plan, most_rate, offset)
+                    if delivery.error:
+                        raise delivery.error
+                    loop.step = step = step + 1
+                    stats.rows += delivery.rows
+                    stats.repeated += delivery.repeated
+                    if step == stop:
+                        # Frameworks stop at `len`, without asking for more.
+                        engine.keep(run)
+                        self._counted = {
+                            (plan.epoch, step): (stats.rows + offset[0], stats.skipped + offset[1])
+                        }
+                        if not loop.steps_left:
+                            accumulation.end_of_dataloader = True
+                            progress.undo_peeks(loop)
+                            if claim:
+                                warn_if_alone(claim)
+                    if bar:
+                        bar.update(total - loop.steps_left, stats.rows)
+                    if delivery.rows:
+                        stats.steps += 1
+                        stats.latest = clock()
+                        stats.waited += (waited := stats.latest - asked)
+                        if waited > NOTABLE_WAIT or stats.steps == 1:
+                            stats.add_wait(asked, waited)
+                        yield delivery.batch
+                        if progress.reported is not loop:
+                            progress.go_on(loop)
+                        loop.peeked = 0
+                        if schedules.waiting:
+                            schedules.check()
+                        stats.latest = asked = clock()
+                if not loop.steps_left:
+                    loop.finish()
+                    return
+                progress.enter_next_pass(loop)
+                run, plan = self._start(engine, loop, stats), loop.stretch.plan
+                step, stop, offset = 0, loop.stretch.stop, (-stats.rows, -stats.skipped)
         finally:
             accumulation.close()
-            if step < plan.steps:
+            if step < stop:
                 engine.discard(run)
             if bar:
                 bar.close()
-            if self._reported is loop and loop.outer and loop.is_peek:
-                loop.outer.peeked += stats.steps
-                self._follow(loop.outer)
-            else:
-                self._undo_peeks(loop)
-            loop.is_open, loop.outer, loop.rival = False, None, None
+            progress.close(loop)
 
-    def _go_on(self, loop: _Loop) -> None:
-        """Follows an interrupted loop again: at once after a peek, and else from its second batch in a row.
+    @staticmethod
+    def _start(engine: Engine, loop: Loop, stats: Stats | None) -> Run:
+        plan = loop.stretch.plan
+        if plan.recipe.order:
+            plan.given_rows  # noqa: B018  (the user's function runs on the user's thread)
+        return engine.run(loop.stretch, stats, reads_on=True)
 
-        An iterator that is kept for a sample now and then so never takes the state from the training loop.
-        """
-        other = self._reported
-        assert other is not None
-        if other.outer is loop and other.is_peek:
-            self._follow(loop)
-            return
-        if loop.rival == (other, other.step):
-            self._follow(loop)
-        loop.rival = other, other.step
+    def _engine_for_loop(self, batching: Batching) -> Engine:
+        if "_engine" in vars(self) and self._engine_is_for != (os.getpid(), neighbours()):
+            # Ranks have been forked or have started since the loader was made.
+            vars(self).pop("_engine").close()
+        if not self._has_judged_shuffle:
+            self._has_judged_shuffle, sizes = True, (batching.world_size, batching.batch_size)
+            if warning := poor_shuffle(self._engine.pipeline.root, self._recipe, *sizes):
+                warn(warning)
+        return self._engine
 
-    def _follow(self, loop: _Loop) -> None:
-        """Makes the state and the report those of `loop`. After `set_epoch`, the state follows no loop."""
-        self._reported, self._reached = loop, self._reached and loop
-
-    def _undo_peeks(self, loop: _Loop) -> None:
-        """Gives back the epochs that peeks have taken, so that ranks agree even if just one has peeked."""
-        if self._reached is loop and loop.rival is None:
-            self._upcoming = Position(loop.plan.epoch + 1)
-
-    def _begin_epoch(self) -> tuple[EpochPlan, int]:
-        (rank, batching), position = self._batching(), self._upcoming
-        recipe, legs = replace(self._recipe, version=position.version), position.continued(batching)
-        plan = EpochPlan(recipe, position.epoch, legs, rank)
-        complete = position.is_complete(recipe.layout.rows) or (position.legs and not plan.steps)
-        if complete and not self._confirmed:
-            plan, complete = plan.following(), False
-        self._upcoming, self._restored, self._confirmed = Position(plan.epoch + 1), False, False
-        reached = EpochPlan(recipe, plan.epoch, position.legs, 0) if complete else plan
-        self._reached = _Loop(reached, reached.legs[-1].done)
-        return plan, plan.steps if complete else plan.legs[-1].done
-
-    def _claim(self) -> dict[str, Any] | None:
+    def _claim(self, loop: Loop) -> dict[str, Any] | None:
         """What the other ranks must agree on, if there are any to ask."""
-        options = self._options
+        options, plan = self._options, loop.stretch.plan
         if options.world_size is not None or not process_group():
             return None
-        return {"batch_size": options.batch_size, "drop_last": options.drop_last, **self.state_dict()}
+        names = ("batch_size", "drop_last", "equal_steps", "max_tokens", "group_by", "steps")
+        claim = {name: getattr(options, name) for name in names} | self.state_dict()
+        claim["own_order"] = plan.given_digest if plan.recipe.order and loop.steps_left else None
+        if not options.equal_steps:
+            # Such ranks need not keep in step, so each may go on from a state of its own.
+            claim["progress"] = claim["progress"][: len(plan.legs) - 1]
+        return claim
 
     def _announce_epoch(self, epoch: int) -> None:
-        fit = fit_of(self)
-        if fit.forgotten_state:
-            self.load_state_dict(fit.forgotten_state)
-        if fit.passes > 1:
-            epoch = self._upcoming.epoch if self._restored and fit.is_mid_epoch else epoch * fit.passes
-        legs = self._upcoming.legs if self._restored else ()
-        if legs and legs[-1].batching != (batching := self._batching()[1]):
-            left = batching.steps(rows_left(self._recipe.layout.rows, legs))
-            recount(self, len(self) - left if epoch == self._upcoming.epoch else None)
-        self.set_epoch(epoch)
+        self.set_epoch(announced_epoch(LoaderView(self), epoch))
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next loop that epoch. After a restore, the saved epoch's number keeps the position."""
-        epoch = whole_number("epoch", epoch, least=0)
-        self._confirmed = self._restored and epoch == self._upcoming.epoch
-        if not self._confirmed:
-            self._upcoming, self._reached, self._restored = Position(epoch), None, False
+        self._progress.set_epoch(whole_number("epoch", epoch, least=0))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered: a small JSON-able dict, equal on all ranks."""
-        position = self._upcoming
-        if self._reached:
-            plan, step = self._reached.plan, self._reached.step
-            position = Position(plan.epoch, (*plan.legs[:-1], Leg(plan.batching, step)), plan.recipe.version)
-        return states.save(position, self._identity(position.version))
+        position = self._progress.position(self._planning, by_steps=self._options.steps is not None)
+        return states.save(position, self._identity(position.version), self._recipe)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop finish the saved epoch, under any world size and batch size."""
-        self._upcoming = states.restore(state, self._identity)
-        self._reached, self._restored, self._confirmed = None, True, False
+        rank = self._planning()[1] if self._recipe.cuts else 0
+        self._progress.restore(states.restore(state, self._identity, self._recipe, rank))
 
     def report(self) -> Report:
         """Where the time of the current or last epoch went, and which rows were skipped."""
-        loop = self._reported
+        loop = self._progress.reported
         return report_on(loop.stats, loop.setup) if loop else report_on(Stats(), None)
 
     def close(self) -> None:
@@ -331,20 +297,23 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_engine"}
-        return state | {"_reported": None}
+        return state | {"_progress": self._progress.copy()}
 
-    def _batching(self) -> tuple[int, Batching]:
-        options = self._options
+    def _planning(self) -> tuple[Recipe, int, Batching]:
+        """Returns the recipe, with this process's rank and batching as they are now."""
+        options, recipe = self._options, self._recipe
         rank, world_size = (
             find_rank() if options.world_size is None else (options.rank or 0, options.world_size)
         )
-        batching = Batching(world_size, options.batch_size, options.drop_last)
-        if not batching.steps(rows := self._recipe.layout.rows):
+        batching = Batching(
+            world_size, options.batch_size, options.drop_last, options.equal_steps, options.max_tokens
+        )
+        if not recipe.cuts and not batching.steps(rows := recipe.total):
             raise ConfigError(
                 f"The dataset's {rows:,} rows do not fill one batch of {options.batch_size} on each of "
                 f"{world_size} rank(s), so drop_last drops them all. Lower batch_size, or unset drop_last."
             )
-        return rank, batching
+        return recipe, rank, batching
 
     @cached_property
     def _recipe(self) -> Recipe:
@@ -365,7 +334,7 @@ class Loader:
 
     @cached_property
     def _engine(self) -> Engine:
-        engine = assemble(self._placement.node, self._recipe, self._options, self._batching()[1].world_size)
+        engine = assemble(self._placement.node, self._recipe, self._options, self._planning()[2].world_size)
         self._engine_is_for = (os.getpid(), neighbours())
         weakref.finalize(self, engine.close)
         return engine
@@ -383,14 +352,44 @@ class LoaderView:
 
     @property
     def rank(self) -> int:
-        return self.loader._batching()[0]
+        return self.loader._planning()[1]
 
     @property
     def stats(self) -> Stats:
         """The counts of the current or last loop."""
-        return self.loader._reported.stats if self.loader._reported else Stats()
+        loop = self.loader._progress.reported
+        return loop.stats if loop else Stats()
+
+    @property
+    def restored_epoch(self) -> int | None:
+        """The epoch of the state that was loaded, until the next loop begins."""
+        progress = self.loader._progress
+        return progress.upcoming.epoch if progress.restored else None
 
     def next_loop(self) -> tuple[int, int]:
         """Returns the epoch that the next loop will be, and the number of its steps."""
-        plan, step = copy.copy(self.loader)._begin_epoch()
-        return plan.epoch, plan.steps - step
+        loop = self.loader._progress.next_loop(*self.loader._planning())
+        return loop.number, loop.steps_left
+
+    def steps_left_after_resize(self) -> int | None:
+        """Returns the steps left of a restored epoch, if it was saved under another batching."""
+        (recipe, rank, batching), saved = self.loader._planning(), self.loader._progress.upcoming
+        if recipe.steps or not saved.legs or saved.legs[-1].batching == batching:
+            return None
+        return plan_for(recipe, saved.epoch, saved.continued(batching), rank).steps
+
+    def check_for(self, framework: str, *, trains: bool) -> None:
+        """Refuses options that would lose rows or hang under a framework that counts the steps itself."""
+        recipe, _, batching = self.loader._planning()
+        if recipe.steps_vary and not recipe.steps:
+            option = "max_tokens" if batching.max_tokens else "group_by"
+            raise ConfigError(
+                f"With `{option}`, this loader's epochs differ in their number of batches, but {framework} "
+                "counts them only once, and would leave some out. Pass the loader `steps`, which fixes that "
+                f"number and loses no row: steps={len(self.loader)} is about one pass."
+            )
+        if trains and not batching.equal_steps and batching.world_size > 1:
+            raise ConfigError(
+                f"With equal_steps=False, {framework} cannot train on several ranks: one that has a step "
+                "more would wait for the others for ever. Leave it out for training."
+            )

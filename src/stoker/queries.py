@@ -124,10 +124,33 @@ def value_codes(node: Node, column: str, asker: str) -> Ints:
         array = as_arrow(part)
         if pa.types.is_nested(array.type):
             raise ConfigError(f"{asker} needs one {column} a row, but it is {array.type}.")
-        encoded = hashable(array).dictionary_encode(null_encoding="encode")
-        values = (value if value == value else None for value in python_values(encoded.dictionary))
-        coded[rows] = np.array([codes.setdefault(v, len(codes) + 1) for v in values])[dense(encoded.indices)]
+        coded[rows] = _coded(array, codes)
     return coded
+
+
+def group_codes(node: Node, column: str, codes: dict[Any, int]) -> NDArray[Any]:
+    """Like `value_codes`, but it adds to `codes`, and a value may be a list, such as a shape."""
+    coded = np.zeros(len(node), np.uint32)
+    for rows, part in column_parts(node, column, "group_by"):
+        try:
+            array = as_arrow(part)
+            if isinstance(array, pa.ExtensionArray):
+                array = array.storage
+            if pa.types.is_nested(array.type):
+                array = pa.array(map(repr, array.to_pylist()), pa.string())
+            coded[rows] = _coded(array, codes)
+        except (pa.ArrowException, TypeError) as error:
+            raise ConfigError(
+                f"group_by: the values of column {quoted([column])} cannot be compared "
+                f"({printable(describe(error))}). Turn them into text or numbers with .map()."
+            ) from error
+    return coded.astype(np.min_scalar_type(len(codes)))
+
+
+def _coded(array: pa.Array, codes: dict[Any, int]) -> Ints:
+    encoded = hashable(array).dictionary_encode(null_encoding="encode")
+    values = (value if value == value else None for value in python_values(encoded.dictionary))
+    return np.array([codes.setdefault(value, len(codes) + 1) for value in values])[dense(encoded.indices)]
 
 
 def balancing_weights(node: Node, column: str) -> NDArray[np.float64]:

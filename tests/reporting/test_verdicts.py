@@ -47,7 +47,7 @@ def judge(monkeypatch):
             monkeypatch.setattr(module, "medium_of", lambda node, name: medium)
         with stoker.Loader(dataset, 10, output="numpy", num_workers=0) as loader:
             next(iter(loader))
-            setup = loader._reported.setup
+            setup = loader._progress.reported.setup
         settings = dataclasses.replace(setup.options, **{"num_workers": None, **dict(options)})
         stats = Stats(**{"workers": 4, "latest": 10.0, "waited": 9.0, "steps": 10, "rows": ROWS, **counts})
         for number, seconds in enumerate(times):

@@ -27,8 +27,7 @@ async def make_batches(group: Group) -> list[Delivery]:
         await finished(span.ready)
     group.cost.loaded_at = time.perf_counter()
     plan, settings, edges = group.epoch.plan, group.resources.settings, group.bounds - group.bounds[0]
-    # With several ranks even a batch that lost every row must be a step, or the others would hang.
-    least = plan.batching.batch_size if settings.refill else int(plan.batching.world_size > 1)
+    least = plan.batching.batch_size if settings.refill else int(plan.keeps_steps)
     tasks = await _in_pieces(group, least) if group.pieces > 1 else None
     tasks = tasks or await _whole(group, edges.tolist(), least)
     tasks = [batch for task in tasks for batch in (task.by_batch() if task.is_short() else [task])]
@@ -72,20 +71,20 @@ async def _finish(group: Group, pieces: list[Task], least: int) -> Task:
 async def _refilled(group: Group, task: Task) -> Delivery:
     """Returns the batch of a task that has too few rows, made up with stand-ins."""
     stand_ins, program = StandIns(group, task), group.resources.pipeline.program
-    group, own, wanted = stand_ins.group, task.edges[-1], min(task.edges[-1] - task.edges[0], task.least_rows)
+    group, own = stand_ins.group, task.edges[-1]
     failures = group.located(task.failures)
     try:
         if task.next_op < len(program.ops):
             task.forms = set()
-            found = await stand_ins.find(wanted - len(task.alive()), program.batch_start)
+            found = await stand_ins.find(task.alive(), program.batch_start)
             task = await _finish(group, [task, *found], 0)
             failures = group.located([failure for failure in task.failures if failure.slot < own])
-        if len(slots := task.alive()) < wanted:
+        if len(slots := task.alive()) < stand_ins.wanted:
             # A batch step has lost rows. It may have changed the others in place, so all are made again.
-            found = await stand_ins.find(wanted - len(slots), len(program.ops))
+            found = await stand_ins.find(slots, len(program.ops))
             slots = np.concatenate([slots, *(each.alive() for each in found)])
             group.positions = group.positions[slots]
-            [task] = await _whole(group, [0, wanted], 0)
+            [task] = await _whole(group, [0, len(slots)], 0)
             if task.failures:
                 raise group.located(task.failures)[0].error()
             if not task.tables:

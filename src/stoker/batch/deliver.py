@@ -62,7 +62,7 @@ def deliveries(group: Group, task: Task) -> list[Delivery]:
 def _note_labels(group: Group, table: Table, columns: Columns) -> None:
     """Keeps some labels for the report, which warns when windows are too small to mix sorted data."""
     plan, first = group.epoch.plan, int(group.bounds[0])
-    if plan.recipe.shuffle and not (plan.shuffles_fully or plan.recipe.lengths):
+    if plan.recipe.shuffle and not (plan.shuffles_fully or plan.recipe.lengths or plan.recipe.cuts):
         start, stop = plan.window_at(first)
         group.epoch.stats.add_labels(start, columns, int(table.slots.searchsorted(stop - first)))
 

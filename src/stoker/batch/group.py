@@ -22,6 +22,7 @@ from stoker.fetch.blocks import BlockReader
 from stoker.fetch.span import Span
 from stoker.graph.node import RowsMoved
 from stoker.graph.task import Failure, Task
+from stoker.plan.endless import Stretch
 from stoker.plan.epoch import EpochPlan
 from stoker.runtime.resources import Resources, ThreadMonitor
 from stoker.runtime.stats import Stats
@@ -29,10 +30,9 @@ from stoker.runtime.stats import Stats
 
 @dataclass(eq=False)
 class Epoch:
-    """An epoch, or the rest of one, as a run goes through it."""
+    """An epoch, or as much of one as a loop takes, as a run goes through it."""
 
-    plan: EpochPlan
-    first_step: int
+    stretch: Stretch
     stats: Stats
     #: Done once the loop has reached it. Its rows may be read before, but a user's code waits for this.
     begun: Future[None] = field(default_factory=Future)
@@ -41,14 +41,19 @@ class Epoch:
     results: dict[int, SimpleQueue[Any]] = field(default_factory=dict)
     _next: list[Epoch] = field(default_factory=list)
 
+    @property
+    def plan(self) -> EpochPlan:
+        return self.stretch.plan
+
     def result_at(self, step: int) -> SimpleQueue[Any]:
         return self.results.get(step) or self.results.setdefault(step, SimpleQueue())
 
     def following(self) -> Epoch:
-        """Returns the next epoch. If two threads make it at once, both get the first."""
+        """Returns what comes next. If two threads make it at once, both get the first."""
         if not self._next:
-            plan = self.plan.following()
-            self._next.append(Epoch(plan, 0, Stats(plan.epoch, self.stats.workers)))
+            stretch = self.stretch.following()
+            stats = self.stats if self.stretch.left else Stats(stretch.loop, self.stats.workers)
+            self._next.append(Epoch(stretch, stats))
         return self._next[0]
 
 
@@ -98,7 +103,7 @@ class Group:
             if len(own := slots[inside]):
                 yield span, positions[inside], own
 
-    def _look_up(self, name: str) -> Ints:
+    def look_up(self, name: str) -> Ints:
         values = np.empty_like(self.positions)
         for span, positions, slots in self._by_span(np.arange(len(values))):
             values[slots] = getattr(span, name)[positions - span.start]
@@ -119,7 +124,7 @@ class Group:
             await finished(self.turn)
         await (resources.io if reads else resources.cpu)
         allowance = Allowance(self.most_bytes * (edges[-1] - edges[0]) / len(self.positions))
-        task = Task(self._look_up("ids"), self.epoch.plan.key, edges, allowance, **options)
+        task = Task(self.look_up("ids"), self.epoch.plan.key, edges, allowance, **options)
         timings: list[Timing] = []
         for span, positions, slots in self._by_span(np.arange(edges[0], edges[-1])):
             while True:
@@ -171,6 +176,6 @@ class Group:
         if not first:
             return []
         pipeline, slots = self.resources.pipeline, [failure.slot for failure in first]
-        places = pipeline.places(self._look_up("rows")[slots], [f.node for f in first], self.epoch.plan.draw)
+        places = pipeline.places(self.look_up("rows")[slots], [f.node for f in first], self.epoch.plan.draw)
         found = zip(first, self.positions[slots].tolist(), places, strict=True)
         return [LocatedFailure.of(pipeline.nodes[f.node], at, place, f.error) for f, at, place in found]

@@ -49,21 +49,29 @@ def refuse_shortages(failures: Sequence[LocatedFailure]) -> None:
 
 
 def skip_or_raise(
-    failures: Sequence[LocatedFailure], stats: Stats, plan: EpochPlan, most_rate: float | None
+    failures: Sequence[LocatedFailure],
+    stats: Stats,
+    plan: EpochPlan,
+    most_rate: float | None,
+    offset: tuple[int, int],
 ) -> None:
-    """Raises a batch's first failure, or with a `most_rate` counts its failed rows as skipped."""
+    """Raises a batch's first failure, or with a `most_rate` counts its failed rows as skipped.
+
+    The rate is that of a pass. `offset` turns the loop's counts of rows and of skipped rows into the pass's.
+    """
     if most_rate is None:
         raise failures[0].error()
     refuse_shortages(failures)
     stats.skipped += len(failures)
     stats.errors += [failure.record for failure in failures[: MOST_ERRORS - len(stats.errors)]]
+    skipped = stats.skipped + offset[1]
     # Bad rows may lie together, so only a full shuffle makes the rows so far a fair sample of the share.
-    seen = stats.rows + stats.skipped
+    seen = stats.rows + offset[0] + skipped
     expected = most_rate * (min(max(seen, 200), plan.end) if plan.shuffles_fully else plan.end)
     chance = 4 * math.sqrt(expected * (1 - most_rate)) + 4 if most_rate else 0
-    if most_rate < 1 and (stats.skipped > expected + chance or stats.skipped == plan.recipe.layout.rows):
+    if most_rate < 1 and (skipped > expected + chance or skipped == plan.recipe.total):
         raise DataError(
-            f"{stats.skipped:,} of the first {seen:,} rows have failed, which is clearly more than "
+            f"{skipped:,} of the first {seen:,} rows have failed, which is clearly more than "
             f"max_error_rate={most_rate:g} of this rank's {plan.end:,}. Fix the cause, or raise "
             f"max_error_rate. The first was {stats.errors[0]}"
         ) from failures[0].cause

@@ -32,8 +32,18 @@ _SAME_PLACE = (
     "Call load_state_dict() with the same state on every rank. If only some ranks have looked at a batch, "
     "call set_epoch() on all"
 )
-_FIXES = {"rows": _SAME_DATA, "data": _SAME_DATA, "epoch": _SAME_PLACE, "progress": _SAME_PLACE}
-_NAMES = {"rows": "the number of rows", "data": "the data's fingerprint", "progress": "the restored position"}
+_FIXES = {
+    **dict.fromkeys(("rows", "data"), _SAME_DATA),
+    **dict.fromkeys(("epoch", "progress", "pass", "steps_done"), _SAME_PLACE),
+    **dict.fromkeys(("order_rows", "own_order"), "`order` must return the whole job's rows on every rank"),
+}
+_NAMES = {
+    "rows": "the number of rows",
+    "data": "the data's fingerprint",
+    "progress": "the restored position",
+    "order_rows": "the length of `order`",
+    "own_order": "the fingerprint of `order`",
+}
 
 
 def _store_of(distributed: Any) -> Any:

@@ -12,9 +12,12 @@ import inspect
 import math
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.core.errors import ConfigError, warn
+
+if TYPE_CHECKING:
+    from stoker.loader import LoaderView
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _COUNTS = ("ready", "started", "processed", "completed")
@@ -33,9 +36,27 @@ class Fit:
     #: The loader's state in the checkpoint, if Lightning has failed to load it. It loads states only while it
     #: sets up the data, and `estimated_stepping_batches` makes it do so before it has read them.
     forgotten_state: Any = None
+    #: False for a loader that is not being fitted on.
+    trains: bool = False
 
 
-def fit_of(loader: Any) -> Fit:
+def announced_epoch(view: LoaderView, epoch: int) -> int:
+    """Returns the loader's epoch for the one that `sampler.set_epoch` was given, by Lightning or a script."""
+    loader, (trainer, _) = view.loader, _calling_trainer()
+    fit = _fit_of(loader)
+    if trainer is not None:
+        view.check_for("Lightning", trains=fit.trains)
+    if fit.forgotten_state:
+        loader.load_state_dict(fit.forgotten_state)
+    restored = view.restored_epoch
+    if fit.passes > 1:
+        epoch = restored if restored is not None and fit.is_mid_epoch else epoch * fit.passes
+    if trainer is not None and (left := view.steps_left_after_resize()) is not None:
+        _recount(loader, len(loader) - left if epoch == restored else None)
+    return epoch
+
+
+def _fit_of(loader: Any) -> Fit:
     """Returns the defaults unless the caller is a Lightning trainer that is fitting on `loader`."""
     trainer, package = _calling_trainer()
     try:
@@ -52,9 +73,10 @@ def fit_of(loader: Any) -> Fit:
         states = zip(stateful, loop._combined_loader_states_to_load if loop.restarting else (), strict=False)
         forgotten = next((state for one, state in states if one is loader), None)
         if len(combined.flattened) == 1 or combined._mode != "max_size_cycle":
-            return Fit(forgotten_state=forgotten)
+            return Fit(forgotten_state=forgotten, trains=True)
         passes = math.ceil(min(loop.max_batches / len(loader), _MOST_PASSES))
-        return Fit(passes, 0 < loop.epoch_loop.batch_progress.current.ready < loop.max_batches, forgotten)
+        is_mid_epoch = 0 < loop.epoch_loop.batch_progress.current.ready < loop.max_batches
+        return Fit(passes, is_mid_epoch, forgotten, trains=True)
     except AttributeError:
         warn(
             f"Lightning {sys.modules[package].__version__} does not keep its training loaders where Stoker "
@@ -63,7 +85,7 @@ def fit_of(loader: Any) -> Fit:
         return Fit()
 
 
-def recount(loader: object, done: int | None) -> None:
+def _recount(loader: object, done: int | None) -> None:
     """Tells a Lightning trainer that is fitting on `loader` how many batches of the epoch are behind it.
 
     `done` is counted in batches of today's size, and is None if the restored epoch is over. Outside

@@ -21,6 +21,7 @@ from stoker.engine.run import Run
 from stoker.executors.threads import start
 from stoker.graph.pipeline import Pipeline
 from stoker.plan.batches import Batching
+from stoker.plan.endless import Stretch
 from stoker.plan.epoch import EpochPlan, Leg, Recipe
 from stoker.protocols.executor import Executor
 from stoker.runtime.resources import Resources, RunSettings
@@ -49,9 +50,12 @@ class Engine:
     def _executor(self) -> Executor | None:
         return self._make_executor()
 
-    def run(self, plan: EpochPlan, first_step: int = 0, *, reads_on: bool = False) -> Run:
-        """Returns a run through the plan, to `keep` or `discard`. With `reads_on`, later epochs follow."""
-        run = self._run_for(plan, first_step, reads_on)
+    def run(self, stretch: Stretch, stats: Stats | None = None, *, reads_on: bool = False) -> Run:
+        """Returns a run through the stretch, to `keep` or `discard`. With `reads_on`, later ones follow.
+
+        `stats` are those of a loop that began with an earlier stretch.
+        """
+        run = self._run_for(stretch, stats, reads_on)
         try:
             if self._executor:
                 self._executor.begin_loop(has_work=self.pipeline.will_run_user_code())
@@ -60,15 +64,14 @@ class Engine:
             raise
         return run
 
-    def _run_for(self, plan: EpochPlan, first_step: int, reads_on: bool) -> Run:
+    def _run_for(self, stretch: Stretch, stats: Stats | None, reads_on: bool) -> Run:
         with contextlib.suppress(IndexError):
-            ahead = (spare := self._spare.pop()).epoch.plan
-            same_order = ahead.recipe.version == plan.recipe.version
-            if same_order and (ahead.epoch, ahead.legs, ahead.rank) == (plan.epoch, plan.legs, plan.rank):
+            ahead = (spare := self._spare.pop()).epoch
+            if ahead.stretch.is_like(stretch) and (ahead.stats is stats if stats else not ahead.stats.steps):
                 return spare
             self.discard(spare)
         resources = Resources(self.pipeline, self._settings, self._executor)
-        epoch = Epoch(plan, first_step, Stats(plan.epoch, resources.workers))
+        epoch = Epoch(stretch, stats or Stats(stretch.loop, resources.workers))
         self._runs.add(run := Run(resources, epoch, reads_on, self._on_idle))
         return run
 
@@ -119,7 +122,7 @@ class Engine:
     def epoch(self, seed: int, number: int) -> Epoch:
         """Returns an epoch for `submit`."""
         recipe = Recipe(self.pipeline.root.layout(), seed)
-        epoch = Epoch(EpochPlan(recipe, number, (Leg(Batching(1, 1, drop_last=False)),), 0), 0, Stats())
+        epoch = Epoch(Stretch(EpochPlan(recipe, number, (Leg(Batching(1, 1, drop_last=False)),), 0)), Stats())
         epoch.begun.set_result(None)
         return epoch
 

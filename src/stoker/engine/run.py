@@ -65,8 +65,8 @@ class Run:
         scheduler.inbox.put(partial(scheduler.begin, epoch))
         if not inline and self._thread.ident is None:
             self._thread.start()
-        step = epoch.first_step
-        while step < epoch.plan.steps:
+        step, stop = epoch.stretch.first, epoch.stretch.stop
+        while step < stop:
             asked, result = time.perf_counter(), epoch.result_at(step)
             if inline:
                 scheduler.advance()
@@ -81,7 +81,7 @@ class Run:
                 yield self._take(steps)
                 self._check_open()
             scheduler.inbox.put(partial(scheduler.consumed, group))
-            if step == epoch.plan.steps:
+            if step == stop:
                 self.epoch = epoch.following()
             yield self._take(steps)
 
@@ -106,13 +106,13 @@ class Run:
             except BaseException as error:
                 mailbox.put(error)
 
-        for step in range(epoch.first_step, epoch.plan.steps):
+        for step in range(first := epoch.stretch.first, stop := epoch.stretch.stop):
             self._wanted_since = time.perf_counter()
-            if step == epoch.first_step or not threaded:
+            if step == first or not threaded:
                 self._resources.ahead.post(fetch)
             delivery = self._wait(mailbox, math.inf)
             self._wanted_since = math.inf
-            if step + 1 < epoch.plan.steps and threaded:
+            if step + 1 < stop and threaded:
                 self._resources.ahead.post(fetch)
             yield delivery._replace(batch=receive(delivery.batch)) if delivery.rows else delivery
 

@@ -20,6 +20,7 @@ from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.graph.pipeline import Pipeline
 from stoker.plan.batches import Batching
+from stoker.plan.endless import Stretch
 from stoker.plan.epoch import EpochPlan, Leg, Recipe
 from stoker.protocols.transform import Wanted
 from stoker.runtime.resources import RunSettings
@@ -51,7 +52,8 @@ def scan(node: Node, wanted: Wanted, frozen_by: str | None = None) -> Iterator[D
     cores = share_of_cores() if cores is None else cores
     make_executor = partial(choose_executor, name, pipeline.program, pipeline.user_code, cores)
     with closing(Engine(pipeline, RunSettings(_SCAN_MEMORY, cores), make_executor)) as engine:
-        for delivery in engine.run(EpochPlan(Recipe(node.layout()), 0, (Leg(batching),), 0)).deliveries():
+        plan = EpochPlan(Recipe(node.layout()), 0, (Leg(batching),), 0)
+        for delivery in engine.run(Stretch(plan)).deliveries():
             refuse_shortages(delivery.failures)
             yield delivery
 

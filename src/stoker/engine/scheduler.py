@@ -33,7 +33,7 @@ class Scheduler:
     def __init__(self, resources: Resources, first: Epoch, reads_on: bool) -> None:
         self._resources, self._inline = resources, not resources.settings.workers
         self._budget = Budget(resources.settings.memory, resources.buffers)
-        self._sizer = Sizer(resources, first.plan.batching.batch_size)
+        self._sizer = Sizer(resources, first.plan.usual_rows)
         self._reader = BlockReader(resources)
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         #: Spans that are being read or are ready, and that groups are still to be cut from.
@@ -85,19 +85,24 @@ class Scheduler:
     # Each generator below yields True when it has started something, and False while it must wait.
 
     def _read_ahead(self, epoch: Epoch, reads_on: bool) -> Iterator[bool]:
-        pipeline, before = self._resources.pipeline, None
+        pipeline, before, plan, begin = self._resources.pipeline, None, None, 0
         row_bytes = pipeline.held_row_bytes + ROW_OVERHEAD
         while before is None or reads_on:
+            # A user's order may depend on the epoch before, so it is asked for only when its loop begins.
+            waits = self._inline or (epoch.plan.recipe.order and epoch.plan is not plan)
             # Reading runs on into the next epoch, but no further.
             while not epoch.begun.done() and (
-                self._inline or not (before and before.done()) or any(n.is_filling() for n in pipeline.nodes)
+                waits or not (before and before.done()) or any(n.is_filling() for n in pipeline.nodes)
             ):
                 yield False
-            plan = epoch.plan
-            begin = int(plan.bounds(epoch.first_step, epoch.first_step)[0])
-            # Stand-ins come from anywhere in a batch's window.
-            begin = plan.window_at(begin)[0] if self._resources.settings.refill else begin
-            while begin < plan.end:
+            first, last = (
+                int(epoch.plan.bounds(at, at)[0]) for at in (epoch.stretch.first, epoch.stretch.stop)
+            )
+            if epoch.plan is not plan:
+                plan = epoch.plan
+                # Stand-ins come from anywhere in a batch's window.
+                begin = plan.window_at(first)[0] if self._resources.settings.refill else first
+            while begin < last:
                 end = self._end_of_span(epoch, begin, row_bytes)
                 while not self._admits_span(int((end - begin) * row_bytes)):
                     yield False
@@ -129,8 +134,9 @@ class Scheduler:
     def _routed(self, epoch: Epoch, begin: int, end: int) -> Span:
         plan, settings, pipeline = epoch.plan, self._resources.settings, self._resources.pipeline
         # Batches may be views of what was read, unless a row may stand in after it was delivered.
-        all_arrive = plan.batching.world_size == 1 or (pipeline.only_batches and not settings.skip)
-        zero_copy = all_arrive and not (plan.recipe.shuffle or settings.refill)
+        all_arrive = not plan.keeps_steps or (pipeline.only_batches and not settings.skip)
+        in_order = not (plan.recipe.shuffle or plan.recipe.cuts or plan.recipe.order)
+        zero_copy = all_arrive and in_order and not settings.refill
         while True:
             ids = plan.ids(begin, end)
             span = Span.routed(pipeline, begin, plan.rows_of(ids), ids, plan.draw, zero_copy=zero_copy)
@@ -171,12 +177,15 @@ class Scheduler:
                 self._needs_span = True
                 yield False
             epoch = self._spans[0][0]
-            plan, step = epoch.plan, epoch.first_step
+            plan, step = epoch.plan, epoch.stretch.first
             while step < plan.steps:
+                if step == epoch.stretch.stop:
+                    # The next loop goes on in the same pass, with the spans that this one has left.
+                    epoch = epoch.following()
                 begin, end = plan.bounds(step, step + 1).tolist()
                 self._drop_spans_before(epoch, begin)
                 yield from self._keep_only_tail(epoch, begin, end)
-                while not any(at is epoch and span.stop >= end for at, span in self._spans):
+                while not any(at.plan is plan and span.stop >= end for at, span in self._spans):
                     self._needs_span = True
                     yield False
                 self._drop_spans_before(epoch, begin)
@@ -187,7 +196,7 @@ class Scheduler:
             self._drop_spans_before(epoch, plan.end)
 
     def _drop_spans_before(self, epoch: Epoch, position: int) -> None:
-        while self._spans and self._spans[0][0] is epoch and self._spans[0][1].stop <= position:
+        while self._spans and self._spans[0][0].plan is epoch.plan and self._spans[0][1].stop <= position:
             self._let_go(self._spans.popleft()[1])
 
     def _keep_only_tail(self, epoch: Epoch, begin: int, end: int) -> Iterator[bool]:
@@ -211,11 +220,11 @@ class Scheduler:
             if enough or not sizer.has_learned:
                 return 0
         count = 1 if self._inline and resources.pipeline.user_code else sizer.batches_in_a_group()
-        bounds = plan.bounds(step, min(step + count, plan.steps))
+        bounds = plan.bounds(step, min(step + count, epoch.stretch.stop))
         # A batch that runs on into the next span or block is a group by itself, since it costs a copy.
         stop = self._spans[0][1].zero_copy_until(int(bounds[0]))
         bounds = bounds[: max(int(np.searchsorted(bounds, stop, side="right")), 2)]
-        spans = [span for at, span in self._spans if at is epoch and span.start < bounds[-1]]
+        spans = [span for at, span in self._spans if at.plan is plan and span.start < bounds[-1]]
         return len(bounds) - 1 if self._start(epoch, step, bounds, spans, is_oldest=not self._groups) else 0
 
     def _restart(self) -> bool:

@@ -77,6 +77,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._feed is None or self._feed_is_for != (data, self.data_collator, options):
             self._feed = TrainerFeed(*self._loader(data, options))
             self._feed_is_for = (data, self.data_collator, options)
+        LoaderView(self._feed.loader).check_for("the Trainer", trains=True)
         if isinstance(data, Loader):
             self._train_batch_size = self._feed.batch_size
         return self._feed
@@ -110,11 +111,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not isinstance(data, Loader | Dataset):
             return None
         args = self.args
-        options = (
-            {}
-            if isinstance(data, Loader)
-            else options_for_dataset(args, args.eval_batch_size, training=False)
-        )
+        if isinstance(data, Loader):
+            # Results are gathered in every step, so all ranks must make each. Every row still counts once.
+            options: dict[str, Any] = {} if LoaderView(data).options.equal_steps else {"equal_steps": True}
+        else:
+            options = options_for_dataset(args, args.eval_batch_size, training=False)
         loader, inputs = self._loader(data, options)
         if loader is self.train_dataset:
             # Training must keep its place.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,6 +11,15 @@ from typing import Any
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.sizes import parse_bytes
 from stoker.executors.choose import NAMES
+
+#: Pairs of options that contradict each other.
+_EXCLUSIVE = (
+    ("weights", "fixed_shares"),
+    ("weights", "bucket_by"),
+    ("order", "weights"),
+    ("order", "shuffle"),
+    ("order", "fixed_shares"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +32,11 @@ class Options:
     fixed_shares: bool
     weights: Any
     bucket_by: str | None
+    max_tokens: float | None
+    group_by: str | None
+    order: Callable[[int], Any] | None
+    steps: int | None
+    equal_steps: bool
     on_error: str
     max_error_rate: float
     refill: bool
@@ -49,10 +64,8 @@ class Options:
             raise ConfigError(f"collate_fn={self.collate_fn!r} must be a function of a list of rows.")
         if self.device is not None and self.output == "numpy":
             raise ConfigError('Only tensors can be on a device. Leave out `device`, or output="numpy".')
-        if self.weights is not None and (self.bucket_by is not None or self.fixed_shares):
-            other = "fixed_shares" if self.fixed_shares else "bucket_by"
-            raise ConfigError(f"`weights` cannot be combined with `{other}`. Leave one of them out.")
-        counts = {"shuffle_window": 1, "num_workers": 0, "rank": 0, "world_size": 1}
+        self._check_batches()
+        counts = {"shuffle_window": 1, "num_workers": 0, "rank": 0, "world_size": 1, "steps": 1}
         given = {name: getattr(self, name) for name in counts if getattr(self, name) is not None}
         numbers_: dict[str, Any] = {name: whole_number(name, n, counts[name]) for name, n in given.items()}
         if (self.rank is None) != (self.world_size is None) and self.world_size != 1:
@@ -66,9 +79,40 @@ class Options:
             shuffle=bool(self.shuffle) or self.weights is not None,
             drop_last=bool(self.drop_last),
             fixed_shares=bool(self.fixed_shares),
+            equal_steps=bool(self.equal_steps),
+            max_tokens=None if self.max_tokens is None else float(self.max_tokens),
             memory=parse_bytes(self.memory, "memory"),
             **numbers_,
         )
+
+    def uses(self, name: str) -> bool:
+        value = getattr(self, name)
+        return bool(value) if name in ("shuffle", "fixed_shares", "refill") else value is not None
+
+    def _check_batches(self) -> None:
+        """Checks the options that say which rows go into which batch."""
+        if self.group_by is not None and not isinstance(self.group_by, str):
+            raise ConfigError(
+                f"group_by={self.group_by!r} must be the name of one column. To group by several, put their "
+                "values into one with .map()."
+            )
+        if self.order is not None and not callable(self.order):
+            raise ConfigError(
+                "`order` must be a function from an epoch's number to its row numbers. For the same rows in "
+                "every epoch, pass order=lambda epoch: rows."
+            )
+        if (most := self.max_tokens) is not None:
+            if isinstance(most, bool) or not (isinstance(most, numbers.Real) and 0 < float(most) < math.inf):
+                raise ConfigError(f"max_tokens={most!r} must be a number above 0.")
+            if self.bucket_by is None:
+                raise ConfigError("`max_tokens` needs `bucket_by`, the column that gives each row's length.")
+        for one, other in _EXCLUSIVE:
+            if self.uses(one) and self.uses(other):
+                raise ConfigError(f"`{one}` cannot be combined with `{other}`. Leave one of them out.")
+        if not self.equal_steps and self.refill:
+            raise ConfigError("equal_steps=False lets no row stand in for another. Leave out `refill`.")
+        if not self.equal_steps and self.steps is not None:
+            raise ConfigError("`steps` gives every rank the same steps. Leave it out, or `equal_steps`.")
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core.keys import Ints, derive
+from stoker.core.keys import Ints, derive, digest
 from stoker.plan.batches import Batching
 from stoker.plan.buckets import bucketed
+from stoker.plan.given import GivenOrder, InTurn
 from stoker.plan.layout import Layout
 from stoker.plan.legs import Remainder, ThroughLegs
-from stoker.plan.orders import FullShuffle, InOrder, LaneShuffle, Order
+from stoker.plan.orders import DIRECT_WINDOW, FullShuffle, InOrder, LaneShuffle, Order
 from stoker.plan.passes import Draw
 from stoker.plan.striping import Striping
 from stoker.plan.weights import draw_weighted
@@ -23,6 +25,9 @@ from stoker.plan.windows import WindowShuffle
 
 #: The version of the order, which a state records. Version 1 kept blocks whole, in windows of limited rows.
 VERSION = 2
+
+#: Returns a number for each of some rows.
+Measure = Callable[[Ints, Draw], NDArray[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +41,27 @@ class Recipe:
     fixed_shares: bool = False
     weights: NDArray[np.float64] | None = None
     #: The length of each row, to bucket by.
-    lengths: Callable[[Ints, Draw], Ints] | None = None
+    lengths: Measure | None = None
     #: Of data that draws its own rows: which of them may trade places.
     lanes: Callable[[Ints, Draw], Ints] | None = None
     version: int = VERSION
     #: The rows that a window needs in order to mix the data well.
     needed_window: int = 0
+    #: A code for each row, of which a batch holds only one.
+    groups: Measure | None = None
+    order: GivenOrder | None = None
+    #: Whether the rows' values decide where batches end, and whether their number then differs by epoch.
+    cuts: bool = False
+    steps_vary: bool = False
+    #: The steps of a loop, if that is not an epoch.
+    steps: int | None = None
+    #: What `CutPlan` has worked out lately. The loop and the scheduler each have a plan of their own.
+    shares: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def total(self) -> int:
+        """The rows of an epoch, over all ranks."""
+        return self.order.total if self.order else self.layout.rows
 
     @property
     def window(self) -> int:
@@ -72,11 +92,36 @@ class EpochPlan:
         key = derive(recipe.seed, "parts") if recipe.shuffle else None
         used = recipe.window_used(legs[0].batching.world_size)
         self.draw = Draw(epoch, key, recipe.window, used, recipe.version)
-        self._total = rows_left(recipe.layout.rows, legs[:-1])
-        self.steps = self.batching.steps(self._total)
-        self.share = int(_shares(self._total, self.batching.world_size)[rank])
-        #: Positions from `share` on repeat a row.
-        self.end = int(self.bounds(self.steps, self.steps)[0])
+        #: Whether a batch that has lost every row must still be a step, as it must if other ranks wait.
+        self.keeps_steps = bool(recipe.steps) or (self.batching.equal_steps and self.batching.world_size > 1)
+        self._window = DIRECT_WINDOW if recipe.layout.direct else recipe.window
+
+    @cached_property
+    def _total(self) -> int:
+        return rows_left(self.recipe.total, self.legs[:-1])
+
+    @cached_property
+    def steps(self) -> int:
+        return self.batching.steps(self._total, self.share)
+
+    @cached_property
+    def job_steps(self) -> int:
+        """The most steps that any rank makes."""
+        return self.batching.steps(self._total)
+
+    @cached_property
+    def share(self) -> int:
+        """Positions from here on repeat a row."""
+        return int(_shares(self._total, self.batching.world_size)[self.rank])
+
+    @cached_property
+    def end(self) -> int:
+        return int(self.bounds(self.steps, self.steps)[0])
+
+    @property
+    def usual_rows(self) -> int:
+        """The rows in a typical batch."""
+        return self.batching.batch_size
 
     @property
     def shuffles_fully(self) -> bool:
@@ -92,14 +137,14 @@ class EpochPlan:
     def following(self) -> EpochPlan:
         """Returns the plan of the whole next epoch."""
         recipe = replace(self.recipe, version=VERSION)
-        return EpochPlan(recipe, self.epoch + 1, (Leg(self.batching),), self.rank)
+        return type(self)(recipe, self.epoch + 1, (Leg(self.batching),), self.rank)
 
     def bounds(self, first: int, last: int) -> Ints:
         """The positions at which the steps from `first` to `last`, both included, start."""
         return self.batching.bounds(self._total, self.share, np.arange(first, last + 1))
 
     def ids(self, start: int, stop: int) -> Ints:
-        """What stands at some positions. An id is the row's number, or with weights that of the draw."""
+        """The ids at some positions. An id is the row's number, or the draw's with weights or `order`."""
         order = self._order
         parts = [order.rows(self.rank, start, min(stop, self.share))] if start < self.share else []
         if stop > self.share:
@@ -108,7 +153,22 @@ class EpochPlan:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def rows_of(self, ids: Ints) -> Ints:
+        if self.recipe.order:
+            return self.given_rows[ids]
         return ids if self.recipe.weights is None else self._weighted[0][ids]
+
+    def may_join(self, ids: Ints, size: int) -> Callable[[Ints], NDArray[np.bool_]] | None:
+        """Returns a test of which rows may stand in beside `ids` in a batch of `size`, unless all may."""
+        return None
+
+    @cached_property
+    def given_rows(self) -> Ints:
+        assert self.recipe.order is not None
+        return self.recipe.order(self.epoch)
+
+    @cached_property
+    def given_digest(self) -> str:
+        return digest(self.given_rows)
 
     @cached_property
     def _weighted(self) -> tuple[Ints, Layout]:
@@ -117,6 +177,12 @@ class EpochPlan:
 
     @cached_property
     def _order(self) -> Order:
+        if self.recipe.order:
+            total, earlier = self.recipe.total, []
+            for leg in self.legs[:-1]:
+                earlier.append(_done(total, leg))
+                total -= int(earlier[-1].sum())
+            return InTurn(self.recipe.total, earlier, self.batching.world_size, self._window)
         first, remainders = self._first_order(self.legs[0].batching.world_size), list[Remainder]()
         for leg, following in pairwise(self.legs):
             total = remainders[-1].total if remainders else first.total

@@ -160,7 +160,7 @@ def standard_script():
 
 # Made before any other rank exists.
 early = stoker.Loader(rows, 4, shuffle=True)
-results = {"early": fit(loader=early), "workers": early._reported.stats.workers}
+results = {"early": fit(loader=early), "workers": early._progress.reported.stats.workers}
 results["resumes"] = {
     "steps": resumes("steps", True, every_n_train_steps=1),
     "steps alone": resumes("steps alone", False, every_n_train_steps=2),

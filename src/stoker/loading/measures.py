@@ -1,0 +1,104 @@
+"""The lengths and groups by which rows are put into batches. They are read once, before the first batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.core.errors import ConfigError, quoted, warn
+from stoker.core.keys import Ints
+from stoker.graph.chain import Step
+from stoker.graph.node import Node
+from stoker.graph.zipped import Zip
+from stoker.image_headers import from_headers
+from stoker.plan.passes import Draw
+from stoker.protocols.transform import Transform
+from stoker.queries import as_counts, group_codes, lengths_of
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A number for each row. A mix draws other rows in each epoch, so its parts are measured instead."""
+
+    root: Node
+    parts: dict[Node, NDArray[Any]]
+
+    def __call__(self, rows: Ints, draw: Draw) -> NDArray[Any]:
+        values = np.empty(len(rows), np.result_type(*{each.dtype for each in self.parts.values()}))
+        stack = [(self.root, np.arange(len(rows)), rows, draw)]
+        while stack:
+            node, places, rows, inner = stack.pop()
+            if node in self.parts:
+                values[places] = self.parts[node][rows]
+            else:
+                stack += [(b.child, places[b.indices], b.rows, b.draw) for b in node.branches(rows, inner)]
+        return in_version(values, draw.version)
+
+
+def in_version(values: NDArray[Any], version: int) -> NDArray[Any]:
+    """Version 1 cut floats to whole numbers, and an epoch that it saved must end in its order."""
+    return as_counts(values) if version == 1 else values
+
+
+def measure_lengths(root: Node, column: str) -> Measured:
+    parts, stack = {}, [root]
+    while stack:
+        if not (node := stack.pop()).redraws:
+            warn_of_functions(node, "bucket_by", column)
+            parts[node] = lengths_of(node, column)
+        elif isinstance(node, Zip) or column not in (node.child.names or [column]):
+            raise ConfigError(f"bucket_by: {quoted([column])} must exist before any mix or unaligned zip.")
+        else:
+            stack += node.children
+    return Measured(root, parts)
+
+
+def measure_groups(root: Node, column: str) -> Measured:
+    """The steps that follow a mix are run on each of its parts, since they may make or change the column."""
+    parts: dict[Node, NDArray[Any]] = {}
+    codes: dict[Any, int] = {}
+    stack: list[tuple[Node, tuple[Transform, ...]]] = [(root, ())]
+    seen: dict[Node, tuple[Transform, ...]] = {}
+    while stack:
+        node, later = stack.pop()
+        if isinstance(node, Zip) and node.redraws:
+            raise ConfigError(
+                "`group_by` cannot be combined with an unaligned zip, which pairs other rows in each epoch. "
+                "Use one loader for each of its parts."
+            )
+        if node.redraws:
+            later = (node.step, *later) if isinstance(node, Step) else later
+            stack += [(child, later) for child in node.children]
+        elif node not in seen:
+            whole, seen[node] = node, later
+            for step in later:
+                whole = Step(whole, step)
+            cheap = from_headers(whole, column)
+            warn_of_functions(cheap, "group_by", column)
+            parts[node] = group_codes(cheap, column, codes)
+        elif seen[node] != later:
+            raise ConfigError(
+                f"group_by: {node.describe()} is in two mixes that are followed by different steps. Apply "
+                "those steps before the mixes."
+            )
+    return Measured(root, parts)
+
+
+def warn_of_functions(node: Node, option: str, column: str) -> None:
+    """Warns when a stored column can only be had by running a function on all rows first."""
+    function = None
+    while node.children and node.names is None and not node.freezes:
+        if isinstance(node, Step) and node.step.user_code and node.step.writes is None:
+            if not getattr(node.step, "merge", False):
+                return
+            function = node.step.name
+        node = node.child
+    if function and column in (node.names or ()):
+        warn(
+            f"`{option}` needs column {quoted([column])} of every row before the first batch, and {function} "
+            "may change it, so that runs on the whole dataset first and again in each epoch. Put "
+            ".cache() after it, so that it runs only once."
+        )
