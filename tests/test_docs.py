@@ -84,7 +84,8 @@ Normalize(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), dtype="float32"
 Loader(dataset, batch_size, *, shuffle=False, drop_last=False, seed=0, shuffle_window=None,
     fixed_shares=False, weights=None, bucket_by=None, on_error="raise", max_error_rate=0.05, refill=False,
     memory="1GiB", num_workers=None, executor="auto", collate_fn=None, output="torch", device=None,
-    rank=None, world_size=None, timeout=None, progress=False)
+    rank=None, world_size=None, timeout=None, progress=False, max_tokens=None, group_by=None, order=None,
+    steps=None, equal_steps=True)
 load_state_dict(state)
 """
 

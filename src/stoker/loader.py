@@ -85,11 +85,6 @@ class Loader:
         fixed_shares: bool = False,
         weights: str | ArrayLike | None = None,
         bucket_by: str | None = None,
-        max_tokens: float | None = None,
-        group_by: str | None = None,
-        order: Callable[[int], ArrayLike | Iterable[int]] | None = None,
-        steps: int | None = None,
-        equal_steps: bool = True,
         on_error: Literal["raise", "skip"] = "raise",
         max_error_rate: float = 0.05,
         refill: bool = False,
@@ -103,6 +98,11 @@ class Loader:
         world_size: int | None = None,
         timeout: float | None = None,
         progress: bool = False,
+        max_tokens: float | None = None,
+        group_by: str | None = None,
+        order: Callable[[int], ArrayLike | Iterable[int]] | None = None,
+        steps: int | None = None,
+        equal_steps: bool = True,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "dataset")}
         self._options = Options(**given).checked()

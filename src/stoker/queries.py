@@ -132,19 +132,23 @@ def group_codes(node: Node, column: str, codes: dict[Any, int]) -> NDArray[Any]:
     """Like `value_codes`, but it adds to `codes`, and a value may be a list, such as a shape."""
     coded = np.zeros(len(node), np.uint32)
     for rows, part in column_parts(node, column, "group_by"):
-        try:
-            array = as_arrow(part)
-            if isinstance(array, pa.ExtensionArray):
-                array = array.storage
-            if pa.types.is_nested(array.type):
-                array = pa.array(map(repr, array.to_pylist()), pa.string())
-            coded[rows] = _coded(array, codes)
-        except (pa.ArrowException, TypeError) as error:
-            raise ConfigError(
-                f"group_by: the values of column {quoted([column])} cannot be compared "
-                f"({printable(describe(error))}). Turn them into text or numbers with .map()."
-            ) from error
+        coded[rows] = coded_groups(column, part, codes)
     return coded.astype(np.min_scalar_type(len(codes)))
+
+
+def coded_groups(name: str, column: Column, codes: dict[Any, int]) -> Ints:
+    try:
+        array = as_arrow(column)
+        if isinstance(array, pa.ExtensionArray):
+            array = array.storage
+        if pa.types.is_nested(array.type):
+            array = pa.array(map(repr, array.to_pylist()), pa.string())
+        return _coded(array, codes)
+    except (pa.ArrowException, TypeError) as error:
+        raise ConfigError(
+            f"group_by: the values of column {quoted([name])} cannot be compared "
+            f"({printable(describe(error))}). Turn them into text or numbers with .map()."
+        ) from error
 
 
 def _coded(array: pa.Array, codes: dict[Any, int]) -> Ints:

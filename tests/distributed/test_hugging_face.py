@@ -74,7 +74,9 @@ def test_evaluating_on_the_training_loader_or_passing_a_dataset_trains_the_same(
         assert rank[run]["trained"] == rank["whole"]["trained"]
 
 
-@pytest.mark.parametrize("kind", ["uneven", "padded", "dataset", "apart", "unsharded", "dropped", "refilled"])
+@pytest.mark.parametrize(
+    "kind", ["uneven", "padded", "dataset", "apart", "unsharded", "dropped", "refilled", "unequal"]
+)
 def test_evaluation_counts_each_row_once_in_the_datasets_order(ranks, kind):
     rows = [row for row in ROWS if not (kind in ("dropped", "refilled") and 4 <= row < 9)]
     for rank in ranks:
@@ -136,3 +138,17 @@ def test_transformers_is_imported_on_demand_and_named_when_missing():
     code = "import sys; sys.modules['accelerate'] = None; import stoker; stoker.integrations.Trainer"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert 'pip install "stoker[transformers]"' in error.splitlines()[-1]
+
+
+def test_accelerate_resumes_a_loop_of_steps_under_a_budget_of_tokens(ranks):
+    for results in ranks:
+        run = results["accelerate_steps"]
+        assert len(run["whole"]) == 24
+        assert run["resumed"] == run["whole"][2:]
+        assert sorted(flat(run["whole"])[:37]) == ROWS
+
+
+def test_training_on_unequal_steps_and_orders_that_differ_by_rank_are_refused(two):
+    for results in two:
+        assert "cannot train on several ranks" in results["unequal"]
+        assert "`order` must return the whole job's rows" in results["own_orders"]

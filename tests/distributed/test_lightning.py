@@ -117,3 +117,24 @@ def test_the_dataloader_stand_in_behaves_as_torchs(ranks):
     for results in ranks:
         with_torch, with_stoker = results["stand_in"]
         assert with_stoker == with_torch
+
+
+@pytest.mark.parametrize("option", ["group_by", "order", "steps"])
+def test_batch_options_give_a_plain_loops_batches_and_resume(ranks, option):
+    seen = []
+    for results in ranks:
+        plain, whole, resumed, resized = results["options"]["runs"][option]
+        assert whole == plain
+        assert resumed == whole[3:]
+        assert option != "steps" or len(resized) == 5
+        seen.append(whole[:3] + resized)
+    in_order = [row for step in zip(*seen, strict=True) for _, batch in step for row in batch]
+    assert sorted(in_order[: len(every_row(ranks))]) == every_row(ranks)
+
+
+def test_options_that_lightning_cannot_count_are_refused_and_unequal_steps_predict(ranks):
+    for results in ranks:
+        assert "Pass the loader `steps`" in results["options"]["varying"]
+        assert len(ranks) == 1 or "cannot train on several ranks" in results["options"]["unequal"]
+    predicted = [row for results in ranks for batch in results["options"]["predicted"] for row in batch]
+    assert predicted == every_row(ranks)

@@ -220,3 +220,31 @@ def test_accelerates_skipping_is_refused_with_the_way_to_resume():
 
     with pytest.raises(stoker.ConfigError, match="register_for_checkpointing"):
         accelerate.Accelerator(cpu=True).skip_first_batches(stoker.Loader(ROWS, 4), 2)
+
+
+KINDS = stoker.from_table({"row": np.arange(64), "kind": np.arange(64) % 3, "length": LENGTHS})
+TOKENS = {"shuffle": True, "bucket_by": "length", "max_tokens": 200}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True, "group_by": "kind"},
+        {"order": lambda epoch: np.roll(LENGTHS - 1, epoch)},
+        {"steps": 9, **TOKENS},
+    ],
+    ids=["group_by", "order", "steps"],
+)
+def test_batch_options_give_a_plain_loops_batches_and_resume(make, tmp_path, options):
+    plain, *loaders = (stoker.Loader(KINDS, 8, **options) for _ in range(3))
+    whole = trained(make(loaders[0], num_train_epochs=3, save_strategy="steps", save_steps=11))
+    assert whole == [batch["row"].tolist() for _ in range(3) for batch in plain]
+    assert trained(make(loaders[1], num_train_epochs=3), tmp_path / "checkpoint-11") == whole[11:]
+
+
+def test_epochs_that_differ_in_length_are_refused_for_training_only(make):
+    trainer = make(stoker.Loader(KINDS, 8, **TOKENS))
+    with pytest.raises(stoker.ConfigError, match="Pass the loader `steps`"):
+        trainer.train()
+    trainer.evaluate(stoker.Loader(KINDS, 8, **TOKENS))
+    assert sorted(row for batch in trainer.model.batches for row in batch) == list(range(64))

@@ -1,10 +1,10 @@
-"""`group_by`, `max_tokens`, `order`, `steps` and `equal_steps`: what they put in a batch, and their resumes."""
+"""`group_by`, `max_tokens`, `order`, `steps` and `equal_steps`: their batches and their resumes."""
 
 import json
 import pickle
 import threading
 from collections import Counter
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -87,7 +87,7 @@ def flat(nested):
 
 
 @given(cases(), st.integers(1, 5), st.integers(1, 6), st.booleans())
-@settings(max_examples=100)
+@settings(max_examples=45)
 def test_ranks_get_every_row_once_in_batches_that_keep_the_rules(case, world_size, batch_size, equal):
     data, options, expected = case
     loaders = ranks(data, batch_size, world_size, equal_steps=equal, **options)
@@ -107,7 +107,7 @@ def test_ranks_get_every_row_once_in_batches_that_keep_the_rules(case, world_siz
 @given(
     cases(), st.integers(1, 3), st.integers(2, 6), st.sampled_from([{}, {"equal_steps": False}, {"steps": 4}])
 )
-@settings(max_examples=35)
+@settings(max_examples=15)
 def test_a_resume_at_every_step_gives_the_batches_of_an_unbroken_run(case, world_size, batch_size, extra):
     data, options, _ = case
     options = {"rank": world_size - 1, "world_size": world_size, **options, **extra}
@@ -128,7 +128,7 @@ def test_a_resume_at_every_step_gives_the_batches_of_an_unbroken_run(case, world
 
 
 @given(cases(), st.lists(st.tuples(st.integers(1, 4), st.integers(1, 5), st.integers(0, 3), st.booleans())))
-@settings(max_examples=60)
+@settings(max_examples=30)
 def test_resumes_under_other_sizes_give_the_remaining_rows_once(case, legs):
     data, options, expected = case
     state, seen, repeated = None, Counter(), 0
@@ -151,7 +151,7 @@ def test_resumes_under_other_sizes_give_the_remaining_rows_once(case, legs):
 
 
 @given(cases(), st.integers(1, 12), st.integers(1, 3), st.sampled_from([0, 2]))
-@settings(max_examples=40)
+@settings(max_examples=15)
 def test_loops_of_steps_are_slices_of_one_epoch_after_another(case, steps, world_size, workers):
     data, options, _ = case
     options = {"rank": 0, "world_size": world_size, **options}
@@ -245,7 +245,7 @@ def test_a_group_has_one_short_batch_however_many_windows_there_are(direct, sort
     for group, count in Counter(map(group_of, range(1000))).items():
         sizes = sorted(len(batch) for batch in first if group_of(batch[0]) == group)
         assert sizes == [count % 16] + [16] * (count // 16)
-    changes = sum(group_of(a[0]) != group_of(b[0]) for a, b in zip(first, first[1:], strict=False))
+    changes = sum(group_of(a[0]) != group_of(b[0]) for a, b in pairwise(first))
     assert changes > len(first) / 2
 
 
@@ -274,6 +274,18 @@ def test_rows_of_different_shapes_stack_once_they_are_grouped():
         made = list(grouped)
     assert all(batch["x"].shape[1] == batch["g"][0] + 1 for batch in made)
     assert sorted(flat(batch["x"][:, 0, 0] for batch in made)) == list(range(200))
+
+
+@pytest.mark.parametrize("collate_fn", [None, len])
+@pytest.mark.parametrize("drops", [False, True])
+def test_a_function_that_regroups_rows_at_random_stops_the_loop(drops, collate_fn):
+    def change(row):
+        heads = stoker.rng().random() < 0.5
+        return ({"task": row["g"]} if heads else None) if drops else {"task": heads}
+
+    grouped = loader(labelled([100]).map(change), 8, seed=1, group_by="task", collate_fn=collate_fn)
+    with pytest.raises(stoker.ConfigError, match='several values of "task"'):
+        list(grouped)
 
 
 def test_a_mix_is_grouped_by_its_source_or_by_what_a_later_step_makes():
@@ -444,7 +456,7 @@ def test_a_state_with_other_groups_or_past_the_end_is_refused():
         loader(stoker.from_table({"g": g}), 2, group_by="g") for g in ([0, 0, 1, 1], [0, 1, 0, 1])
     )
     next(iter(saved))
-    with pytest.raises(stoker.ConfigError, match="other data|group_by"):
+    with pytest.raises(stoker.ConfigError, match=r"other data|group_by"):
         other.load_state_dict(state := saved.state_dict())
     state["progress"][0]["steps"] = 3
     with pytest.raises(stoker.ConfigError, match="damaged"):

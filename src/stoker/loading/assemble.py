@@ -16,6 +16,7 @@ from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.graph.pipeline import Pipeline
 from stoker.loading.last_step import Collate, Settle
+from stoker.loading.measures import Measured, OneGroup
 from stoker.loading.options import Options
 from stoker.plan.epoch import Recipe
 from stoker.runtime.resources import RunSettings
@@ -25,6 +26,8 @@ from stoker.table.finish import Uncollated
 
 def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> Engine:
     last = Collate(options.collate_fn, tensors=options.output == "torch") if options.collate_fn else Settle()
+    if options.group_by is not None and isinstance(recipe.groups, Measured) and recipe.groups.may_change:
+        node = Step(node, OneGroup(options.group_by))
     pipeline = Pipeline.of(Step(node, last))
     if recipe.shuffle:
         held = recipe.shuffle_window or recipe.layout.short_window()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,11 @@ from stoker.graph.node import Node
 from stoker.graph.zipped import Zip
 from stoker.image_headers import from_headers
 from stoker.plan.passes import Draw
-from stoker.protocols.transform import Transform
-from stoker.queries import as_counts, group_codes, lengths_of
+from stoker.protocols.transform import Context, Transform
+from stoker.queries import as_counts, coded_groups, group_codes, lengths_of
+from stoker.table.columns import get_column, overlaps
+from stoker.table.python_rows import PythonRows
+from stoker.table.table import Table
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Measured:
 
     root: Node
     parts: dict[Node, NDArray[Any]]
+    #: Whether the values came through a user's function, which might give others when it runs again.
+    may_change: bool = False
 
     def __call__(self, rows: Ints, draw: Draw) -> NDArray[Any]:
         values = np.empty(len(rows), np.result_type(*{each.dtype for each in self.parts.values()}))
@@ -62,6 +67,7 @@ def measure_groups(root: Node, column: str) -> Measured:
     codes: dict[Any, int] = {}
     stack: list[tuple[Node, tuple[Transform, ...]]] = [(root, ())]
     seen: dict[Node, tuple[Transform, ...]] = {}
+    may_change = False
     while stack:
         node, later = stack.pop()
         if isinstance(node, Zip) and node.redraws:
@@ -79,12 +85,38 @@ def measure_groups(root: Node, column: str) -> Measured:
             cheap = from_headers(whole, column)
             warn_of_functions(cheap, "group_by", column)
             parts[node] = group_codes(cheap, column, codes)
+            steps = [each.step for each in cheap.walk(lambda n: bool(n.freezes)) if isinstance(each, Step)]
+            may_change |= any(step.user_code and step.writes is None for step in steps)
         elif seen[node] != later:
             raise ConfigError(
                 f"group_by: {node.describe()} is in two mixes that are followed by different steps. Apply "
                 "those steps before the mixes."
             )
-    return Measured(root, parts)
+    return Measured(root, parts, may_change)
+
+
+class OneGroup(Transform):
+    """Stops the loop if a batch holds several values of the column that it was grouped by."""
+
+    name, batch = "group_by", "given"
+
+    def __init__(self, column: str) -> None:
+        self._column = column
+
+    def apply(self, table: Table, context: Context) -> list[Table]:
+        data, name = table.data, self._column
+        if isinstance(data, PythonRows):
+            data = replace(
+                data, rows=[{k: v for k, v in row.items() if overlaps(str(k), name)} for row in data.rows]
+            )
+        column = get_column(Table(data, table.slots).named_columns(self.name), name, self.name)
+        if coded_groups(name, column, {}).max() > 1:
+            raise ConfigError(
+                f"group_by: a batch holds several values of {quoted([name])}. A function now gives other "
+                "values, or keeps other rows, than when the column was read. Make it do the same to a row "
+                "in every epoch, or put .cache() after it."
+            )
+        return [table]
 
 
 def warn_of_functions(node: Node, option: str, column: str) -> None:

@@ -74,9 +74,9 @@ def evaluate_by_batch():
     return trainer("evaluate", None, stoker.Loader(rows, 4), metrics, batch_eval_metrics=True).evaluate()
 
 
-def with_accelerate():
+def with_accelerate(**options):
     accelerator = accelerate.Accelerator(cpu=True)
-    loader = accelerator.prepare(stoker.Loader(rows, 4, shuffle=True, device=accelerator.device))
+    loader = accelerator.prepare(stoker.Loader(rows, 4, shuffle=True, device=accelerator.device, **options))
     accelerator.register_for_checkpointing(loader)
     whole = []
     for batch in loader:
@@ -115,6 +115,7 @@ results["evaluated"] = {
     "uneven": evaluate(stoker.Loader(rows, 5)),
     "padded": evaluate(stoker.Loader(rows, 1)),
     "dataset": evaluate(rows),
+    "unequal": evaluate(stoker.Loader(rows, 6, equal_steps=False)),
     "apart": evaluate(stoker.Loader(rows, 5), eval_do_concat_batches=False),
     "unsharded": evaluate(stoker.Loader(rows, 5, rank=0, world_size=1)),
     "dropped": evaluate(stoker.Loader(dropping, 4, executor="threads")),
@@ -123,6 +124,10 @@ results["evaluated"] = {
 results["by_batch"] = evaluate_by_batch()["eval_rows"]
 results["predicted"] = trainer("predict").predict(stoker.Loader(rows, 6)).predictions[:, 0].tolist()
 results["accelerate"] = with_accelerate()
+results["accelerate_steps"] = with_accelerate(steps=24, bucket_by="row", max_tokens=60)
+if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    results["unequal"] = refusal(lambda: train("unequal", data=stoker.Loader(rows, 4, equal_steps=False)))
+    results["own_orders"] = refusal(lambda: rows_of(stoker.Loader(rows, 4, order=lambda epoch: [RANK] * 8)))
 results.update(standard_scripts())
 results["stand_in"] = [stand_in(torch.utils.data.DataLoader), stand_in(stoker.DataLoader)]
 if len(sys.argv) > 2:

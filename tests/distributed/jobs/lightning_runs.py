@@ -10,7 +10,7 @@ import lightning
 import numpy as np
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from reports import FOLDER, report, rows_of
+from reports import FOLDER, refusal, report, rows_of
 
 import stoker
 
@@ -158,6 +158,32 @@ def standard_script():
     return [steps(theirs), before[:3] + steps(ours(), checkpoint=FOLDER / "standard/step=3.ckpt")]
 
 
+def batch_options():
+    """For each option: plain loops, a fit, and resumes in mid-epoch with this and another batch size."""
+    numbers = np.arange(len(rows))
+    data, runs = stoker.from_table({"row": numbers, "kind": numbers % 3}), {}
+    tokens = {"shuffle": True, "bucket_by": "row", "max_tokens": 40}
+    cases = {
+        "group_by": {"shuffle": True, "group_by": "kind"},
+        "order": {"order": lambda epoch: np.roll(numbers, epoch)},
+        "steps": {"steps": 4, **tokens},
+    }
+    for name, options in cases.items():
+        plain, *loaders = (stoker.Loader(data, size, **options) for size in (4, 4, 4, 3))
+        saver = ModelCheckpoint(FOLDER / name / "option", "{step}", save_top_k=-1, every_n_train_steps=3)
+        path, common = FOLDER / name / "option/step=3.ckpt", {"validate": False, "max_epochs": 2}
+        runs[name] = [[[epoch, batch] for epoch in range(2) for batch in rows_of(plain)]]
+        runs[name] += [fit(saver, loader=loaders[0], **common)["trained"]]
+        runs[name] += [fit(loader=each, checkpoint=path, **common)["trained"] for each in loaders[1:]]
+    unequal = stoker.Loader(rows, 5, equal_steps=False)
+    return {
+        "runs": runs,
+        "varying": refusal(lambda: fit(loader=stoker.Loader(data, 4, **tokens))),
+        "unequal": refusal(lambda: fit(loader=unequal)) if DEVICES > 1 else None,
+        "predicted": trainer().predict(Model(), unequal),
+    }
+
+
 # Made before any other rank exists.
 early = stoker.Loader(rows, 4, shuffle=True)
 results = {"early": fit(loader=early), "workers": early._progress.reported.stats.workers}
@@ -194,6 +220,7 @@ results["validated"] = model.validated
 results["predicted"] = trainer().predict(model, stoker.Loader(rows, 4))
 results["pairs"], results["standard"] = pairs(), standard_script()
 results["overfit"] = fit(loader=stoker.Loader(rows, 4), validate=False, limit_train_batches=2)["trained"]
+results["options"] = batch_options()
 results["fabric"] = fabric_resume()
 results["stand_in"] = [stand_in(torch.utils.data.DataLoader), stand_in(stoker.DataLoader)]
 report(validator.global_rank, **results)
