@@ -1,5 +1,3 @@
-from collections import Counter
-
 import numpy as np
 from PIL import Image
 
@@ -44,4 +42,5 @@ def test_ranks_get_each_image_once_in_its_nearest_bucket_after_one_scan_of_heade
         ]
         assert set(seen) == set(expected.items())
         assert len(seen) == 31
-    assert Counter(type(value).__name__ for value in headers)["Unread"] == 2 * 31
+    # A scan is given references to the files, and a loop their bytes.
+    assert sum(not isinstance(value, bytes) for value in headers) == 31 * len(loaders)

@@ -162,7 +162,7 @@ def batch_options():
     """For each option: plain loops, a fit, and resumes in mid-epoch with this and another batch size."""
     numbers = np.arange(len(rows))
     data, runs = stoker.from_table({"row": numbers, "kind": numbers % 3}), {}
-    tokens = {"shuffle": True, "bucket_by": "row", "max_tokens": 40}
+    tokens = {"shuffle": True, "bucket_by": "row", "max_tokens": 80}
     cases = {
         "group_by": {"shuffle": True, "group_by": "kind"},
         "order": {"order": lambda epoch: np.roll(numbers, epoch)},
