@@ -96,7 +96,9 @@ def test_a_checkpoint_without_the_loaders_state_is_refused_unless_its_epoch_may_
 
 
 def test_the_checkpoints_file_keeps_its_format(one):
-    assert one[0]["stored"] == json.loads((Path(__file__).parent / "trainer-state-1.json").read_text())
+    golden = json.loads((Path(__file__).parent / "trainer-state-1.json").read_text())
+    # The loader's state inside it has a version of its own.
+    assert one[0]["stored"] == golden | {"loader": golden["loader"] | {"version": 2}}
 
 
 def test_columns_that_the_model_does_not_take_are_named(one):
