@@ -14,12 +14,9 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 
 import torch
-from torch import nn
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import stoker
-
-WIDTH, HEADS, LAYERS = 64, 4, 2
 
 
 def write_stories(path: Path, count: int) -> None:
@@ -33,52 +30,34 @@ def write_stories(path: Path, count: int) -> None:
             print(json.dumps({"text": text}), file=file)
 
 
-class Model(nn.Module):
-    def __init__(self, vocabulary: int, length: int) -> None:
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocabulary, WIDTH), nn.Embedding(length, WIDTH)
-        for embedding in (self.tokens, self.positions):
-            nn.init.normal_(embedding.weight, std=0.02)
-        layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, 0.0, batch_first=True, norm_first=True)
-        self.layers = nn.TransformerEncoder(layer, LAYERS, nn.LayerNorm(WIDTH), enable_nested_tensor=False)
-
-    def forward(self, tokens, segment_ids, positions):
-        """The loss of predicting each token from those before it in its own document."""
-        seen = (segment_ids[:, :, None] == segment_ids[:, None, :]).tril()
-        states = self.tokens(tokens) + self.positions(positions)
-        states = self.layers(states, mask=~seen.repeat_interleave(HEADS, dim=0))
-        # The first token of a document is at position 0, and so is padding.
-        follows = positions[:, 1:] > 0
-        logits = states[:, :-1][follows] @ self.tokens.weight.T
-        return nn.functional.cross_entropy(logits, tokens[:, 1:][follows])
+def small_model(vocabulary: int, length: int) -> GPT2LMHeadModel:
+    """Without a cache, it keeps the documents of a row apart by their `position_ids`."""
+    sizes = {"vocab_size": vocabulary, "n_positions": length, "n_embd": 64, "n_head": 4, "n_layer": 2}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None, use_cache=False))
 
 
 def train(path: str | Path, cache: str | None, options: argparse.Namespace) -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
-    # The function takes only the tokenizer's core along, so that workers need not import Transformers.
-    encoder, end, column = tokenizer.backend_tokenizer, tokenizer.eos_token_id, options.column
-
-    def tokenize(row: dict) -> dict | None:
-        return {"tokens": [*encoder.encode(row[column]).ids, end]} if row[column] else None
-
-    documents = stoker.read_jsonl(path).select(column).map(tokenize).cache(cache)
-    rows = documents.pack_tokens("tokens", options.length, pad_value=end)
+    documents = (
+        stoker.read_jsonl(path).select(options.column).tokenize(tokenizer, options.column).cache(cache)
+    )
+    rows = documents.pack_tokens("input_ids", options.length, style="transformers")
     print(f"{len(documents):,} documents make {len(rows):,} rows of {options.length:,} tokens.")
 
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = Model(len(tokenizer), options.length).to(device)
+    model = small_model(len(tokenizer), options.length).to(device)
     optimiser = torch.optim.AdamW(model.parameters(), 5e-3)
     with stoker.Loader(rows, options.batch_size, shuffle=True, device=device) as loader:
         epochs = chain.from_iterable(repeat(loader))
         for step, batch in enumerate(islice(epochs, options.steps), 1):
-            loss = model(**batch)
+            loss = model(**batch).loss
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
             if step in (1, options.steps) or step % 10 == 0:
-                padding = (batch["segment_ids"] == 0).float().mean()
-                print(f"Step {step}: loss {loss:.2f}, padding {padding:.1%}")
+                trained = (batch["labels"] >= 0).float().mean()
+                print(f"Step {step}: loss {loss:.2f}, on {trained:.1%} of the batch's tokens")
 
 
 def main() -> None:

@@ -191,10 +191,26 @@ def test_packed_rows_give_the_loss_of_their_documents_one_by_one(make, tmp_path,
     assert trainer.evaluate(data)["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("given", ["nothing", "loader", "causal", "padding"])
+@pytest.mark.filterwarnings("error:.*rows are packed")
+def test_rows_in_the_transformers_style_keep_their_own_labels_under_stock_collators(make, given):
+    model, causal = causal_model(), collator(mlm=False)
+    labels = [[*one[:-1], -100] if len(one) > 2 else one for one in DOCUMENTS]
+    pairs = list(zip(DOCUMENTS, labels, strict=True))
+    each = [model(torch.tensor([ids]), labels=torch.tensor([own])).loss.item() for ids, own in pairs]
+    expected = np.average(each, weights=[sum(label >= 0 for label in own[1:]) for own in labels])
+    table = stoker.from_table({"input_ids": DOCUMENTS, "labels": labels})
+    data = table.pack_tokens(["input_ids", "labels"], len(PACKED[0]["input_ids"]), style="transformers")
+    chosen = {"causal": causal, "padding": transformers.DataCollatorWithPadding(causal.tokenizer)}.get(given)
+    data = stoker.Loader(data, 8) if given == "loader" else data
+    trainer = make(data, model, chosen, learning_rate=0, use_cache=True)
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize("mlm", [True, False])
 def test_packed_rows_whose_documents_cannot_be_kept_apart_are_refused(make, mlm):
     data = PACKED if mlm else PACKED.select("input_ids")
-    with pytest.raises(stoker.ConfigError, match="padding of packed rows"):
+    with pytest.raises(stoker.ConfigError, match=r'padding of packed rows.*style="transformers"'):
         make(data, causal_model(), collator(mlm=mlm)).train()
 
 

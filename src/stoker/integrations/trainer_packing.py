@@ -13,18 +13,23 @@ import transformers
 from stoker.core.errors import ConfigError, warn
 from stoker.dataset import Dataset, node_of
 from stoker.graph.chain import Step
-from stoker.tokens.options import POSITIONS, SEGMENT_IDS
-from stoker.tokens.segments import Segments
+from stoker.tokens.options import IGNORED, INPUT_IDS, LABELS, POSITION_IDS, POSITIONS, SEGMENT_IDS
+from stoker.tokens.segments import CausalInputs, Segments
 
-_IGNORED_LABEL = -100
+#: All that these would do to rows of one length is to add a mask, and perhaps make the labels anew.
+_PADDING_COLLATORS = (transformers.DataCollatorWithPadding, transformers.DataCollatorForSeq2Seq)
 
 
 def is_packed(dataset: Dataset) -> bool:
     """Whether the rows come from `pack_tokens`, or have its columns, as they do when saved and read back."""
-    nodes = node_of(dataset, "Trainer").walk()
-    return {SEGMENT_IDS, POSITIONS} <= set(dataset.columns or ()) or any(
-        isinstance(node, Step) and isinstance(node.step, Segments) for node in nodes
+    return {SEGMENT_IDS, POSITIONS} <= set(dataset.columns or ()) or _has_step(
+        dataset, Segments, CausalInputs
     )
+
+
+def _has_step(dataset: Dataset, *kinds: type) -> bool:
+    nodes = node_of(dataset, "Trainer").walk()
+    return any(isinstance(node, Step) and isinstance(node.step, kinds) for node in nodes)
 
 
 def needs_packed_inputs(dataset: Dataset, collator: Any, accepted: Collection[str], *, applies: bool) -> bool:
@@ -32,18 +37,28 @@ def needs_packed_inputs(dataset: Dataset, collator: Any, accepted: Collection[st
 
     `accepted` are the names of the model's arguments.
     """
-    if not isinstance(collator, transformers.DataCollatorForLanguageModeling) or not is_packed(dataset):
-        return False
     columns = set(dataset.columns or ())
-    is_as_packed = {"input_ids", SEGMENT_IDS, POSITIONS} <= columns and "labels" not in columns
-    if is_as_packed and not collator.mlm and "position_ids" in accepted:
+    makes_labels = isinstance(collator, transformers.DataCollatorForLanguageModeling)
+    is_causal = makes_labels and not collator.mlm
+    is_styled = set(CausalInputs.writes) <= columns and _has_step(dataset, CausalInputs)
+    if is_styled and (collator is None or is_causal or type(collator) in _PADDING_COLLATORS):
+        if POSITION_IDS not in accepted:
+            raise ConfigError(
+                "The model takes no position_ids, so the documents in a packed row would see each other. Use "
+                'pad() instead, or if that is meant, .select("input_ids", "labels") after pack_tokens.'
+            )
+        return True
+    if not makes_labels or not is_packed(dataset):
+        return False
+    is_as_packed = {INPUT_IDS, SEGMENT_IDS, POSITIONS} <= columns and LABELS not in columns
+    if is_as_packed and is_causal and POSITION_IDS in accepted:
         return True
     if applies:
         raise ConfigError(
             "DataCollatorForLanguageModeling would train on the padding of packed rows, and let their "
             "documents see each other. For a causal model that takes position_ids, pass the rows of "
-            'pack_tokens("input_ids", ...) as they are, with mlm=False. Otherwise write a collator that '
-            f'makes the mask and the labels from "{SEGMENT_IDS}".'
+            'pack_tokens(..., style="transformers") with no collator. Otherwise leave out the style, and '
+            f'write a collator that makes the mask and the labels from "{SEGMENT_IDS}".'
         )
     return False
 
@@ -60,16 +75,22 @@ def warn_if_documents_mix(inputs: Mapping[str, Any], accepted: Collection[str]) 
         return
     warn(
         "the rows are packed, but nothing in the model's inputs keeps their documents apart, so they see "
-        "each other. Pass DataCollatorForLanguageModeling(mlm=False) itself, not wrapped in a function. Or "
-        f'set remove_unused_columns=False, and have your collator return "{POSITIONS}" as position_ids, with '
-        "no attention_mask."
+        'each other. Pass the rows of pack_tokens(..., style="transformers") with no collator. Or set '
+        f'remove_unused_columns=False, and have your collator return "{POSITIONS}" as position_ids, with no '
+        "attention_mask."
     )
 
 
 def packed_inputs(batch: Mapping[str, Any], accepted: Collection[str]) -> dict[str, Any]:
     """Padding has position 0, like a document's first token, and neither is to be predicted."""
-    tokens, positions = batch["input_ids"].long(), batch[POSITIONS].long()
-    labels = tokens.masked_fill(positions == 0, _IGNORED_LABEL)
-    inputs = {"input_ids": tokens, "position_ids": positions, "labels": labels}
+    if POSITIONS in batch:
+        tokens, positions = batch[INPUT_IDS].long(), batch[POSITIONS].long()
+        inputs = {
+            INPUT_IDS: tokens,
+            POSITION_IDS: positions,
+            LABELS: tokens.masked_fill(positions == 0, IGNORED),
+        }
+    else:
+        inputs = {name: v for name, v in batch.items() if name in accepted or name in CausalInputs.writes}
     # A model looks for the documents' edges in the positions only if it has no mask and no cache.
     return {**inputs, "use_cache": False} if "use_cache" in accepted else inputs
