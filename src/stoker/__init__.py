@@ -21,6 +21,7 @@ from stoker.readers.objects import from_dataset
 from stoker.readers.shards import read_recordio, read_tar, read_tfrecord
 from stoker.readers.tables import from_table, read_arrow, read_lance, read_numpy, read_parquet
 from stoker.readers.text import read_csv, read_json, read_jsonl, read_text
+from stoker.readers.tokens import read_tokens
 from stoker.shard_writer import pack
 from stoker.table.finish import Ragged
 
@@ -61,6 +62,7 @@ __all__ = [
     "read_tar",
     "read_text",
     "read_tfrecord",
+    "read_tokens",
     "read_videos",
     "read_zarr",
     "rng",

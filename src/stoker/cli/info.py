@@ -13,7 +13,19 @@ from stoker.image import kernel
 from stoker.storage import cache_home
 
 _REQUIRED = ("torch", "numpy", "pyarrow", "pillow")
-_OPTIONAL = ("av", "h5py", "obstore", "pylance", "ray", "soundfile", "torchvision", "transformers", "zarr")
+_OPTIONAL = (
+    "av",
+    "gigatoken",
+    "h5py",
+    "huggingface_hub",
+    "obstore",
+    "pylance",
+    "ray",
+    "soundfile",
+    "torchvision",
+    "transformers",
+    "zarr",
+)
 _KERNELS = ("files", "image", "mel", "parquet", "records", "rows", "tokens")
 
 

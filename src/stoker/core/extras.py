@@ -6,7 +6,13 @@ import importlib.util
 
 from stoker.core.errors import ConfigError
 
-_MODULES = {"audio": ("soundfile", "soxr", "av"), "hdf5": ("h5py",), "video": ("av",), "zarr": ("zarr",)}
+_MODULES = {
+    "audio": ("soundfile", "soxr", "av"),
+    "hdf5": ("h5py",),
+    "hub": ("huggingface_hub",),
+    "video": ("av",),
+    "zarr": ("zarr",),
+}
 
 
 def require_extra(call: str, extra: str) -> None:

@@ -108,6 +108,10 @@ class Source(ABC):
         """
         return None
 
+    def list_lengths(self, column: str) -> Ints | None:
+        """The length of every row of a column of lists, where an index tells it without reading the rows."""
+        return None
+
     def joined_blocks(self, columns: Sequence[str]) -> Ints | None:
         """For reading in order: the first of each run of blocks that may be read as one, and the end."""
         return None

@@ -19,8 +19,11 @@ from stoker.sources import array_folders, suffixes
 from stoker.sources.contents import Contents, codec_of
 from stoker.sources.conventions.cards import Choice, chosen_by_card
 from stoker.sources.suffixes import COMPRESSED, IMAGE_SUFFIXES
+from stoker.sources.tokens.headers import LLMC_START
+from stoker.sources.tokens.opening import holds_tokens
 from stoker.storage import File, Listing, Paths, StorageOptions, call_name, list_files
 from stoker.storage.addresses import address_of
+from stoker.storage.options import at_one_commit
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ FORMATS = (
     Format("tfrecord", "shards", suffixes.TFRECORD, container=True),
     Format("recordio", "shards", suffixes.RECORDIO, b"\x0a\x23\xd7\xce", container=True),
     Format("numpy", "tables", "np[yz]", rb"\x93NUMPY|PK\x03\x04.{26}[^\0]{1,255}\.npy"),
+    Format("tokens", "tokens", "(?!)", LLMC_START),
     Format("csv", "text", suffixes.CSV),
     Format("jsonl", "text", suffixes.JSONL),
     # Other formats go by these two extensions too, so it takes a look at the text to tell them.
@@ -74,6 +78,7 @@ _PLENTY = 2000
 _FIGURES = 16
 
 
+@at_one_commit()
 def read(path: Paths, **options: Any) -> Dataset:
     """Tells the format from the files' names and first bytes, and calls its reader with `options`.
 
@@ -130,7 +135,7 @@ def detect(path: Paths, **options: Any) -> tuple[str, Paths]:
         listing = list_files(path, storage, keep)
         try:
             kind = _format_of_listing(call_name("read", path), listing, options)
-            is_whole = _BY_NAME[kind].module == "folders" or kind in ("lance", "zarr")
+            is_whole = _BY_NAME[kind].module == "folders" or kind in ("lance", "zarr", "tokens")
             return kind, path if is_whole else _with_suffix(path, listing)
         finally:
             listing.release()
@@ -164,7 +169,8 @@ def _format_of_listing(asker: str, listing: Listing, options: Mapping[str, Any])
         return "lance"
     if array_folders.is_zarr(listing):
         return "zarr"
-    array_folders.refuse_megatron(asker, listing)
+    if holds_tokens(listing, options):
+        return "tokens"
     if len(kinds) > 1:
         kinds.pop("indexes", None)
     kind = _main_kind(asker, kinds, names)
@@ -196,6 +202,8 @@ def _format_of_listing(asker: str, listing: Listing, options: Mapping[str, Any])
         advice = "Save the sheet as CSV"
     elif names[0].endswith((".pt", ".pth", ".pkl", ".pickle")):
         advice = "Stoker never unpickles data: load it yourself, and use from_table"
+    elif names[0].endswith(".bin"):
+        advice += ". If it holds tokens, pass length= and dtype="
     elif head.startswith(b"PK\x03\x04"):
         advice = "If it is a ZIP archive of data, give it the suffix .zip"
     raise ConfigError(

@@ -6,13 +6,11 @@ import contextlib
 import os
 import re
 
-from stoker.core.errors import ConfigError, quoted
 from stoker.storage import Listing, display, is_remote
 from stoker.storage.addresses import address_of
 
 _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
 _ZARR_2_CHUNK = re.compile(r"(^|/)0(\.0)*$")
-_MEGATRON_MAGIC = b"MMIDIDX\0\0"
 
 
 def format_by_path(path: str | os.PathLike[str]) -> str | None:
@@ -32,14 +30,3 @@ def is_zarr(listing: Listing) -> bool:
     with contextlib.suppress(FileNotFoundError, PermissionError):
         return first is not None and bool(listing.file(first).sibling(".zarray"))
     return False
-
-
-def refuse_megatron(asker: str, listing: Listing) -> None:
-    numbers = {name: index for index, name in enumerate(listing.names())}
-    pairs = (name for name in numbers if name.endswith(".idx") and f"{name[:-4]}.bin" in numbers)
-    name = next(pairs, None)
-    if name and listing.file(numbers[name]).read(0, len(_MEGATRON_MAGIC)) == _MEGATRON_MAGIC:
-        raise ConfigError(
-            f"{asker}: {quoted([name])} is Megatron's index of the documents in the .bin file beside it, "
-            "so the files are not a row each. Describe them to stoker.from_source."
-        )

@@ -40,6 +40,10 @@ def is_http(address: str) -> bool:
     return scheme_of(address) in _HTTP
 
 
+def is_hub(address: str) -> bool:
+    return scheme_of(address) == "hf"
+
+
 def address_of(path: object) -> str:
     """A URL as it is, and anything local as an absolute path, so that a later `chdir` does no harm."""
     if not isinstance(path, str | os.PathLike):

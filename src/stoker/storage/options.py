@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,19 @@ from typing import Any
 from stoker.core.errors import ConfigError
 from stoker.core.sizes import parse_bytes
 from stoker.storage.home import cache_home
+
+Commits = dict[tuple[str, str], str]
+_shared_commits: ContextVar[Commits] = ContextVar("shared_commits")
+
+
+@contextlib.contextmanager
+def at_one_commit() -> Iterator[None]:
+    """All options that are made inside the block see a dataset on the Hub at the same commit."""
+    token = _shared_commits.set(_shared_commits.get({}))
+    try:
+        yield
+    finally:
+        _shared_commits.reset(token)
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,8 @@ class StorageOptions:
     opened: int = field(default_factory=time.time_ns, repr=False, compare=False)
     #: The ZIP archives that the dataset has opened, by address. None marks an address that is no archive.
     archives: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    #: The commit at which it reads each dataset and revision on Hugging Face's Hub.
+    commits: Commits = field(default_factory=lambda: _shared_commits.get({}), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.storage_options, Mapping | None):

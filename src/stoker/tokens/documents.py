@@ -15,7 +15,7 @@ from stoker.caching.node import Cache, key_of
 from stoker.core.errors import DataError, quoted
 from stoker.core.keys import Ints
 from stoker.engine.scan import scan
-from stoker.graph.chain import Step
+from stoker.graph.chain import Leaf, Step
 from stoker.graph.node import Node
 from stoker.storage import Index, cached_index
 from stoker.table.columns import Columns, get_column, take_rows
@@ -110,6 +110,9 @@ class _BadDocumentsError(Exception):
 
 def measure(node: Node, options: PackOptions) -> tuple[Lengths, dict[int, Exception]]:
     """Each document's length, which is 0 for a dropped or a bad one, and the errors of the bad ones."""
+    stored = node.child
+    if isinstance(stored, Leaf) and (known := stored.source.list_lengths(options.columns[0])) is not None:
+        return known.astype(np.uint32), {}
     errors: dict[int, Exception] = {}
     lengths = np.zeros(len(node), np.uint32)
 

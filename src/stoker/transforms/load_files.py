@@ -17,7 +17,7 @@ from stoker.core.errors import ConfigError, DataError, describe, printable, quot
 from stoker.core.keys import KeyParts, key_parts
 from stoker.protocols.transform import Context, Names, Transform, Wanted
 from stoker.storage import File, StorageOptions, display, is_remote, open_file, read_whole_files
-from stoker.storage.addresses import address_of, is_http
+from stoker.storage.addresses import address_of, is_http, is_hub
 from stoker.storage.archives import locate
 from stoker.storage.binary import data_and_offsets
 from stoker.table.columns import ARROW, Columns, get_column, require_column, with_column
@@ -47,6 +47,10 @@ class LoadFiles(Transform):
             raise ConfigError(f'{self.name}: missing must be "error" or "none", not {missing!r}.')
         self._optional = missing == "none"
         folder = os.path.dirname(self._literals[0])
+        if is_hub(folder) and folder.count("/") >= 4:
+            from stoker.storage.remote.host import pinned_hub
+
+            pinned_hub(folder, self._options)
         is_plain = not is_remote(folder) and ".zip" not in folder.lower()
         if self._optional and folder and is_plain and not os.path.isdir(address_of(folder)):
             warn(

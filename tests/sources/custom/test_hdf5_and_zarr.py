@@ -188,11 +188,3 @@ def test_remote_arrays_equal_local_ones(tmp_path, s3, server):
         assert epoch(stoker.read(f"s3://data/arrays/{name}", storage_options=s3.options)) == expected
     shutil.copytree(tmp_path / "three", server.root / "three")
     assert epoch(stoker.read_zarr(server.url("three"), list(expected))) == expected
-
-
-def test_megatron_files_are_not_taken_for_rows(tmp_path):
-    for name in "ab":
-        (tmp_path / f"{name}.bin").write_bytes(bytes(64))
-        (tmp_path / f"{name}.idx").write_bytes(b"MMIDIDX\0\0" + bytes(64))
-    with pytest.raises(stoker.ConfigError, match="Megatron"):
-        stoker.read(tmp_path)

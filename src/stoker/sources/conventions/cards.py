@@ -17,7 +17,7 @@ from stoker.sources.file_sets import shard_doubts
 from stoker.sources.suffixes import IMAGE_SUFFIXES
 from stoker.sources.tables.huggingface import SPLITS, STATE
 from stoker.storage import File, Listing, Paths, StorageOptions, is_remote, list_files, open_file
-from stoker.storage.addresses import address_of, is_http
+from stoker.storage.addresses import address_of, is_http, is_hub
 from stoker.storage.patterns import Glob, is_glob
 
 #: The Hub refuses a larger header.
@@ -129,7 +129,10 @@ def _card_in(path: Paths, options: StorageOptions) -> File | None:
     if not is_remote(address):
         return open_file(readme, options) if os.path.isfile(readme) else None
     # Each look in a store is a request, so only what is named like a folder gets one.
-    if is_http(address) or is_glob(address) or "{" in address or posixpath.splitext(address)[1]:
+    is_named_as_file = bool(posixpath.splitext(address)[1]) and not (
+        is_hub(address) and address.count("/") == 4
+    )
+    if is_http(address) or is_glob(address) or "{" in address or is_named_as_file:
         return None
     try:
         return open_file(readme, options)

@@ -26,9 +26,10 @@ from stoker.sources.tables.lance_pages import FlatColumn, flat_columns
 from stoker.sources.tables.schemas import conform, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes, sampled_places
 from stoker.storage import StorageOptions, call_name, display, is_remote
-from stoker.storage.addresses import address_of
+from stoker.storage.addresses import address_of, is_hub
 from stoker.storage.failures import missing
 from stoker.storage.remote.aws import is_s3
+from stoker.storage.remote.host import pinned_hub
 from stoker.storage.remote.settings import lance_options
 from stoker.storage.secrets import without_secrets
 from stoker.storage.shortages import patiently
@@ -94,8 +95,11 @@ class LanceSource(TableSource):
     ) -> None:
         self.name, self._address, self._version = name, address, version
         self._location = printable(display(address))
-        self._options = options.storage_options or {}
+        self._storage, self._options = options, options.storage_options or {}
         self.release()
+        if is_hub(address):
+            # A missing dataset or revision is then named as such, and not as a fault of Lance's.
+            pinned_hub(address, options)
         dataset = self._open_version()
         self._version = dataset.version
         with self._reading(self._location):
@@ -146,6 +150,13 @@ class LanceSource(TableSource):
         self._dataset: Any = None
         self._fragments: dict[int, tuple[Any, dict[str, FlatColumn]]] = {}
 
+    def _target(self) -> tuple[str, dict[str, str]]:
+        """Returns the address and the options that Lance's own store takes."""
+        if is_hub(self._address):
+            return pinned_hub(self._address, self._storage).for_lance(self._address)
+        address = display(self._address) if is_s3(self._address) else self._address
+        return address, lance_options(self._address, self._options)
+
     def _open(self, version: Any) -> Any:
         try:
             import lance
@@ -153,11 +164,9 @@ class LanceSource(TableSource):
             raise ConfigError(
                 f'{self.name} needs Lance. Install it with: pip install "stoker[lance]"'
             ) from error
+        address, options = self._target()
         return lance.dataset(
-            display(self._address) if is_s3(self._address) else self._address,
-            version=version,
-            storage_options=lance_options(self._address, self._options) or None,
-            metadata_cache_size_bytes=32 << 20,
+            address, version=version, storage_options=options or None, metadata_cache_size_bytes=32 << 20
         )
 
     def _open_version(self) -> Any:
@@ -189,7 +198,7 @@ class LanceSource(TableSource):
     def _cause(self, error: BaseException) -> str:
         text = str(error)
         if is_remote(self._address):
-            text = without_secrets(text, {**self._options, **lance_options(self._address, self._options)})
+            text = without_secrets(text, {**self._options, **self._target()[1]})
         # Lance ends its messages with places in its own source.
         return printable(re.sub(r",? (location: )?/\S+\.rs:\d+:\d+", "", text))
 

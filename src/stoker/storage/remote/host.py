@@ -11,7 +11,8 @@ from functools import lru_cache, partial
 from typing import TypeVar
 
 from stoker.core.errors import ConfigError, DataError, Outage, printable
-from stoker.storage.addresses import display, is_http, plain_path, split_url
+from stoker.storage.addresses import display, is_http, is_hub, plain_path, split_url
+from stoker.storage.failures import at_location
 from stoker.storage.options import StorageOptions
 from stoker.storage.remote import azure, runtime
 from stoker.storage.remote.aws import is_s3, region_url
@@ -26,6 +27,7 @@ from stoker.storage.remote.client import (
     WrongRegion,
 )
 from stoker.storage.remote.connections import close_connections
+from stoker.storage.remote.hub import HubClient, place_of
 from stoker.storage.remote.in_flight import in_flight
 from stoker.storage.remote.object_client import ObjectClient
 from stoker.storage.remote.retries import Retries
@@ -34,6 +36,7 @@ from stoker.storage.remote.url_client import UrlClient, plain_url
 from stoker.storage.shortages import patiently
 
 T = TypeVar("T")
+Store = ObjectClient | HubClient
 
 #: URLs that obstore would change: those with a query, an empty or dotted part, or an escaped delimiter.
 _UNUSUAL = re.compile(r"\?|[^:]//|/\.\.?(/|$)|/$|%(2[146-9A-Fa-f]|3[ABDabd]|40|5[BDbd]|[01]|7[Ff])")
@@ -54,17 +57,21 @@ class Host:
         if len(self._last_read) < 2:
             self._last_read.setdefault(origin, "")
         self.ignores_ranges = False
+        self._urls: UrlClient | None = None
+        self._objects: Store | None = None
         self._connect()
         self._retries = Retries(printable(display(origin).rstrip("/")), self._settings.max_retries)
 
     def _connect(self) -> None:
         self._settings = settings = settings_for(self._origin, self._options.storage_options, self._region)
+        if is_hub(self._origin):
+            self._objects = HubClient(self._origin, settings, self._options.commits)
+            return
         if runtime.is_lost() and not (self._http or (is_s3(self._origin) and settings.signs_offline)):
             raise runtime.refusal(self._origin)
         # Links from all over the web would each pay milliseconds for a store that serves one request.
         skipped = self._http and (self._one_of_many or runtime.is_lost())
         objects = None if skipped else ObjectClient(self._origin, settings)
-        self._urls = None
         if self._http:
             self._urls = UrlClient(settings, plain_url)
         elif objects and is_s3(self._origin):
@@ -75,7 +82,7 @@ class Host:
         if runtime.is_lost() or (settings.could_leak and not settings.needs_obstore):
             self._avoid_objects_until = float("inf")
 
-    def store(self) -> ObjectClient:
+    def store(self) -> Store:
         """The client for listings. It is replaced when the credentials are renewed."""
         assert self._objects
         return self._objects
@@ -169,7 +176,7 @@ class Host:
             pass
         return False
 
-    def _adapt_to(self, failure: Transient, objects: ObjectClient | None) -> None:
+    def _adapt_to(self, failure: Transient, objects: Store | None) -> None:
         if isinstance(failure, Throttled) and self._http:
             until = time.monotonic() + failure.wait + _ATTENTIVE_SECONDS
             self._avoid_objects_until = max(self._avoid_objects_until, until)
@@ -242,6 +249,16 @@ def host_of(address: str, options: StorageOptions) -> Host:
             many = sum(opened == options.opened for _, opened in known) >= _MANY_HOSTS
             host = _hosts.get(key) or _hosts.setdefault(key, Host(key[0], options, one_of_many=many))
     return host
+
+
+def pinned_hub(address: str, options: StorageOptions) -> HubClient:
+    """Returns the client for an address on the Hub, once the commit of that address has been settled."""
+    host = host_of(address, options)
+    hub = host.store()
+    assert isinstance(hub, HubClient)
+    with at_location(address):
+        host.retrying(partial(hub.commit, place_of(split_url(address)[1])))
+    return hub
 
 
 def release(options: StorageOptions) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from stoker.storage.addresses import split_url
+from stoker.storage.addresses import is_hub, split_url
 from stoker.storage.failures import at_location
 from stoker.storage.names import pack_names
 from stoker.storage.options import StorageOptions
@@ -100,7 +100,9 @@ def list_keys(root: str, glob: Glob, options: StorageOptions) -> tuple[pa.LargeB
     pending, found = [search.root.rstrip("/")], [pack_names([])]
     while pending:
         with at_location(root):
-            results = parallel_map(partial(search.scan, may_split=len(pending) < _ENOUGH), pending)
+            # The Hub counts requests, and lists a whole tree in the fewest.
+            may_split = len(pending) < _ENOUGH and not is_hub(root)
+            results = parallel_map(partial(search.scan, may_split=may_split), pending)
         pending = [folder for folders, _ in results for folder in folders]
         found += [array for _, arrays in results for array in arrays]
     folders = sorted(name for name in search.top_folders if name and not is_junk(name))

@@ -65,7 +65,7 @@ class ObjectClient:
         shown, settings = display(self._origin).rstrip("/"), self._settings
         scheme = scheme_of(shown)
         if scheme not in _STORES:
-            raise BadUrl(f"{printable(shown)}: a URL starts with file, s3, gs, az, http or https.")
+            raise BadUrl(f"{printable(shown)}: a URL starts with file, s3, gs, az, hf, http or https.")
         try:
             import obstore.store
         except ImportError:

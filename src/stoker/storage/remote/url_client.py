@@ -195,11 +195,11 @@ def _finish(reply: Any) -> str:
 def _failure(reply: Any, body: str) -> Exception:
     failure = failure_for(reply.status, error_code(body))
     if isinstance(failure, Throttled):
-        failure.wait = _told_wait(reply.headers)
+        failure.wait = told_wait(reply.headers)
     return failure
 
 
-def _told_wait(headers: Mapping[str, str]) -> float:
+def told_wait(headers: Mapping[str, str]) -> float:
     """The seconds in `Retry-After`, which may be a date, or else in one of the drafts of `RateLimit`."""
     after = headers.get("Retry-After", "").strip()
     if moment := _timestamp(after):
