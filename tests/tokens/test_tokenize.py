@@ -184,6 +184,16 @@ def test_gigatoken_is_given_up_where_it_differs_on_the_real_rows(monkeypatch, ac
     assert len(accelerated) == 1
 
 
+@pytest.mark.filterwarnings("error")
+def test_rows_with_characters_that_gigatoken_takes_for_something_else_go_to_the_tokenizer(accelerated):
+    """Unicode 17 added the first two letters, which not every library knows yet."""
+    texts = ["It's", "\u088f's", "€'s 🙂", "", "cd " * 30_000 + "\U00010940's", "end €"]
+    assert rows_of(table(text=texts).tokenize(pretrained(GPT2), eos=False)) == own_ids(
+        pretrained(GPT2), texts
+    )
+    assert accelerated
+
+
 def test_gigatoken_is_not_used_for_rules_that_it_passes_over(accelerated):
     tokenizer = small_tokenizer()
     tokenizer.normalizer = tokenizers.normalizers.Replace("quokka", "ab")

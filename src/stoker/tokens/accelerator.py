@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import importlib
+import time
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from stoker.core.errors import is_shortage, printable, warn
-from stoker.core.keys import derive
+from stoker.core.keys import Ints, derive
 from stoker.table.flat import Flat, flatten
-from stoker.tokens.encoders import Encoded, Encoder
+from stoker.tokens.encoders import Encoded, Encoder, joined
 
 #: Real rows are compared in excerpts: some of the first that a copy gets, and then one now and again. The
 #: user's tokenizer is up to 100 times slower, so this takes about 2% of the time.
 _EXCERPT_BYTES, _FIRST_EXCERPTS, _BYTES_PER_EXCERPT = 1 << 10, 16, 4 << 20
-#: gigatoken remembers every word and never forgets one, so a copy is replaced after this much text.
-_BYTES_PER_COPY = 256 << 20
+#: gigatoken remembers every word and never forgets one, so a copy is replaced after this much text or work.
+#: New words are what takes time, so the second limit holds for text that has little else.
+_BYTES_PER_COPY, _SECONDS_PER_COPY = 256 << 20, 2.0
+#: Libraries know different versions of Unicode, and so disagree on whether a new character is a letter. The
+#: first time that one of three or four bytes is seen, it is compared in this text.
+_CHARACTER_PROBE = "a{0}'s {0}12{0}Ab{0}.\n\n{0}"
+_UNSEEN, _SAME, _DIFFERENT = range(3)
 #: Text on which tokenizers' rules for spaces, digits, case and Unicode differ.
 _PROBES = (
     "Hello, world! I'm sure THEY'LL say it's O'Neil's camelCaseHTTPServer_v2 at a/b\\c.",
@@ -44,6 +51,7 @@ class _Copy:
 
     tokenizer: Any
     bytes_seen: int = 0
+    seconds: float = 0.0
 
     def encode(self, texts: Flat) -> Encoded:
         import awkward as ak
@@ -52,7 +60,10 @@ class _Copy:
         rows = ak.contents.ListOffsetArray(
             ak.index.Index64(texts.offsets), letters, parameters={"__array__": "string"}
         )
+        began = time.thread_time()
         ids = self.tokenizer.encode_batch(ak.Array(rows), parallel=False).layout
+        self.seconds += time.thread_time() - began
+        self.bytes_seen += texts.values.size
         return ids.content.data, ids.offsets.data
 
 
@@ -61,9 +72,10 @@ class Accelerator:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self._idle, self._is_off = encoder, list[_Copy](), False
+        self._characters = np.full(0x110000, _UNSEEN, np.uint8)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_idle": []}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Accelerator, (self._encoder,)
 
     def encode(self, texts: pa.Array) -> Encoded | None:
         """Returns the ids of valid texts, or None if the user's tokenizer has to make them."""
@@ -71,7 +83,8 @@ class Accelerator:
             return None
         flat = flatten(texts)
         assert flat is not None
-        if (text := self._first_difference(copy, _excerpts(flat, copy.bytes_seen))) is not None:
+        odd = self._rows_with_odd_characters(copy, flat)
+        if (text := self._first_difference(copy, _excerpts(flat, copy.bytes_seen, odd))) is not None:
             self._is_off = True
             self._idle.clear()
             warn(
@@ -80,11 +93,25 @@ class Accelerator:
                 "rows, uninstall gigatoken."
             )
             return None
-        encoded = copy.encode(flat)
-        copy.bytes_seen += flat.values.size
-        if copy.bytes_seen < _BYTES_PER_COPY and not self._is_off:
+        ids, offsets = copy.encode(flat)
+        if copy.bytes_seen < _BYTES_PER_COPY and copy.seconds < _SECONDS_PER_COPY and not self._is_off:
             self._idle.append(copy)
-        return encoded
+        if not odd:
+            return ids, offsets
+        rows = np.split(ids, offsets[1:-1])
+        for row in odd:
+            rows[row] = self._encoder.encode([texts[row].as_py()])[0]
+        return joined(rows)
+
+    def _rows_with_odd_characters(self, copy: _Copy, texts: Flat) -> set[int]:
+        """Returns the rows that hold a character which the two tokenizers treat differently."""
+        assert texts.offsets is not None
+        places, codes = _long_characters(texts.values)
+        for code in np.unique(codes[self._characters[codes] == _UNSEEN]).tolist():
+            differs = self._first_difference(copy, [_CHARACTER_PROBE.format(chr(code))])
+            self._characters[code] = _DIFFERENT if differs else _SAME
+        odd = places[self._characters[codes] == _DIFFERENT]
+        return set((texts.offsets.searchsorted(odd, "right") - 1).tolist())
 
     def _take(self) -> _Copy | None:
         if self._is_off:
@@ -115,8 +142,18 @@ class Accelerator:
         return None
 
 
-def _excerpts(texts: Flat, seen: int) -> list[str]:
-    """Returns the excerpts that are due after `seen` bytes. Each lies within one row."""
+def _long_characters(data: NDArray[np.uint8]) -> tuple[Ints, NDArray[np.int32]]:
+    """Returns the places and the code points of the characters that take three or four bytes of UTF-8."""
+    places = np.flatnonzero(data >= 0xE0)
+    first, second, third = (data[places + at].astype(np.int32) for at in range(3))
+    codes = (first & 0x0F) << 12 | (second & 0x3F) << 6 | third & 0x3F
+    longer = np.flatnonzero(first >= 0xF0)
+    codes[longer] = codes[longer] << 6 | data[places[longer] + 3] & 0x3F
+    return places, codes
+
+
+def _excerpts(texts: Flat, seen: int, odd: set[int]) -> list[str]:
+    """Returns the excerpts that are due after `seen` bytes. Each lies within a row that is not `odd`."""
     size, offsets = texts.values.size, texts.offsets
     assert offsets is not None
     count = (
@@ -128,5 +165,6 @@ def _excerpts(texts: Flat, seen: int) -> list[str]:
         row = int(offsets.searchsorted(middle, "right")) - 1
         start = max(int(offsets[row]), middle - _EXCERPT_BYTES // 2)
         stop = min(int(offsets[row + 1]), start + _EXCERPT_BYTES)
-        excerpts.append(texts.values[start:stop].tobytes().decode(errors="ignore"))
+        if row not in odd:
+            excerpts.append(texts.values[start:stop].tobytes().decode(errors="ignore"))
     return excerpts

@@ -6,9 +6,7 @@ import array
 import base64
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,8 +19,9 @@ from stoker.core.ranges import bounds_of
 NAME = "tokenize()"
 #: The ids of several texts end to end, and the offset at which each text's start.
 Encoded = tuple[NDArray[np.uint32], Ints]
-#: `tokenizers` holds about 100 bytes for each token of a call, so a call gets about this many characters.
-_CALL_CHARACTERS = 1 << 16
+#: `tokenizers` hands a call with several texts to threads of its own, which takes a fifth more time. So a
+#: long text is a call by itself. Short ones share a call, since each call has to wait for the GIL again.
+_LONG_TEXT, _CALL_CHARACTERS = 2 << 10, 32 << 10
 #: gigatoken's names for the patterns by which tiktoken's own encodings split text.
 _SPLITS = {"gpt2": "gpt2", "r50k_base": "gpt2", "cl100k_base": "gpt4", "o200k_base": "o200k"}
 
@@ -67,12 +66,9 @@ def encoder_of(tokenizer: Any) -> Encoder:
     return _PythonEncoder(tokenizer)
 
 
-def _joined(rows: Iterable[list[int]]) -> Encoded:
-    ids, offsets = array.array("I"), [0]
-    for row in rows:
-        ids.fromlist(row)
-        offsets.append(len(ids))
-    return np.frombuffer(ids, np.uint32), np.array(offsets, np.int64)
+def joined(rows: list[Any]) -> Encoded:
+    """Each row is a buffer of uint32."""
+    return np.frombuffer(b"".join(rows), np.uint32), bounds_of(np.fromiter(map(len, rows), np.int64))
 
 
 class RustEncoder(Encoder):
@@ -114,13 +110,16 @@ class RustEncoder(Encoder):
         return self._tokenizer
 
     def encode(self, texts: list[str]) -> Encoded:
-        return _joined(self._rows(texts))
-
-    def _rows(self, texts: list[str]) -> Iterator[list[int]]:
-        calls = bounds_of(np.fromiter(map(len, texts), np.int64))[:-1] // _CALL_CHARACTERS
-        for first, stop in pairwise([0, *(np.flatnonzero(np.diff(calls)) + 1).tolist(), len(texts)]):
-            for encoding in self.tokenizer.encode_batch_fast(texts[first:stop], add_special_tokens=False):
-                yield encoding.ids
+        sizes = np.fromiter(map(len, texts), np.int64)
+        short = np.flatnonzero(sizes < _LONG_TEXT)
+        calls = np.split(short, np.flatnonzero(np.diff(np.cumsum(sizes[short]) // _CALL_CHARACTERS)) + 1)
+        rows: list[Any] = [None] * len(texts)
+        for call in [*(call.tolist() for call in calls), *np.argwhere(sizes >= _LONG_TEXT).tolist()]:
+            encodings = self.tokenizer.encode_batch_fast([texts[at] for at in call], add_special_tokens=False)
+            for at, encoding in zip(call, encodings, strict=True):
+                # A list is the only form in which the library gives its ids.
+                rows[at] = array.array("I", encoding.ids)
+        return joined(rows)
 
     def in_gigatoken(self, gigatoken: Any) -> Any:
         return None if self._splits_special else gigatoken.Tokenizer.from_json(self._json)
@@ -142,8 +141,7 @@ class _Tiktoken(Encoder):
         return b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks)
 
     def encode(self, texts: list[str]) -> Encoded:
-        rows = [self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
-        return np.concatenate(rows), bounds_of(np.fromiter(map(len, rows), np.int64))
+        return joined([self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts])
 
     def in_gigatoken(self, gigatoken: Any) -> Any:
         if self._encoding.name not in _SPLITS:
@@ -162,4 +160,4 @@ class _PythonEncoder(Encoder):
 
     def encode(self, texts: list[str]) -> Encoded:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return _joined(self._tokenizer(text, **options)["input_ids"] for text in texts)
+        return joined([array.array("I", self._tokenizer(text, **options)["input_ids"]) for text in texts])

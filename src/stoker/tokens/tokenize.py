@@ -99,6 +99,9 @@ class Tokenize(Transform):
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         column = unpacked(get_column(columns, self.column, self.name))
+        if context.untyped and isinstance(column, dict | np.ndarray):
+            # A function may return the wrong thing for some rows only, and these may be just those.
+            column = python_values(column)
         if isinstance(column, list):
             is_chat = self._is_chat or any(isinstance(value, list | tuple) for value in column)
         elif isinstance(column, pa.Array):
