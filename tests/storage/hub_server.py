@@ -136,7 +136,7 @@ class Hub:
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path_factory):
-    constants = pytest.importorskip("huggingface_hub").constants
+    constants = pytest.importorskip("huggingface_hub.constants")
     hub, home = Hub(), tmp_path_factory.mktemp("hf")
     monkeypatch.setenv("HF_ENDPOINT", hub.api.url)
     monkeypatch.setenv("HF_HOME", str(home))

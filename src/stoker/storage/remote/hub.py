@@ -51,15 +51,16 @@ class HubClient:
         if origin != "hf://datasets":
             raise ConfigError(f"{printable(origin)}: a path on the Hub has the form {_FORM}.")
         require_extra("An hf:// path", "hub")
-        import huggingface_hub
+        from huggingface_hub import HfApi, constants
+        from huggingface_hub.utils import build_hf_headers
 
         if others := [name for name in settings.store if name not in ("token", "skip_signature")]:
             raise ConfigError(f'storage_options: {quoted(others)} cannot be used with hf://. "token" can.')
         # Given False, the library sends no token, and given None the one that the user has signed in with.
         token = False if settings.anonymous else settings.store.get("token")
-        self.endpoint = os.environ.get("HF_ENDPOINT", huggingface_hub.constants.ENDPOINT).rstrip("/")
-        self._api = huggingface_hub.HfApi(self.endpoint, token, headers=settings.headers)
-        own = huggingface_hub.utils.build_hf_headers(token=token).get("authorization")
+        self.endpoint = os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/")
+        self._api = HfApi(self.endpoint, token, headers=settings.headers)
+        own = build_hf_headers(token=token).get("authorization")
         self._token = own and own.removeprefix("Bearer ")
         headers = ({"authorization": own} if own else {}) | settings.headers
         self._urls = UrlClient(
