@@ -246,7 +246,10 @@ class Dataset:
         from stoker.image.map_image import MapImage, column_names
 
         noted = notes.per_box_columns(self._node, boxes) if boxes or masks else ()
-        labels = LabelColumns((), boxes, box_format, column_names(per_box), keypoints, mask_fill, noted)
+        placed = notes.placed_columns(self._node, next(iter(column_names(column)), None))
+        labels = LabelColumns(
+            (), boxes, box_format, column_names(per_box), keypoints, mask_fill, noted, placed
+        )
         step = MapImage(steps, column, output, masks, exif, mode, max_pixels, labels)
         if device is not None:
             from stoker.device.encoded import DeviceImage

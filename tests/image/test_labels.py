@@ -1,5 +1,7 @@
 """Boxes, key points, masks and further images stay on the pixels that they belong to."""
 
+import io
+import os
 import random
 
 import numpy as np
@@ -150,6 +152,25 @@ def test_labels_equal_torchvisions(ours, theirs, box_format):
     assert (row["masks"] != np.asarray(masks)).sum() <= 3 * hasattr(ours, "degrees")
 
 
+@pytest.mark.parametrize("size", [(33, 111), (47, 50), (125, 160)])
+def test_resized_masks_equal_torchvisions_nearest_exact_except_at_ties(size):
+    numbered = np.arange(HEIGHT * WIDTH, dtype=np.int32).reshape(1, HEIGHT, WIDTH)
+    step = v2.Resize(size, v2.InterpolationMode.NEAREST_EXACT)
+    [row] = rows_of(ROW | {"masks": numbered}, image.Resize(size), masks="masks", per_box="masks")
+    # A tie is a new pixel whose middle lies exactly between two old ones.
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old % (2 * new) > 0 for old, new in zip((HEIGHT, WIDTH), size, strict=True)
+    )
+    assert (row["masks"] == step(tv_tensors.Mask(numbered)).numpy())[0, rows][:, columns].all()
+
+
+@pytest.mark.parametrize("size", [(61, 81), (63, 83), (65, 77), (57, 87)])
+def test_boxes_stay_exactly_on_their_pixels_when_a_centre_crop_pads_unevenly(size):
+    [row] = rows_of(ROW, image.CenterCrop(size), **EVERYTHING)
+    np.testing.assert_array_equal(row["image"], v2.CenterCrop(size)(torch.tensor(MASKS * 255)))
+    assert row["boxes"].tolist() == [bounds(plane).tolist() for plane in row["image"]]
+
+
 def test_yolo_boxes_are_shares_of_the_new_size():
     [row] = rows_of(
         ROW | {"boxes": [[0.25, 0.5, 0.5, 0.2]]}, image.Pad((0, 0, 80, 0)), boxes="boxes", box_format="yolo"
@@ -212,6 +233,23 @@ def test_a_stack_of_masks_needs_no_boxes(count):
     np.testing.assert_array_equal(row["masks"], stack[:, ::-1])
 
 
+@pytest.mark.parametrize(
+    "masks",
+    [
+        MASKS[:, None],
+        list(map(Image.fromarray, MASKS)),
+        [encoded(mask, "PNG") for mask in MASKS],
+        [{"bytes": encoded(mask, "PNG"), "path": None} for mask in MASKS],
+    ],
+)
+def test_masks_of_objects_move_in_any_form_and_other_entries_stay(masks):
+    others = {"names": [b"a", b"b", b"c"], "facts": [{"a": 1}] * 3, "crops": [encoded(PAINTED[:9])] * 3}
+    row, per_box = ROW | others | {"masks": masks}, ["masks", *others]
+    [made] = rows_of(row, image.RandomHorizontalFlip(1), boxes="boxes", per_box=per_box)
+    np.testing.assert_array_equal(made["masks"], MASKS[..., ::-1])
+    assert {name: made[name] for name in others} == others
+
+
 @pytest.mark.parametrize("fill", [255, -100, 1000])
 @pytest.mark.parametrize(
     "step", [image.Pad(9, 50), image.CenterCrop(99), image.Letterbox(80), image.RandomRotation((45, 45))]
@@ -263,6 +301,7 @@ class RareFlip(transforms.RandomHorizontalFlip):
         [lambda picture: picture.rotate(stoker.rng().uniform(-6, 6))],
         [lambda picture: picture.crop((9, 9, 50, 50)).resize((WIDTH, HEIGHT))],
         [lambda picture: picture.transpose(Image.TRANSPOSE)],
+        [lambda picture: ImageOps.mirror(picture.filter(ImageFilter.BoxBlur(3)))],
         [image.ToFloat(), lambda pixels: pixels.roll(3, -1)],
         [np.array, lambda pixels: pixels[::-1]],
         [transforms.RandomChoice([transforms.Lambda(ImageOps.mirror), transforms.Grayscale(3)])],
@@ -298,9 +337,108 @@ def test_a_step_that_leaves_pixels_in_place_is_taken_and_draws_nothing_early(ste
     np.testing.assert_array_equal(rows_of(ROW, *steps, boxes="boxes")[0]["boxes"], BOXES)
 
 
-def test_a_function_that_changes_the_size_is_refused_even_if_a_later_step_fixes_it():
+def halved(picture):
+    return picture.resize((picture.width // 2, picture.height // 2))
+
+
+def thumbnail(picture):
+    picture.thumbnail((300, 300))
+    return picture
+
+
+def as_file(picture):
+    return encoded(np.asarray(picture), "PNG")
+
+
+def smeared(picture):
+    """A motion blur whose line starts at the pixel, as Albumentations' may."""
+    pixels = np.pad(np.asarray(picture), ((0, 0), (0, 6), (0, 0)), "edge")
+    return np.mean([pixels[:, at : at + picture.width] for at in range(7)], 0).astype(np.uint8)
+
+
+class OwnResize(transforms.Resize):
+    pass
+
+
+class ColourOnly(transforms.RandAugment):
+    def _augmentation_space(self, bins, size):
+        return {"Brightness": (torch.linspace(0, 0.9, bins), True)}
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        [halved],
+        [thumbnail],
+        [OwnResize(100)],
+        [ColourOnly()],
+        [RareFlip(0)],
+        [smeared],
+        [as_file, lambda file: Image.open(io.BytesIO(file))],
+        [lambda picture: ImageOps.expand(picture, 9), lambda picture: ImageOps.crop(picture, 9)],
+        [np.array, torch.from_numpy, lambda pixels: pixels.permute(2, 0, 1)],
+        [np.array, lambda pixels: np.asarray(pixels)[..., ::-1].copy()],
+    ],
+)
+def test_harmless_functions_leave_masks_as_they_are_without_them(harmless):
+    pixels = scene(331, 403)
+    row, last = (
+        {"image": pixels, "mask": pixels[..., 0]},
+        (image.RandomHorizontalFlip(1), image.Resize((48, 56))),
+    )
+    [made], [plain] = rows_of(row, *harmless, *last, masks="mask"), rows_of(row, *last, masks="mask")
+    np.testing.assert_array_equal(made["mask"], plain["mask"])
+
+
+def test_labels_follow_a_function_that_resizes_into_a_crop():
+    for row in rows_of(
+        ROW, lambda picture: picture.resize((50, 50)), image.RandomCrop(30), count=9, **EVERYTHING
+    ):
+        assert_on_their_pixels(row)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [halved],
+        [lambda picture: picture.crop((0, 0, 50, 50)), image.Resize((20, 20))],
+        [
+            lambda picture: picture.crop((0, 0, picture.width // 32 * 32, picture.height)),
+            image.Resize((9, 9)),
+        ],
+    ],
+)
+def test_a_change_of_size_that_labels_cannot_follow_is_refused(steps):
     with pytest.raises(ConfigError, match="changed the image's size"):
-        rows_of(ROW, lambda picture: picture.resize((50, 50)), image.RandomCrop(20), boxes="boxes")
+        rows_of(ROW, *steps, boxes="boxes")
+
+
+@pytest.mark.parametrize("options", [{"masks": "mask"}, {"column": ["a", "b"]}])
+def test_trial_calls_leave_no_trace(options, tmp_path, capfd):
+    generator, calls = np.random.default_rng(0), []
+    with open(tmp_path / "log", "w") as log:
+
+        def noting(picture):
+            calls.append(generator.random())
+            print("called", flush=True)
+            print("called", file=log, flush=True)
+            picture.save(tmp_path / "seen.png")
+            return picture
+
+        step_of(noting, image.Pad(1), **options)
+    assert (calls, generator.random()) == ([], np.random.default_rng(0).random())
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("log", b"")]
+    assert not capfd.readouterr().out
+
+
+def test_a_small_move_under_a_strong_blur_gets_a_warning():
+    with pytest.warns(RuntimeWarning, match="blurs a test pattern and shifts"):
+        step_of(lambda picture: picture.filter(ImageFilter.BoxBlur(3)).rotate(6), masks="mask")
+
+
+def test_a_function_that_ends_its_trial_gets_a_warning():
+    with pytest.warns(RuntimeWarning, match="could not be tried"):
+        step_of(lambda picture: os._exit(1), masks="mask")
 
 
 def test_a_mask_saved_as_jpeg_gets_a_warning():

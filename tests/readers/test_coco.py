@@ -125,8 +125,34 @@ def test_columns_stay_in_step_after_a_function_that_drops_or_changes_some(writte
 
 def test_masks_alone_keep_their_first_axis_whatever_their_number(written):
     pytest.importorskip("pycocotools")
-    data = stoker.read_coco(*written(document()), masks=True).map_image(image.Resize(5), masks=["masks"])
+    data = stoker.read_coco(*written(document()), masks=True).drop("boxes")
+    data = data.map_image(image.Resize(5), masks=["masks"])
     assert [row["masks"].shape for row in data] == [(1, 5, 10), (0, 5, 10), (2, 5, 10)]
+
+
+def with_keypoints():
+    content = document()
+    for annotation in content["annotations"]:
+        annotation["keypoints"] = [3, 4, 2]
+    return content
+
+
+@pytest.mark.parametrize("options", [{}, {"per_box": ["keypoints"]}])
+def test_key_points_move_with_their_boxes_unless_a_function_has_dropped_them(written, options):
+    data, flip = stoker.read_coco(*written(with_keypoints())), image.RandomHorizontalFlip(1)
+    assert data.map_image(flip, boxes="boxes", **options)[0]["keypoints"].tolist() == [[[16, 4, 2]]]
+    without = data.map(lambda row: {"image": row["image"], "boxes": row["boxes"]})
+    assert without.map_image(flip, boxes="boxes")[0]["boxes"].tolist() == [[12, 2, 18, 8]]
+
+
+@pytest.mark.parametrize("options", [{}, {"keypoints": "keypoints"}])
+def test_labels_that_would_stay_behind_get_a_warning(written, options, recwarn):
+    data, flip = stoker.read_coco(*written(with_keypoints())), image.RandomHorizontalFlip(1)
+    data.map_image(image.Normalize(), **options)[0]
+    data.map_image(flip, **options).select("image", "labels")[0]
+    assert not recwarn
+    data.map_image(**options).map_image(flip, **options)[0]
+    assert 'but not "boxes". Pass boxes="boxes"' in str(recwarn[0].message)
 
 
 def test_the_files_may_be_packed_or_on_a_server(written, tmp_path):
@@ -168,7 +194,7 @@ def test_a_file_that_is_not_cocos_is_refused_by_name(written, content, error, ca
 
 def test_a_wrong_folder_and_stray_annotations_are_named(written):
     file, folder = written(changed("annotations", 0, image_id=99))
-    with pytest.raises(FileNotFoundError, match="elsewhere"):
+    with pytest.raises(FileNotFoundError, match=r'elsewhere.*the folder that holds "a b/0.png"'):
         stoker.read_coco(file, folder / "elsewhere")
     with pytest.raises(ConfigError, match="its second the folder"):
         stoker.read_coco(folder, file)

@@ -28,6 +28,10 @@ _MAKING_FLOATS = frozenset({
     "SemanticSegmentation", "ToDtype", "ToTensor",
 })  # fmt: skip
 _TIMM_IN_PLACE = frozenset({"MaybePILToTensor", "MaybeToTensor", "RandomErasing", "ToNumpy", "ToTensor"})
+#: Users make subclasses of these that keep only the colour operations, or only set the size.
+_WORTH_TRYING = frozenset({
+    "_AutoAugmentBase", "AugMix", "AutoAugment", "CenterCrop", "RandAugment", "Resize", "TrivialAugmentWide",
+})  # fmt: skip
 _CONTAINERS = frozenset({"Compose", "RandomApply", "RandomChoice", "RandomOrder"})
 
 
@@ -132,18 +136,20 @@ def is_random(step: object) -> bool:
 
 
 def moves_pixels(step: Any) -> bool | None:
-    """Returns None where only trying it can tell. A subclass of a step that moves pixels is taken to."""
+    """Returns None where only trying it can tell. Most subclasses of steps that move pixels count as such."""
     name = torchvision_name(step)
     if name in _CONTAINERS:
         answers = set(map(moves_pixels, step.transforms))
         return True in answers or (None if None in answers else False)
     if library_of(step) == "timm":
-        return type(step).__name__ not in _TIMM_IN_PLACE
+        name = type(step).__name__
+        return False if name in _TIMM_IN_PLACE else name.startswith("Random") or None
     if name is not None:
         return name not in _IN_PLACE
     parents = (kind.__name__ for kind in type(step).__mro__ if kind.__module__.startswith("torchvision.tr"))
-    harmless = {*_IN_PLACE, *_CONTAINERS, "Lambda", "Transform", "_RandomApplyTransform"}
-    return is_processor(step) or next(parents, "Transform") not in harmless or None
+    unsure = {*_IN_PLACE, *_CONTAINERS, *_WORTH_TRYING, "Lambda", "Transform", "_RandomApplyTransform"}
+    moves = next(parents, "Transform") not in unsure and getattr(step, "p", None) != 0
+    return is_processor(step) or moves or None
 
 
 def only_tidies_boxes(step: Any) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -16,7 +17,8 @@ from stoker.image.geometry import Size
 from stoker.image.headers import Header, header_of
 from stoker.image.labels import Labels
 from stoker.image.pixels import Array
-from stoker.table.values import as_array
+from stoker.table.columns import Columns, find_column
+from stoker.table.values import as_array, python_values
 
 _CENTRED = [[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]]
 #: For each format, the matrix that takes its boxes to corners. YOLO's are shares of the image's sides.
@@ -45,6 +47,8 @@ class LabelColumns:
     mask_fill: int = 0
     #: The columns that their reader knows to have an entry for each box, the boxes among them.
     noted: tuple[str, ...] = ()
+    #: The columns that their reader knows to lie on the pixels, each with the option that moves it.
+    placed: tuple[tuple[str, str], ...] = ()
 
     def check(self, asker: str, images: Sequence[str]) -> None:
         if not isinstance(self.box_format, str) or self.box_format not in TO_CORNERS:
@@ -82,6 +86,22 @@ class LabelColumns:
         given = (*self.masks, self.boxes, self.keypoints, *self.per_box)
         return tuple(name for name in self.names if name in given)
 
+    @cached_property
+    def _keypoints(self) -> str | None:
+        """The key points that the user has named, or else those that belong to the boxes."""
+        own = (name for name, option in self.placed if option == "keypoints" and name in self._with_boxes)
+        return self.keypoints or next(own, None)
+
+    def warn_of_others(self, asker: str, columns: Columns) -> None:
+        """Warns of labels that are among the columns, but will stay where they are."""
+        for name, option in self.placed:
+            column = None if name in self.names else find_column(columns, name)
+            if column is not None and any(map(_count, python_values(column))):
+                warn(
+                    f"{asker} moves the pixels, but not {quoted([name])}. Pass {option}={quoted([name])}, or "
+                    "leave that column out with .select() or .drop()."
+                )
+
     def _in_step(self, values: Values, boxes: int) -> frozenset[str]:
         """Returns the columns that have an entry for each of a row's boxes. Those of `per_box` must."""
         counts = {name: _count(values[name]) for name in self._with_boxes if name in values}
@@ -99,15 +119,16 @@ class LabelColumns:
         return bool(self.boxes or self.keypoints or self.per_box or set(self.masks) & set(self.noted))
 
     def read(self, values: Values, header: Header, decoder: Decoder) -> Labels:
-        """Returns a row's labels on its upright image."""
+        """Returns a row's labels on its upright image. Objects' masks become one array in `values`."""
         if not self.are_on_stored_pixels:
             header = Header(header.upright)
+        values |= {name: _stacked(values[name], header, decoder) for name in self.per_box}
         labels = Labels(header.stored, int(self.mask_fill))
         if self.boxes:
             labels.boxes = self._corners(values[self.boxes], header)
             labels.kept = np.arange(len(labels.boxes))
             labels.per_box = self._in_step(values, len(labels.boxes))
-        if self.keypoints:
+        if self._keypoints in values:
             points = self._points(values)
             labels.points = points[..., :2].reshape(-1, 2)
             labels.inside = np.ones(len(labels.points), bool)
@@ -133,11 +154,11 @@ class LabelColumns:
         if self.boxes and labels.boxes is not None:
             boxes = labels.boxes / (labels.size[::-1] * 2) if self.box_format == "yolo" else labels.boxes
             made[self.boxes] = (boxes @ _FROM_CORNERS[self.box_format]).astype(np.float32)
-        if self.keypoints and labels.points is not None:
+        if self._keypoints and labels.points is not None:
             points = self._points(values).astype(np.float32)
             points[..., :2] = labels.points.reshape(*points.shape[:-1], 2)
             points[..., 2:] *= labels.inside.reshape(*points.shape[:-1], 1)
-            made[self.keypoints] = points
+            made[self._keypoints] = points
         for name in labels.per_box:
             entries = made.get(name, values[name])
             if name in labels.masks or entries is None:
@@ -184,12 +205,12 @@ class LabelColumns:
         return corners
 
     def _points(self, values: Values) -> Array:
-        points = _numbers(value := values[str(self.keypoints)])
+        points = _numbers(value := values[str(self._keypoints)])
         if points is not None and points.shape == (0,):
             return np.zeros((0, 2))
         if points is None or points.shape[-1:] not in ((2,), (3,)):
             raise DataError(
-                f"keypoints {quoted([self.keypoints])} must be numbers whose last axis is (x, y) or (x, y, "
+                f"keypoints {quoted([self._keypoints])} must be numbers whose last axis is (x, y) or (x, y, "
                 f"visibility), not {_form(value)}. Reshape them with map()."
             )
         return points
@@ -199,7 +220,7 @@ class LabelColumns:
         if name in self.masks and (name in self.per_box or (name in self.noted and np.ndim(value) == 3)):
             return True
         is_array = isinstance(value, np.ndarray) and value.ndim == 3
-        if not is_array or name == self.keypoints or value.shape[1:] not in (header.stored, header.upright):
+        if not is_array or name == self._keypoints or value.shape[1:] not in (header.stored, header.upright):
             return False
         if name not in self.masks or len(value) not in (1, 2, 3, 4):
             return True
@@ -220,6 +241,18 @@ class LabelColumns:
             return stack.view(np.uint8) if stack.dtype == bool else whole_numbers(stack)
         except DataError as error:
             raise DataError(f"{place}: {error}") from None
+
+
+def _stacked(value: Any, header: Header, decoder: Decoder) -> Any:
+    """Makes N x H x W of masks that come as a file or a grey image each. Other values stay as they are."""
+    sizes = (header.stored, header.upright)
+    if isinstance(value, np.ndarray):
+        return value[:, 0] if value.shape[1:2] == (1,) and value.shape[2:] in sizes else value
+    if isinstance(value, list) and value and isinstance(value[0], bytes | Mapping):
+        with contextlib.suppress(DataError):
+            if all(header_of(entry, decoder).stored in sizes for entry in value):
+                return as_array([decoder.labels(entry) for entry in value])
+    return value
 
 
 def _numbers(value: Any) -> Array | None:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from stoker.core.errors import DataError
 from stoker.core.keys import Ints, Keys
+from stoker.image.decode import Decoder
 from stoker.image.fused import Fused
 from stoker.image.geometry import Crop, Flip, Move, Resample, Size, Warp, size_after
 from stoker.image.masks import holds_fills, moved_masks
 from stoker.image.pixels import Array
+from stoker.image.steps import Resize
 
 #: The axes that each EXIF orientation flips. From 5 on, rows and columns have been swapped before that.
 _FLIPPED = {2: (-1,), 3: (-1, -2), 4: (-2,), 6: (-1,), 7: (-1, -2), 8: (-2,)}
@@ -50,10 +54,9 @@ class Labels:
 
     def follow(self, stage: Fused, key: Keys) -> None:
         """Does to the labels what a stage does to the pixels of the row with that key."""
-        moves, _ = stage.moves(self.size, int(key[0]))
         if self.masks and not holds_fills(stage, self.mask_fill):
             self.masks = {name: planes.astype(np.int64, copy=False) for name, planes in self.masks.items()}
-        if not (moves := [move for move in moves if isinstance(move, Crop | Resample | Flip | Warp)]):
+        if not (moves := _moves(stage, self.size, key)):
             return
         for move in moves:
             self._move(move)
@@ -63,6 +66,16 @@ class Labels:
             else np.zeros((0, *self.size), planes.dtype)
             for name, planes in self.masks.items()
         }
+
+    def catch_up(self, size: Size, stage: Fused | None, key: Keys) -> None:
+        """Resizes the labels to the size that a function has given the image, before `stage` moves both."""
+        # Where the stage brings both to one size anyway, masks are spared a second resampling.
+        with contextlib.suppress(DataError):
+            own = _moves(stage, self.size, key) if stage else []
+            first = next((move for move in own if not isinstance(move, Flip)), None)
+            if stage and isinstance(first, Resample) and own == _moves(stage, size, key):
+                return
+        self.follow(Fused(Decoder("L", exif=False, max_pixels=size[0] * size[1]), (Resize(size),), (0,)), key)
 
     def _move(self, move: Move) -> None:
         (height, width), boxes, points = self.size, self.boxes, self.points
@@ -113,6 +126,11 @@ class Labels:
         self.masks = {
             name: planes[boxes] if name in self.per_box else planes for name, planes in self.masks.items()
         }
+
+
+def _moves(stage: Fused, size: Size, key: Keys) -> list[Move]:
+    moves, _ = stage.moves(size, int(key[0]))
+    return [move for move in moves if isinstance(move, Crop | Resample | Flip | Warp)]
 
 
 def _warped(points: Array, warp: Warp) -> Array:

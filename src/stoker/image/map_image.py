@@ -17,14 +17,13 @@ from stoker.core.draws import generators_restored
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import KeyParts, Keys, key_parts
 from stoker.core.rng import RowScope
-from stoker.image import kernel, primitives
+from stoker.image import counterparts, kernel, primitives
 from stoker.image.buckets import BUCKET, AddBucket, buckets_among
 from stoker.image.counterparts import (
     Original,
     flattened,
     is_random,
     keeps_levels,
-    moves_pixels,
     only_tidies_boxes,
 )
 from stoker.image.decode import CHANNELS, Decoder
@@ -34,10 +33,10 @@ from stoker.image.headers import Header, header_of, known_headers
 from stoker.image.label_columns import LabelColumns, Values
 from stoker.image.labels import Labels
 from stoker.image.pixels import Array
-from stoker.image.probe import moves_pattern
 from stoker.image.released import as_released, stages_for_key
 from stoker.image.row import Row, Seconds
-from stoker.image.stages import Foreign, Stage, name_of, stages_for
+from stoker.image.stages import Foreign, Stage, moves_labels, name_of, stages_for
+from stoker.image.unknown_steps import check_beside_labels, check_for_pairs
 from stoker.protocols.transform import Context, Names, Transform, Types, Wanted, is_wanted
 from stoker.table.columns import (
     ARROW,
@@ -108,7 +107,12 @@ class MapImage(Transform):
             or any(stage.gates for stage in every)
         )
         self.keeps_its_number = any(isinstance(step, Original) for step in self._released)
-        self._check([stage for stage in every if isinstance(stage, Foreign)])
+        self._moves_pixels = any(map(moves_labels, every)) or any(map(counterparts.moves_pixels, foreign))
+        self._check()
+        channels = CHANNELS[mode]
+        self._functions_resize = bool(self.labels.names) and check_beside_labels(self.name, stages, channels)
+        if len(self.columns) > 1:
+            check_for_pairs(self.name, stages, channels)
         kernel.warn_if_slow()
 
     def _use(self, stages: tuple[Stage, ...], views: tuple[tuple[Stage, ...], ...]) -> None:
@@ -125,15 +129,12 @@ class MapImage(Transform):
             self._views_at_once and all(len(view) == 1 for view in views) if views else len(stages) == 1
         )
 
-    def _check(self, foreign: list[Foreign]) -> None:
+    def _check(self) -> None:
         if self.views and (self.labels.names or len(self.columns) > 1):
             raise ConfigError(
                 f"{self.name}: boxes, key points, other images and masks cannot follow Views. Call map_image "
                 "once for each view, with `output`, on copies of those columns."
             )
-        for step in foreign:
-            if not step.albumentations:
-                self._refuse_moves(step)
         shared = self._call.shared.steps if self._call.shared else ()
         for stage in self._call.outputs:
             steps, decoder = (*shared, *stage.steps), stage.decoder
@@ -141,22 +142,6 @@ class MapImage(Transform):
                 raise ConfigError(f"{self.name}: a result of {size} has more pixels than max_pixels allows.")
             if stage.conversion and (channels := primitives.channels_after(steps, CHANNELS[decoder.mode])):
                 stage.conversion.for_channels(channels)
-
-    def _refuse_moves(self, stage: Foreign) -> None:
-        step, known = quoted([name_of(stage.function)]), moves_pixels(stage.function)
-        tried = partial(moves_pattern, stage.function, stage.form, CHANNELS[self._decoder.mode])
-        if self.labels.names and (tried() if known is None else known):
-            seen = " On a test pattern, it moved them." if known is None else ""
-            raise ConfigError(
-                f"{self.name}: {step} would move the image's pixels but not the masks, boxes or key points."
-                f"{seen} Use the steps of stoker.image, pass an Albumentations Compose itself as a step, or "
-                "transform image and labels together in map()."
-            )
-        if len(self.columns) > 1 and known is None and tried(if_unseeded=True):
-            raise ConfigError(
-                f"{self.name}: {step} moves pixels by a random generator of its own, so a row's images would "
-                "not match. Draw from stoker.rng(), or pass an Albumentations Compose itself as a step."
-            )
 
     @property
     def _first(self) -> Fused:
@@ -171,7 +156,8 @@ class MapImage(Transform):
 
     def types_after(self, before: Types) -> Types:
         # What their reader has noted of these columns lasts as long as their types do.
-        return super().types_after(before) | {n: before[n] for n in self.labels.noted if n in before}
+        noted = (*self.labels.noted, *dict(self.labels.placed))
+        return super().types_after(before) | {name: before[name] for name in noted if name in before}
 
     def needs(self, wanted: Wanted) -> Wanted:
         reads = {*self.columns, *self.labels.names}
@@ -254,6 +240,8 @@ class MapImage(Transform):
             raise ConfigError(
                 f"{self.name}: it must come before Views, pad() and ragged() of {quoted(finished)}."
             )
+        if self._moves_pixels and self.columns == self.outputs:
+            self.labels.warn_of_others(self.name, columns)
         images = [rows_of(get_column(columns, name, self.name)) for name in self.columns]
         stored = {name: self._label_rows(columns, name) for name in present}
         columns = self.bucket.added_to(columns, context) if self.bucket else columns
@@ -372,7 +360,7 @@ class MapImage(Transform):
         """Returns one image's result, or its views. The labels follow it."""
         first = self._first
         channels = CHANNELS[first.decoder.mode]
-        row = Row(self.name, channels, key, seconds, labels=labels)
+        row = Row(self.name, channels, key, seconds, labels=labels, functions_resize=self._functions_resize)
         # The kernel makes the first stage straight from the file if it can, and else from Pillow's pixels.
         heads = None if isinstance(value, Image.Image) else self._call.run_one(value, channels, key, empty)
         if heads is None:

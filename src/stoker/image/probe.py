@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,8 +23,14 @@ from stoker.table.tensors import from_tensor, is_tensor
 _SIZE = (128, 160)
 #: A step that moves one image in ten is caught 999 times in 1,000.
 _TRIES = 64
+#: A slow function gets fewer tries, since the user is waiting.
+_SECONDS = 5.0
+#: A function that changes the size may do so only to large images, or crop only odd ones.
+_OTHER_SIZES = ((191, 127), (2048, 2560))
 #: About the side of the pattern's blots, which must outlast a blur.
 _BLOT = 12
+#: A pattern whose sides are longer than this is an enlargement of the usual one.
+_LARGEST = 1024
 #: The pattern has moved if it matches less in its place than this share of its best match anywhere.
 _MATCH = 0.9
 #: A ninth of the pattern does not correlate this well by chance.
@@ -43,50 +49,73 @@ def _array(levels: Array) -> Array:
     return np.ascontiguousarray(levels.transpose(1, 2, 0))
 
 
-def moves_pattern(function: Function, form: str | None, channels: int, *, if_unseeded: bool = False) -> bool:
-    """Whether the function was seen to move pixels. One that fails on the pattern is given the benefit.
+def moves_pattern(
+    function: Function, form: str | None, channels: int, *, if_unseeded: bool = False, lenient: bool = False
+) -> bool | None:
+    """Whether the function was seen to move pixels, other than by resizing. None if it fails on the pattern.
 
     `form` is what it will be given, if that is known. With `if_unseeded`, a move counts only if it differs
-    between two calls that start from the same state of the global generators and of `stoker.rng()`.
+    between two calls that start from the same state of the global generators and of `stoker.rng()`. With
+    `lenient`, it counts only if it leads further than the function blurs.
     """
     forms: tuple[Form, ...] = {None: (to_pil, _floats, to_tensor, _array), "pil": (to_pil,)}.get(
         form, (_floats, to_tensor)
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for each in forms:
-            with contextlib.suppress(Exception):
-                if any(_trials(function, each, channels, if_unseeded=if_unseeded)):
-                    return True
-                if form is not None:
-                    break
+    moves = None
+    for each in forms:
+        with contextlib.suppress(Exception):
+            result = functools.partial(_result, function, each, channels)
+            moves = any(_trials(result, unseeded=if_unseeded, lenient=lenient))
+            if moves or form is not None:
+                break
+    return moves
+
+
+def only_resizes(function: Function, channels: int) -> bool:
+    """Whether a function of a PIL image was seen to change sizes, and each time to keep the whole picture."""
+    result, seen = functools.partial(_result, function, to_pil, channels), False
+    with contextlib.suppress(Exception):
+        for size, seed in (*((_SIZE, seed) for seed in _seeds()), *((size, 0) for size in _OTHER_SIZES)):
+            if (made := result(size, seed)).shape[-2:] != size:
+                if _is_displaced(made, size):
+                    return False
+                seen = True
+        return seen
     return False
 
 
-def _trials(function: Function, form: Form, channels: int, *, if_unseeded: bool) -> Iterator[bool]:
-    def result(size: Size, seed: int) -> Array:
-        given = form(_pattern(size)[:channels].copy())
-        with seeded(key := derive(seed)), RowScope(Context(np.zeros(1, np.int64), key)):
-            made = function(given)
-        if isinstance(made, Image.Image):
-            return from_pil(made)
-        return from_tensor(made) if is_tensor(made) else channels_first(made, channels)
+def _seeds() -> Iterator[int]:
+    deadline = time.monotonic() + _SECONDS
+    return (seed for seed in range(_TRIES) if not seed or time.monotonic() < deadline)
 
-    # A step that resizes to the size that the images already have is tried at that size.
+
+def _result(function: Function, form: Form, channels: int, size: Size, seed: int) -> Array:
+    given = form(_pattern(size)[:channels].copy())
+    with seeded(key := derive(seed)), RowScope(Context(np.zeros(1, np.int64), key)):
+        made = function(given)
+    if isinstance(made, Image.Image):
+        return from_pil(made)
+    return from_tensor(made) if is_tensor(made) else channels_first(made, channels)
+
+
+def _trials(result: Callable[[Size, int], Array], *, unseeded: bool, lenient: bool) -> Iterator[bool]:
+    # A step that crops to the size that the images already have is harmless, and is tried at that size.
     last = result(_SIZE, 0)
-    size = last.shape[-2], last.shape[-1]
-    for seed in range(_TRIES):
+    size = (last.shape[-2], last.shape[-1]) if _is_displaced(last, _SIZE) or unseeded else _SIZE
+    for seed in _seeds():
         made = result(size, seed)
-        if if_unseeded and np.array_equal(made, result(size, seed)):
+        if unseeded and np.array_equal(made, result(size, seed)):
             continue
-        if not seed or if_unseeded or not np.array_equal(made, last):
-            yield made.shape[-2:] != size or _is_displaced(made.reshape(-1, *size), size)
+        if not seed or unseeded or not np.array_equal(made, last):
+            yield (unseeded and made.shape[-2:] != size) or _is_displaced(made, size, lenient=lenient)
         last = made
 
 
 @functools.lru_cache(4)
 def _pattern(size: Size) -> Array:
     """Irregular blots of two colours, which stay apart under any usual change of colour."""
+    if min(size) > _LARGEST:
+        return _resized(_pattern(_judged_at(size)), size, Image.Resampling.NEAREST)
     # Blots on a lattice would match their mirror image too well.
     frequencies = np.hypot(np.fft.fftfreq(size[0])[:, None], np.fft.rfftfreq(size[1]))
     noise = np.fft.rfft2(np.random.default_rng(0).standard_normal(size))
@@ -95,28 +124,58 @@ def _pattern(size: Size) -> Array:
     return np.where(blots, light, dark)
 
 
-def _is_displaced(made: Array, size: Size) -> bool:
-    """Whether CHW pixels that were made of the pattern show it elsewhere, or nowhere."""
-    planes = np.nan_to_num(widened(made))
-    ours, theirs = planes[planes.std((1, 2)).argmax()], widened(_pattern(size)[0])
+def _judged_at(size: Size) -> Size:
+    return _SIZE if min(size) > _LARGEST else size
+
+
+def _resized(planes: Array, size: Size, how: Image.Resampling = Image.Resampling.BILINEAR) -> Array:
+    return np.stack([np.asarray(Image.fromarray(plane).resize(size[::-1], how)) for plane in planes])
+
+
+def _is_displaced(made: Array, size: Size, *, lenient: bool = False) -> bool:
+    """Whether pixels that were made of the pattern of that size show it elsewhere, or nowhere."""
+    planes = np.nan_to_num(widened(made)).astype(np.float32).reshape(-1, *made.shape[-2:])
+    planes, size = planes[[planes.std((1, 2)).argmax()]], _judged_at(size)
+    [ours], theirs = _resized(planes, size), _pattern(size)[0].astype(np.float32)
     if min(size) < 2 * _BLOT or ours.min() == ours.max():
         return False
-    here, best = _match(ours, theirs)
+    smear = _smear(ours, theirs) if made.shape[-2:] == size else 1
+    if smear > 1 and not lenient:
+        # A lopsided blur, such as that of motion, shifts all of the pattern alike.
+        near = np.arange(-smear, smear + 1)
+        shift = divmod(_by_shift(ours, theirs)[np.ix_(near, near)].argmax(), len(near))
+        theirs = np.roll(theirs, tuple(near[list(shift)]), (0, 1))
+    match = functools.partial(_match, reach=smear if lenient else 1)
+    here, best = match(ours, theirs)
     is_noise = np.diff(ours).std() > ours.std()
     if here < _MATCH * best and not is_noise:
         # A step that finds edges keeps nothing else.
-        here, best = _match(ours, np.hypot(*np.gradient(theirs)))
+        here, best = match(ours, np.hypot(*np.gradient(theirs)))
         return here < _MATCH * best
     # A slight turn or zoom leaves the middle in place, and shifts each corner another way.
-    matches = map(_match, _cells(ours), _cells(theirs))
+    matches = map(match, _cells(ours), _cells(theirs))
     return sum(here < _MATCH * best and best > _SURE for here, best in matches) > 2
 
 
-def _match(ours: Array, theirs: Array) -> tuple[float, float]:
-    """Returns how well two planes correlate within a pixel of their places, and at the best of all shifts."""
+def _smear(ours: Array, theirs: Array) -> int:
+    """Returns over how many pixels the pattern's edges have been blurred."""
+
+    def sharpness(plane: Array, axis: int) -> float:
+        return float(np.square(np.diff(plane, axis=axis)).mean() / np.ptp(plane) ** 2) + 1e-9
+
+    return int(np.clip(max(sharpness(theirs, axis) / sharpness(ours, axis) for axis in (0, 1)), 1, _BLOT))
+
+
+def _match(ours: Array, theirs: Array, reach: int) -> tuple[float, float]:
+    """Returns how well two planes correlate within `reach` pixels of their places, and at the best shift."""
+    by_shift = _by_shift(ours, theirs)
+    near = (np.arange(-reach, reach + 1) % side for side in ours.shape)
+    return by_shift[np.ix_(*near)].max(), by_shift.max()
+
+
+def _by_shift(ours: Array, theirs: Array) -> Array:
     a, b = (np.fft.rfft2((plane - plane.mean()) / (plane.std() or 1)) for plane in (ours, theirs))
-    by_shift = np.abs(np.fft.irfft2(a * b.conj(), ours.shape)) / ours.size
-    return by_shift[np.ix_([-1, 0, 1], [-1, 0, 1])].max(), by_shift.max()
+    return np.abs(np.fft.irfft2(a * b.conj(), ours.shape)) / ours.size
 
 
 def _cells(plane: Array) -> list[Array]:

@@ -18,11 +18,11 @@ from stoker.image.counterparts import Needs, is_processor
 from stoker.image.decode import as_levels
 from stoker.image.effects import moved
 from stoker.image.fused import Fused
-from stoker.image.geometry import Patch, Resample, Retouch, Warp
+from stoker.image.geometry import Patch, Resample, Retouch, Size, Warp
 from stoker.image.labels import Labels
 from stoker.image.pixels import Array, channels_first, from_pil, to_pil, to_tensor
 from stoker.image.primitives import moves_pixels
-from stoker.image.stages import Stage, name_of
+from stoker.image.stages import Stage, moves_labels, name_of
 from stoker.table.columns import BFLOAT16
 from stoker.table.tensors import from_tensor, is_tensor
 
@@ -45,6 +45,8 @@ class Row:
     #: What the pixels stand for: "pil", "tensor" or "tv_image". None if `value` is a foreign step's.
     form: str | None = None
     labels: Labels | None = None
+    #: Whether a function that changes the image's size is known to keep the whole picture.
+    functions_resize: bool = False
 
     def take(self, pixels: Array, form: str | None) -> None:
         """Goes on with the result of built-in steps. Floats are always a tensor."""
@@ -55,6 +57,10 @@ class Row:
         for stage in stages:
             if any(uniform(self.key, 1, first)[0, 0] >= chance for first, chance in stage.gates):
                 continue
+            if self.labels and moves_labels(stage) and (size := self._size()) != self.labels.size:
+                if not self.functions_resize:
+                    raise self._size_error()
+                self.labels.catch_up(size, stage if isinstance(stage, Fused) else None, self.key)
             if isinstance(stage, Fused):
                 self._apply(stage)
                 if self.labels:
@@ -65,14 +71,18 @@ class Row:
                     self.take(*stage.albumentations(pixels, self.labels, self.key))
             else:
                 self._call(stage.function)
-            if self.labels and self._size() != self.labels.size:
-                raise ConfigError(
-                    f"{self.name}: a function changed the image's size, which its masks, boxes and key "
-                    "points cannot follow. Resize and crop with the steps of stoker.image."
-                )
+        if self.labels and self._size() != self.labels.size:
+            raise self._size_error()
 
-    def _size(self) -> tuple[int, ...]:
-        return self.value.size[::-1] if isinstance(self.value, Image.Image) else self.result().shape[-2:]
+    def _size_error(self) -> ConfigError:
+        return ConfigError(
+            f"{self.name}: a function changed the image's size, which its masks, boxes and key points cannot "
+            "follow. Resize and crop with the steps of stoker.image."
+        )
+
+    def _size(self) -> Size:
+        shape = self.value.size[::-1] if isinstance(self.value, Image.Image) else self.result().shape
+        return shape[-2], shape[-1]
 
     @contextlib.contextmanager
     def _timing(self, function: Any) -> Iterator[None]:

@@ -24,7 +24,7 @@ from stoker.image.decode import Decoder
 from stoker.image.fused import Fused, Gates
 from stoker.image.geometry import DRAW_SPACING
 from stoker.image.policies import RandomApply
-from stoker.image.primitives import Adjust, Amount, Blur, Erase, Primitive, leaves, rewritten
+from stoker.image.primitives import Adjust, Amount, Blur, Erase, Primitive, leaves, moves_pixels, rewritten
 from stoker.image.released import ReleasedGeometric, commutes
 from stoker.image.steps import Letterbox, Normalize, Step, ToFloat
 from stoker.image.translation import Input, Translation, translated
@@ -62,6 +62,10 @@ class Placement:
 
 def name_of(step: object) -> str:
     return printable(getattr(step, "__name__", type(step).__name__))
+
+
+def moves_labels(stage: Stage) -> bool:
+    return moves_pixels(stage.steps) if isinstance(stage, Fused) else stage.albumentations is not None
 
 
 def stages_for(

@@ -19,5 +19,7 @@ class ColumnNotes:
     holds_lists_of_one: bool = False
     #: Whether it holds a row's boxes, or has an entry for each of them.
     per_box: bool = False
+    #: The option of `map_image` that moves it with the pixels.
+    moved_by: str | None = None
     #: The entry of `types=` under which it is what the writer's own reader gives.
     implied_type: Any = None

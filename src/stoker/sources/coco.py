@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stoker.core.buffers import read_buffers
 from stoker.core.doubts import Doubt
-from stoker.core.errors import ConfigError, DataError, describe, printable
+from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
 from stoker.core.keys import Ints, digest
 from stoker.protocols.notes import ColumnNotes
 from stoker.protocols.source import Stored
@@ -21,13 +21,15 @@ from stoker.sources.coco_index import coco_index
 from stoker.sources.folder import FolderSource
 from stoker.sources.folder_classes import Labelled
 from stoker.sources.folder_metadata import Metadata
-from stoker.storage import File, Index, Listing, StorageOptions, is_remote
+from stoker.storage import File, Index, Listing, StorageOptions, display, is_remote
 from stoker.storage.addresses import inside
 from stoker.storage.archives import locate
 from stoker.storage.names import each_name, pack_names
 from stoker.table.flat import Flat
 
 _PER_BOX = ("boxes", "labels", "iscrowd", "keypoints", "masks")
+#: Each has the name of the option of `map_image` that moves it.
+_ON_PIXELS = ("boxes", "keypoints", "masks")
 #: `classes` has an entry for every number up to the highest id, so there are none where ids are hashes.
 _MOST_CLASSES = 100_000
 #: pycocotools draws a polygon's edges point by point, however far outside the image they lead.
@@ -59,13 +61,22 @@ class CocoSource(FolderSource):
             described["masks"] = pa.nulls(0, pa.list_(pa.list_(pa.list_(pa.uint8()))))
             sizes["masks"] = float(np.mean(np.diff(self._bounds) * self._shapes.prod(1)))
         metadata = Metadata(described, sizes, annotations.cache_key, ())
-        super().__init__(
-            name, Labelled(_listing(folder, index["names"], options)), "image", columns, metadata
-        )
+        files = Labelled(_listing(folder, index["names"], options))
+        try:
+            super().__init__(name, files, "image", columns, metadata)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(
+                f"{name}: its images are not in {quoted([display(folder)])}. The second argument must be the "
+                f"folder that holds {quoted(index['names'][:1])}."
+            ) from error
 
         if 0 <= min(names := dict(index["classes"]), default=-1) <= max(names, default=0) < _MOST_CLASSES:
             self.classes = [names.get(number, "N/A") for number in range(max(names) + 1)]
-        self.notes = {column: ColumnNotes(per_box=True) for column in _PER_BOX if column in self.schema.names}
+        self.notes = {
+            column: ColumnNotes(per_box=True, moved_by=column if column in _ON_PIXELS else None)
+            for column in _PER_BOX
+            if column in self.schema.names
+        }
         self.fingerprint = digest(self.fingerprint, self._bounds)
         if index["strays"]:
             assumed = f'{index["strays"]:,} annotation(s) belong to no entry of "images", and are left out.'

@@ -69,6 +69,15 @@ def per_box_columns(node: Node, boxes: object) -> tuple[str, ...]:
     return tuple(name for name in noted if boxes is None or name.rpartition(".")[0] == part)
 
 
+def placed_columns(node: Node, image: object) -> tuple[tuple[str, str], ...]:
+    """Returns the columns that are known to lie on the pixels of `image`, each with its `moved_by`."""
+    part = str(image).rpartition(".")[0]
+    notes = notes_of(node).items()
+    return tuple(
+        (name, one.moved_by) for name, one in notes if one.moved_by and name.rpartition(".")[0] == part
+    )
+
+
 def in_category_order(node: Node, column: str, values: list[Any]) -> list[Any]:
     """Puts the sorted values of an ordered categorical in its own order, ahead of any others."""
     read = notes_of(node).get(column, ColumnNotes()).categories
