@@ -1,9 +1,10 @@
 """Every benchmark, in the order in which they run and are shown."""
 
 from benchmarks.harness.workload import Study, Workload
-from benchmarks.studies import gil, hand_written, plan, shuffle, size, start, training
+from benchmarks.studies import gil, hand_written, plan, shards, shuffle, size, start, training
 from benchmarks.workloads import (
     arrays,
+    corpus,
     detection,
     functions,
     media,
@@ -28,6 +29,8 @@ BENCHMARKS: dict[str, Workload | Study] = {
         *arrays.WORKLOADS,
         *functions.WORKLOADS,
         *tokens.WORKLOADS,
+        *corpus.WORKLOADS,
+        shards.STUDY,
         start.STUDY,
         training.STUDY,
         gil.STUDY,

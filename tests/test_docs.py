@@ -48,6 +48,9 @@ read_zarr(path, columns=None)
 from_source(obj)
 from_table(table)
 from_dataset(obj)
+stream(path, **options)
+from_iterable(obj)
+flat_map(fn)
 select(*names)
 with_row_index(name="row")
 filter(predicate)
@@ -246,6 +249,7 @@ def test_every_public_name_has_a_docstring(module):
         pytest.importorskip("transformers")
     things = exported(module)
     if module is stoker:
+        things["Rows"] = stoker.Dataset.__base__
         things["Report"] = type(stoker.Loader(stoker.from_table({"x": [1]}), 1, output="numpy").report())
     # A dataclass without a docstring is given its signature.
     bare = [name for name, thing in things.items() if (thing.__doc__ or f"{name}(").startswith(f"{name}(")]
@@ -259,7 +263,7 @@ def test_every_public_name_has_a_docstring(module):
 
 def signature_of(name):
     owners = (stoker, stoker.image, stoker.audio, stoker.Dataset, stoker.Loader)
-    found = (getattr(one, name) for one in owners if name in getattr(one, "__all__", vars(one)))
+    found = (getattr(one, name) for one in owners if name in getattr(one, "__all__", dir(one)))
     if not callable(thing := next(found, None)) or name == "DataLoader":
         return None
     signature = inspect.signature(thing)

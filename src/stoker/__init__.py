@@ -19,10 +19,12 @@ from stoker.readers.detect import read
 from stoker.readers.folders import read_audio, read_files, read_images, read_videos
 from stoker.readers.objects import from_dataset
 from stoker.readers.shards import read_recordio, read_tar, read_tfrecord
+from stoker.readers.streams import from_iterable, stream
 from stoker.readers.tables import from_table, read_arrow, read_lance, read_numpy, read_parquet
 from stoker.readers.text import read_csv, read_json, read_jsonl, read_text
 from stoker.readers.tokens import read_tokens
 from stoker.shard_writer import pack
+from stoker.streaming import Stream
 from stoker.table.finish import Ragged
 
 if TYPE_CHECKING:
@@ -36,10 +38,12 @@ __all__ = [
     "Loader",
     "Ragged",
     "StokerError",
+    "Stream",
     "WorkerError",
     "audio",
     "concat",
     "from_dataset",
+    "from_iterable",
     "from_source",
     "from_table",
     "image",
@@ -66,6 +70,7 @@ __all__ = [
     "read_videos",
     "read_zarr",
     "rng",
+    "stream",
     "zip",
 ]
 

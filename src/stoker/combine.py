@@ -6,7 +6,7 @@ import builtins
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import pyarrow as pa
 
@@ -18,6 +18,8 @@ from stoker.graph.node import Node
 from stoker.graph.union import Concat, Mix
 from stoker.graph.zipped import Zip
 from stoker.sources.tables.schemas import widen
+from stoker.streaming import Stream, stream_of
+from stoker.streams.nodes import Joined
 from stoker.table.flat import simplify, widened
 from stoker.tabular.pairing import class_doubts, order_doubts
 from stoker.transforms.each_column import Cast
@@ -46,20 +48,34 @@ def zip(datasets: Mapping[str, Dataset], aligned: bool = _PRESUMED) -> Dataset:
     return Dataset(node)
 
 
-def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """One dataset after another. They must have the same columns."""
-    node = Concat(_parts(datasets, "concat()"))
-    warn_of(class_doubts("concat()", node.children))
-    return Dataset(node)
+@overload
+def concat(datasets: Iterable[Dataset]) -> Dataset: ...  # type: ignore[overload-overlap]
+@overload
+def concat(datasets: Iterable[Dataset | Stream]) -> Stream: ...
+def concat(datasets: Iterable[Dataset | Stream]) -> Dataset | Stream:
+    """One dataset after another. They must have the same columns. If any is a stream, so is the result."""
+    parts, are_streams = _parts(datasets, "concat()")
+    joined = Stream(Joined(parts, None)) if are_streams else Dataset(Concat(parts))
+    warn_of(class_doubts("concat()", parts))
+    return joined
 
 
-def mix(datasets: Iterable[Dataset], weights: Sequence[float], length: int | None = None) -> Dataset:
-    """Datasets interleaved in exact proportion to `weights`.
+@overload
+def mix(  # type: ignore[overload-overlap]
+    datasets: Iterable[Dataset], weights: Sequence[float], length: int | None = None
+) -> Dataset: ...
+@overload
+def mix(datasets: Iterable[Dataset | Stream], weights: Sequence[float]) -> Stream: ...
+def mix(
+    datasets: Iterable[Dataset | Stream], weights: Sequence[float], length: int | None = None
+) -> Dataset | Stream:
+    """Datasets interleaved in exact proportion to `weights`. If any is a stream, so is the result.
 
     A part repeats only after all of its rows were used, and carries on in the next epoch where it stopped.
     An epoch has `length` rows, or ends as soon as one part has been used once.
     """
-    parts, shares = _parts(datasets, "mix()"), list(weights) if isinstance(weights, Iterable) else []
+    parts, are_streams = _parts(datasets, "mix()")
+    shares = list(weights) if isinstance(weights, Iterable) else []
     valid = all(isinstance(share, numbers.Real) and 0 <= share < math.inf for share in shares)
     if len(shares) != len(parts) or not valid or not any(shares):
         raise ConfigError(
@@ -67,18 +83,32 @@ def mix(datasets: Iterable[Dataset], weights: Sequence[float], length: int | Non
         )
     if length is not None and (not isinstance(length, numbers.Integral) or not 1 <= length <= 10**15):
         raise ConfigError(f"mix(): length={length!r} must be a whole number from 1 to 10**15, or None.")
-    node = Mix(parts, [float(share) for share in shares], length and int(length))
+    if are_streams and length is not None:
+        raise ConfigError("mix(): a mix of streams has no length. Pass the loader `steps` instead.")
+    shares = [float(share) for share in shares]
+    mixed = (
+        Stream(Joined(parts, shares)) if are_streams else Dataset(Mix(parts, shares, length and int(length)))
+    )
     warn_of(class_doubts("mix()", parts))
-    return Dataset(node)
+    return mixed
 
 
-def _parts(datasets: Iterable[Dataset], asker: str) -> list[Node]:
-    """The parts, with columns widened where their stored types differ, so that every batch has one type."""
-    listed = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset | Mapping)
-    parts = [node_of(part, asker) for part in datasets] if listed else []
-    if not parts:
+def _parts(datasets: Iterable[Dataset | Stream], asker: str) -> tuple[list[Node], bool]:
+    """Returns the parts, and whether they are streams. If one is, all are."""
+    listed = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset | Stream | Mapping)
+    if not (given := list(datasets) if listed else []):
         raise ConfigError(f"{asker} needs a list of datasets, with at least one in it.")
-    parts = _in_one_order(parts)
+    if are_streams := any(isinstance(part, Stream) for part in given):
+        parts = [
+            (part if isinstance(part, Stream) else stream_of(node_of(part, asker)))._node for part in given
+        ]
+    else:
+        parts = [node_of(part, asker) for part in given]
+    return _widened(_in_one_order(parts), asker), are_streams
+
+
+def _widened(parts: list[Node], asker: str) -> list[Node]:
+    """Widens columns where their stored types differ, so that every batch has one type."""
     types = [{name: _delivered(kind) for name, kind in part.types.items()} for part in parts]
     common: dict[str, pa.DataType] = {}
     for each in types:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Any, Literal, cast
 
 from numpy.typing import ArrayLike
 
@@ -32,17 +34,19 @@ from stoker.loading.options import Options, whole_number
 from stoker.loading.progress import Loop, Progress
 from stoker.loading.recipe import identity_of, recipe_for
 from stoker.loading.sorted_data import poor_shuffle
+from stoker.loading.stream_loops import StreamLoops
 from stoker.plan import state as states
 from stoker.plan.batches import Batching
 from stoker.plan.cut_plan import plan_for
 from stoker.plan.epoch import Leg, Recipe
 from stoker.reporting import Report, Setup, report_on
 from stoker.reporting.progress import ProgressBar
-from stoker.runtime.stats import NOTABLE_WAIT, Stats
+from stoker.runtime.stats import Stats
+from stoker.streaming import Stream
 
 
 class Loader:
-    """Delivers a dataset in batches. Each `for` loop over it is the next epoch.
+    """Delivers a dataset or a stream in batches. Each `for` loop over it is the next epoch.
 
     Args:
         batch_size: The rows in a batch of one rank.
@@ -75,7 +79,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: Dataset | Stream,
         batch_size: int,
         *,
         shuffle: bool = False,
@@ -107,7 +111,9 @@ class Loader:
         given = {name: value for name, value in locals().items() if name not in ("self", "dataset")}
         self._options = Options(**given).checked()
         self._dataset = dataset
-        self._node = node_of(dataset, "Loader")
+        self._node = dataset._node if isinstance(dataset, Stream) else node_of(dataset, "Loader")
+        #: A stream has no plan of its rows, and so has loops and a state of another kind.
+        self._stream = StreamLoops(self._placement, self._options) if isinstance(dataset, Stream) else None
         self._progress = Progress()
         #: With `steps`: the pass and the step at which the last loop ended, and the pass's counts by then.
         self._counted: dict[tuple[int, int], tuple[int, int]] = {}
@@ -122,7 +128,7 @@ class Loader:
                 len(self)
 
     @property
-    def dataset(self) -> Dataset:
+    def dataset(self) -> Dataset | Stream:
         """The dataset that it was given."""
         return self._dataset
 
@@ -147,6 +153,10 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps of a whole loop: of the current or next one, where loops differ."""
+        if self._stream:
+            if self._options.steps is None:
+                raise TypeError("A stream has no length. Pass the loader `steps`, the batches in a loop.")
+            return self._options.steps
         recipe, rank, batching = self._planning()
         if recipe.steps:
             return recipe.steps
@@ -160,6 +170,22 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         # A generator takes its epoch at the first `next`, so frameworks may call `iter` as a probe.
+        return self._loop_over_stream(self._stream) if self._stream else self._loop_over_dataset()
+
+    def _loop_over_stream(self, loops: StreamLoops) -> Iterator[Any]:
+        options, (number, done, *_), bar = self._options, loops.next_loop(), None
+        schedules = ScheduleWatch(self, loops.order.world_size if options.steps else 1)
+        with ExitStack() as stack:
+            if options.progress:
+                bar = stack.enter_context(closing(ProgressBar(f"epoch {number}", options.steps, done)))
+            for step, batch in enumerate(stack.enter_context(closing(loops.batches())), done + 1):
+                if bar:
+                    bar.update(step, LoaderView(self).stats.rows)
+                yield batch
+                if schedules.waiting:
+                    schedules.check()
+
+    def _loop_over_dataset(self) -> Iterator[Any]:
         asked, progress = time.perf_counter(), self._progress
         loop = progress.begin(*self._planning())
         claim = self._claim(loop)
@@ -206,11 +232,7 @@ class Loader:
                     if bar:
                         bar.update(total - loop.steps_left, stats.rows)
                     if delivery.rows:
-                        stats.steps += 1
-                        stats.latest = clock()
-                        stats.waited += (waited := stats.latest - asked)
-                        if waited > NOTABLE_WAIT or stats.steps == 1:
-                            stats.add_wait(asked, waited)
+                        stats.add_step(asked)
                         yield delivery.batch
                         if progress.reported is not loop:
                             progress.go_on(loop)
@@ -267,25 +289,41 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next loop that epoch. After a restore, the saved epoch's number keeps the position."""
-        self._progress.set_epoch(whole_number("epoch", epoch, least=0))
+        (self._stream or self._progress).set_epoch(whole_number("epoch", epoch, least=0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered: a small JSON-able dict, equal on all ranks."""
+        """The position after the last batch delivered: a small JSON-able dict, equal on all ranks.
+
+        For a stream, every rank of a process group must call it. Without a group it is this rank's part.
+        """
+        if self._stream:
+            return self._stream.state_dict(self._stream.progress())
         position = self._progress.position(self._planning, by_steps=self._options.steps is not None)
         return states.save(position, self._identity(position.version), self._recipe)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next loop finish the saved epoch, under any world size and batch size."""
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Makes the next loop finish the saved epoch, under any world size and batch size.
+
+        For a stream it also takes the list of all ranks' parts.
+        """
+        if self._stream:
+            return self._stream.load_state_dict(state)
         rank = self._planning()[1] if self._recipe.cuts else 0
-        self._progress.restore(states.restore(state, self._identity, self._recipe, rank))
+        self._progress.restore(states.restore(cast(Any, state), self._identity, self._recipe, rank))
 
     def report(self) -> Report:
         """Where the time of the current or last epoch went, and which rows were skipped."""
+        if self._stream and self._stream.reported:
+            return report_on(
+                self._stream.reported.stats, Setup(self._stream.program.pipeline, self._options, None)
+            )
         loop = self._progress.reported
         return report_on(loop.stats, loop.setup) if loop else report_on(Stats(), None)
 
     def close(self) -> None:
         """Stops all threads and workers. Dropping the loader does too. A later loop starts them again."""
+        if self._stream:
+            self._stream.close()
         if "_engine" in vars(self):
             self._engine.close()
 
@@ -297,7 +335,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_engine"}
-        return state | {"_progress": self._progress.copy()}
+        return state | {"_progress": self._progress.copy(), "_stream": copy.copy(self._stream)}
 
     def _planning(self) -> tuple[Recipe, int, Batching]:
         """Returns the recipe, with this process's rank and batching as they are now."""
@@ -352,43 +390,62 @@ class LoaderView:
 
     @property
     def rank(self) -> int:
-        return self.loader._planning()[1]
+        return self.loader._stream.order.rank if self.loader._stream else self.loader._planning()[1]
 
     @property
     def stats(self) -> Stats:
         """The counts of the current or last loop."""
-        loop = self.loader._progress.reported
+        loop = (self.loader._stream or self.loader._progress).reported
         return loop.stats if loop else Stats()
 
     @property
     def restored_epoch(self) -> int | None:
         """The epoch of the state that was loaded, until the next loop begins."""
+        if self.loader._stream:
+            return self.loader._stream.restored_loop
         progress = self.loader._progress
         return progress.upcoming.epoch if progress.restored else None
 
     def next_loop(self) -> tuple[int, int]:
         """Returns the epoch that the next loop will be, and the number of its steps."""
+        if self.loader._stream:
+            start = self.loader._stream.next_loop()
+            return start.loop, len(self.loader) - start.steps_done
         loop = self.loader._progress.next_loop(*self.loader._planning())
         return loop.number, loop.steps_left
 
     def steps_left_after_resize(self) -> int | None:
         """Returns the steps left of a restored epoch, if it was saved under another batching."""
+        if self.loader._stream:
+            return None
         (recipe, rank, batching), saved = self.loader._planning(), self.loader._progress.upcoming
         if recipe.steps or not saved.legs or saved.legs[-1].batching == batching:
             return None
         return plan_for(recipe, saved.epoch, saved.continued(batching), rank).steps
 
+    def state_for_later(self) -> Callable[[], dict[str, Any]]:
+        """Returns what gives the state of this moment. Only calling that takes the other ranks."""
+        if stream := self.loader._stream:
+            return partial(stream.state_dict, stream.progress())
+        return partial(dict, self.loader.state_dict())
+
     def check_for(self, framework: str, *, trains: bool) -> None:
         """Refuses options that would lose rows or hang under a framework that counts the steps itself."""
-        recipe, _, batching = self.loader._planning()
-        if recipe.steps_vary and not recipe.steps:
-            option = "max_tokens" if batching.max_tokens else "group_by"
+        stream, options = self.loader._stream, self.options
+        world_size = stream.order.world_size if stream else self.loader._planning()[2].world_size
+        if not stream and self.loader._recipe.steps_vary and not options.steps:
+            option = "max_tokens" if options.max_tokens else "group_by"
             raise ConfigError(
                 f"With `{option}`, this loader's epochs differ in their number of batches, but {framework} "
                 "counts them only once, and would leave some out. Pass the loader `steps`, which fixes that "
                 f"number and loses no row: steps={len(self.loader)} is about one pass."
             )
-        if trains and not batching.equal_steps and batching.world_size > 1:
+        if trains and stream and not options.steps:
+            warn(
+                f"{framework} fetches a batch ahead from a loader that has no length, so a checkpoint from "
+                "the middle of an epoch would leave that batch out. Pass the loader `steps`."
+            )
+        if trains and not options.equal_steps and world_size > 1:
             raise ConfigError(
                 f"With equal_steps=False, {framework} cannot train on several ranks: one that has a step "
                 "more would wait for the others for ever. Leave it out for training."

@@ -24,7 +24,7 @@ def nodes(launcher, tmp_path_factory):
     return launcher.results("ray_nodes.py", folder, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")[0]
 
 
-@pytest.mark.parametrize("kind", ["blocks", "direct", "images", "lambda", "module", "mix", "rank"])
+@pytest.mark.parametrize("kind", ["blocks", "direct", "images", "lambda", "module", "mix", "stream", "rank"])
 def test_batches_and_skipped_rows_are_the_local_ones(local, kind):
     on_threads, on_ray = local["batches"][kind]
     epochs, errors = on_ray

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import stoker
-from stoker.engine import run
 from stoker.executors.cores import quotas
 from tests.layouts import batches, loader, numbered, rows
 
@@ -147,7 +146,7 @@ def test_a_hanging_function_is_named_by_the_timeout(executor):
 
 
 def test_a_long_wait_without_a_timeout_gets_a_warning(monkeypatch):
-    monkeypatch.setattr(run, "PATIENCE", 0.2)
+    monkeypatch.setattr("stoker.engine.waiting.PATIENCE", 0.2)
     data = numbered([1]).map(lambda row: time.sleep(1) or row)
     with pytest.warns(RuntimeWarning, match=r"map\(lambda.* is still running"):
         assert rows(loader(data, 1, num_workers=1, executor="threads")) == [0]

@@ -31,8 +31,8 @@ def passes(monkeypatch):
         monkeypatch.setattr(module, "FRAME", 256)
     monkeypatch.setattr(unpacked, "_unwritable", set())
     monkeypatch.setattr(lines, "BLOCK_BYTES", 700)
-    calls, real = [], contents.Contents._decompressed
-    monkeypatch.setattr(contents.Contents, "_decompressed", lambda *args: calls.append(1) or real(*args))
+    calls, real = [], contents.Contents.decompressed
+    monkeypatch.setattr(contents.Contents, "decompressed", lambda *args: calls.append(1) or real(*args))
     return calls
 
 

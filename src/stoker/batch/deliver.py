@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from stoker.batch.on_error import LocatedFailure
 from stoker.batch.wide import WideBatch
 from stoker.core.clock import Timing, timed
 from stoker.graph.task import Failure, Task
-from stoker.runtime.resources import RunSettings
+from stoker.runtime.resources import Resources, RunSettings
 from stoker.table.columns import Columns, take_rows
 from stoker.table.dense import BatchError
 from stoker.table.finish import WHOLE, Collated, Formats, finish
@@ -23,6 +23,8 @@ from stoker.table.table import Table, concat
 
 #: The tensors of a batch with more columns than this are made only just before the loop takes it.
 _MOST_EAGER_COLUMNS = 16
+#: Says where a failed row is stored.
+Locate = Callable[[Failure], LocatedFailure]
 
 
 class Delivery(NamedTuple):
@@ -43,20 +45,27 @@ def deliveries(group: Group, task: Task) -> list[Delivery]:
     group.cost.output_bytes += table.nbytes
     if settings.deliver is None:
         return [Delivery(replace(table, slots=group.positions[table.slots]), len(table), failures)]
-    edges, timings = table.slots.searchsorted(task.edges).tolist(), list[Timing]()
-    slices, (columns, formats) = list(map(slice, edges, edges[1:])), table.to_columns()
+    timings, (columns, formats) = list[Timing](), table.to_columns()
     _note_labels(group, table, columns)
     with timed(timings, "batching", "transform", len(table)):
-        try:
-            made = iter(_batches(columns, formats, [s for s in slices if s.stop > s.start], settings))
-            result = [Delivery(next(made) if s.stop > s.start else None, s.stop - s.start) for s in slices]
-        except Exception:
-            result = [_carefully(group, table.take(rows)) for rows in slices]
+        table = Table(columns, table.slots, formats)
+        result = cut_into_batches(table, task.edges, group.resources, lambda one: group.located([one])[0])
     group.epoch.stats.add(timings)
     group.cost.seconds.append(timings[0].seconds)
     for batch, own in groupby(failures, lambda f: bisect_right(task.edges, f.position - group.bounds[0]) - 1):
         result[batch] = result[batch]._replace(failures=list(own))
     return result
+
+
+def cut_into_batches(table: Table, edges: list[int], resources: Resources, locate: Locate) -> list[Delivery]:
+    """Returns a delivery of the rows between each two slots of `edges`."""
+    bounds, (columns, formats) = table.slots.searchsorted(edges).tolist(), table.to_columns()
+    slices = list(map(slice, bounds, bounds[1:]))
+    try:
+        made = iter(_batches(columns, formats, [s for s in slices if s.stop > s.start], resources.settings))
+        return [Delivery(next(made) if s.stop > s.start else None, s.stop - s.start) for s in slices]
+    except Exception:
+        return [_carefully(table.take(rows), resources, locate) for rows in slices]
 
 
 def _note_labels(group: Group, table: Table, columns: Columns) -> None:
@@ -67,14 +76,14 @@ def _note_labels(group: Group, table: Table, columns: Columns) -> None:
         group.epoch.stats.add_labels(start, columns, int(table.slots.searchsorted(stop - first)))
 
 
-def _carefully(group: Group, batch: Table) -> Delivery:
+def _carefully(batch: Table, resources: Resources, locate: Locate) -> Delivery:
     """Returns one batch or its error, so that the batches before a bad one still arrive."""
     try:
-        [made] = _batches(*batch.to_columns(), [slice(None)], group.resources.settings) if batch else [None]
+        [made] = _batches(*batch.to_columns(), [slice(None)], resources.settings) if batch else [None]
         return Delivery(made, len(batch))
     except BatchError as error:
-        failure = Failure(int(batch.slots[error.index]), group.resources.pipeline.root.number, error)
-        return Delivery(None, 0, error=group.located([failure])[0].error())
+        failure = Failure(int(batch.slots[error.index]), resources.pipeline.root.number, error)
+        return Delivery(None, 0, error=locate(failure).error())
     except Exception as error:
         return Delivery(None, 0, error=error)
 

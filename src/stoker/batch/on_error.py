@@ -48,6 +48,12 @@ def refuse_shortages(failures: Sequence[LocatedFailure]) -> None:
             raise failure.error()
 
 
+def count_as_skipped(failures: Sequence[LocatedFailure], stats: Stats) -> None:
+    refuse_shortages(failures)
+    stats.skipped += len(failures)
+    stats.errors += [failure.record for failure in failures[: MOST_ERRORS - len(stats.errors)]]
+
+
 def skip_or_raise(
     failures: Sequence[LocatedFailure],
     stats: Stats,
@@ -61,9 +67,7 @@ def skip_or_raise(
     """
     if most_rate is None:
         raise failures[0].error()
-    refuse_shortages(failures)
-    stats.skipped += len(failures)
-    stats.errors += [failure.record for failure in failures[: MOST_ERRORS - len(stats.errors)]]
+    count_as_skipped(failures, stats)
     skipped = stats.skipped + offset[1]
     # Bad rows may lie together, so only a full shuffle makes the rows so far a fair sample of the share.
     seen = stats.rows + offset[0] + skipped

@@ -15,7 +15,7 @@ import socket
 import time
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stoker.core.cores import affinity
@@ -27,6 +27,8 @@ from stoker.distributed.ranks import process_group
 #: How long a rank waits for the others, once for each loop in the program. A later rank is still compared,
 #: but then it alone raises.
 _PATIENCE = 3.0
+#: How long it waits for the others' parts of a stream's state.
+_STATE_PATIENCE = 50.0
 _SAME_DATA = "Every rank must see the same files, and take the same subset of them"
 _SAME_PLACE = (
     "Call load_state_dict() with the same state on every rank. If only some ranks have looked at a batch, "
@@ -74,6 +76,7 @@ class _Meeting:
         #: How often this rank has come to each loop, and how many loops have begun with each claim.
         self._visits: Counter[str] = Counter()
         self._firsts: Counter[str] = Counter()
+        self._exchanges: Counter[str] = Counter()
 
     def compare(self, claim: Mapping[str, Any]) -> None:
         store, place = self._store, _place_in_program()
@@ -104,14 +107,29 @@ class _Meeting:
         return [frozenset(json.loads(self._store.get(key))) for key in keys]
 
     def _wait_for_all(self, key: str) -> bool:
-        # The store's own `wait` logs errors when it runs out of time, which here is no error.
-        started = time.monotonic()
-        while self._store.add(f"{key}/arrived", 0) < self._world_size:
-            waited = time.monotonic() - started
-            if waited > _PATIENCE:
-                return False
-            time.sleep(0.002 + waited / 10)
-        return True
+        return _wait_until(lambda: self._store.add(f"{key}/arrived", 0) >= self._world_size, _PATIENCE)
+
+    def exchange(self, name: str, own: Any) -> list[Any]:
+        store, turn = self._store, self._exchanges[name]
+        keys = [f"states/{name}/{turn}/{rank}" for rank in range(self._world_size)]
+        store.set(keys[self._rank], json.dumps(own))
+        if not _wait_until(lambda: store.check(keys), _STATE_PATIENCE):
+            store.delete_key(keys[self._rank])
+            raise ConfigError(
+                f"Rank {self._rank} has waited {_STATE_PATIENCE:g} s in state_dict(), but some ranks have "
+                "not called it. Each has its own place in a stream, so call state_dict() on all of them, and "
+                "then save it on one."
+            )
+        self._exchanges[name] += 1
+        values = list(map(json.loads, store.multi_get(keys)))
+        if store.add(done := f"states/{name}/{turn}/done", 1) == self._world_size:
+            for key in keys:
+                store.delete_key(key)
+            store.add(done, 1)
+        elif not self._rank:
+            # It may serve the store, and end as soon as it returns.
+            _wait_until(lambda: store.add(done, 0) > self._world_size, _STATE_PATIENCE)
+        return values
 
     def warn_if_alone(self, claim: Mapping[str, Any]) -> None:
         key = _data_key(claim)
@@ -120,6 +138,17 @@ class _Meeting:
                 f"rank {self._rank} has had its share of an epoch, 1/{self._world_size} of the rows, but no "
                 "other rank has begun on this data. For all rows on one rank, pass rank=0, world_size=1."
             )
+
+
+def _wait_until(condition: Callable[[], bool], patience: float) -> bool:
+    # The store's own `wait` logs errors when it runs out of time, which here is no error.
+    started = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - started
+        if waited > patience:
+            return False
+        time.sleep(min(0.002 + waited / 10, 0.3))
+    return True
 
 
 _meetings: weakref.WeakKeyDictionary[Any, _Meeting] = weakref.WeakKeyDictionary()
@@ -140,6 +169,17 @@ def compare_with_other_ranks(claim: Mapping[str, Any]) -> None:
     with contextlib.suppress(RuntimeError):
         if meeting := _meeting():
             meeting.compare(claim)
+
+
+def from_all_ranks(name: str, own: Any) -> list[Any]:
+    """Returns the JSON value that each rank gives under a name, or just its own without a process group."""
+    meeting = _meeting()
+    try:
+        return meeting.exchange(name, own) if meeting else [own]
+    except RuntimeError as error:
+        raise ConfigError(
+            "The other ranks cannot be reached for their part of the state. Call state_dict() on all ranks."
+        ) from error
 
 
 def warn_if_alone(claim: Mapping[str, Any]) -> None:

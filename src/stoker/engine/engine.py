@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -28,8 +29,14 @@ from stoker.runtime.resources import Resources, RunSettings
 from stoker.runtime.stats import Stats
 
 
+class Closeable(Protocol):
+    def close(self) -> None: ...
+
+
 class Engine:
     """Runs a pipeline: through a plan with `run`, or on rows of the caller's choice with `submit`.
+
+    A stream has no plan of its rows. Its run takes `resources`, and is handed to `begin`.
 
     It does not refer to its loader, so that dropping the loader can close it.
     """
@@ -41,7 +48,7 @@ class Engine:
         make_executor: Callable[[], Executor | None] = lambda: None,
     ) -> None:
         self.pipeline, self._settings, self._make_executor = pipeline, settings, make_executor
-        self._runs: set[Run] = set()
+        self._runs: set[Closeable] = set()
         #: The run, if any, that has finished an epoch and reads on into the next.
         self._spare: list[Run] = []
         self._pid = os.getpid()
@@ -55,14 +62,22 @@ class Engine:
 
         `stats` are those of a loop that began with an earlier stretch.
         """
-        run = self._run_for(stretch, stats, reads_on)
+        self.begin(run := self._run_for(stretch, stats, reads_on))
+        return run
+
+    def resources(self) -> Resources:
+        """Returns threads and buffers for a run."""
+        return Resources(self.pipeline, self._settings, self._executor)
+
+    def begin(self, run: Closeable) -> None:
+        """Begins a loop through a run, which from then on is closed with the engine at the latest."""
+        self._runs.add(run)
         try:
             if self._executor:
                 self._executor.begin_loop(has_work=self.pipeline.will_run_user_code())
         except BaseException:
             self.discard(run)
             raise
-        return run
 
     def _run_for(self, stretch: Stretch, stats: Stats | None, reads_on: bool) -> Run:
         with contextlib.suppress(IndexError):
@@ -70,10 +85,9 @@ class Engine:
             if ahead.stretch.is_like(stretch) and (ahead.stats is stats if stats else not ahead.stats.steps):
                 return spare
             self.discard(spare)
-        resources = Resources(self.pipeline, self._settings, self._executor)
+        resources = self.resources()
         epoch = Epoch(stretch, stats or Stats(stretch.loop, resources.workers))
-        self._runs.add(run := Run(resources, epoch, reads_on, self._on_idle))
-        return run
+        return Run(resources, epoch, reads_on, self._on_idle)
 
     def keep(self, run: Run) -> None:
         """Keeps a run that has finished an epoch for a while, in case the next loop wants the next one."""
@@ -92,7 +106,7 @@ class Engine:
             if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
                 trim(0)
 
-    def discard(self, run: Run) -> None:
+    def discard(self, run: Closeable) -> None:
         run.close()
         self._runs.discard(run)
         if not self._runs and os.getpid() == self._pid and (executor := vars(self).get("_executor")):
@@ -100,7 +114,7 @@ class Engine:
 
     @cached_property
     def _on_request(self) -> Sizer:
-        return Sizer(Resources(self.pipeline, self._settings, self._executor), 1)
+        return Sizer(self.resources(), 1)
 
     def submit(
         self, rows: Ints, ids: Ints, epoch: Epoch | None = None, least_pieces: int = 1

@@ -62,6 +62,19 @@ class Pipeline:
             only_batches=all(op.step.name == "batching" for op in ops if isinstance(op, Apply)),
         )
 
+    @staticmethod
+    def in_order(node: Node) -> Pipeline:
+        """Compiles a stream, whose ops stay in the order of its nodes. Its tasks are told which to run."""
+        nodes, compiled = _bind(node, None, None)
+        ops = [one.op for one in compiled if one.op]
+        program, user_code = (
+            Program(ops, len(ops), len(ops), compiled[-1].output, {}),
+            any(op.user_code for op in ops),
+        )
+        return Pipeline(
+            nodes, program, 0.0, 0.0, reads=True, user_code=user_code, splits=False, only_batches=False
+        )
+
     def will_run_user_code(self) -> bool:
         """Whether a user's function is outside every cache that is full."""
         full = [range(n.first, n.number) for n in self.nodes if n.freezes and not n.is_filling()]

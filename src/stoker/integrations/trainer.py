@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,10 +21,16 @@ except ModuleNotFoundError as error:
 
 from stoker.core.errors import ConfigError, describe, printable, warn
 from stoker.dataset import Dataset
-from stoker.integrations.trainer_arguments import changes_to_loader, column_to_bucket_by, options_for_dataset
+from stoker.integrations.trainer_arguments import (
+    changes_to_loader,
+    column_to_bucket_by,
+    options_for_dataset,
+    options_for_stream,
+)
 from stoker.integrations.trainer_feed import EvaluationFeed, ModelInputs, TrainerFeed
 from stoker.integrations.trainer_packing import is_packed, needs_packed_inputs
 from stoker.loader import Loader, LoaderView
+from stoker.streaming import Stream
 
 #: The file in each checkpoint folder.
 STATE_FILE = "stoker_loader.json"
@@ -41,7 +47,7 @@ class _Resumption:
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """Transformers' `Trainer`, which also takes a `stoker.Loader` or a `stoker.Dataset` for any dataset.
+    """Transformers' `Trainer`, which also takes a `stoker.Loader`, `Dataset` or `Stream` for any dataset.
 
     A loader's own settings hold. For a dataset, they come from the `TrainingArguments`. Checkpoints hold the
     loader's state, so a resume replays no data, and evaluation counts each row once on any number of ranks.
@@ -54,7 +60,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     #: All that `_feed` was made from.
     _feed_is_for: tuple[Any, ...] = ()
     #: The global step and the loader's state from before the batches that are now being trained on.
-    _settled: tuple[int, dict[str, Any]] | None = None
+    _settled: tuple[int, Callable[[], dict[str, Any]]] | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self.train_dataset, Loader):
@@ -64,7 +70,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_train_dataloader(self) -> Any:
         data = self.train_dataset
-        if not isinstance(data, Loader | Dataset):
+        if not isinstance(data, Loader | Dataset | Stream):
             self._feed = None
             return super().get_train_dataloader()
         if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
@@ -82,14 +88,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._train_batch_size = self._feed.batch_size
         return self._feed
 
-    def _training_options(self, data: Loader | Dataset) -> dict[str, Any]:
+    def _training_options(self, data: Loader | Dataset | Stream) -> dict[str, Any]:
         args, size = self.args, self._train_batch_size
-        if isinstance(data, Dataset):
+        if not isinstance(data, Loader):
             options, dataset = options_for_dataset(args, size, training=True), data
         else:
             options, dataset = changes_to_loader(args, data, size), data.dataset
             if LoaderView(data).options.bucket_by is not None:
                 return options
+        if isinstance(dataset, Stream):
+            return options | options_for_stream(args, data)
         column = column_to_bucket_by(args, dataset, self.processing_class)
         if column and self._checkpoint and not args.ignore_data_skip:
             saved = _read_state(Path(self._checkpoint))["loader"]
@@ -108,7 +116,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().get_test_dataloader(test_dataset) if feed is None else feed
 
     def _evaluation_feed(self, data: Any) -> EvaluationFeed | None:
-        if not isinstance(data, Loader | Dataset):
+        if not isinstance(data, Loader | Dataset | Stream):
             return None
         args = self.args
         if isinstance(data, Loader):
@@ -116,6 +124,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             options: dict[str, Any] = {} if LoaderView(data).options.equal_steps else {"equal_steps": True}
         else:
             options = options_for_dataset(args, args.eval_batch_size, training=False)
+        if isinstance(data.dataset if isinstance(data, Loader) else data, Stream):
+            # A stream's shares cannot be made equal, so the feed keeps the ranks in step.
+            is_endless = isinstance(data, Loader) and LoaderView(data).options.steps
+            options = {} if is_endless else options | {"equal_steps": False}
         loader, inputs = self._loader(data, options)
         if loader is self.train_dataset:
             # Training must keep its place.
@@ -123,13 +135,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             loader.set_epoch(0)
         return EvaluationFeed(loader, inputs, self.accelerator)
 
-    def _loader(self, data: Loader | Dataset, options: dict[str, Any]) -> tuple[Loader, ModelInputs]:
+    def _loader(self, data: Loader | Dataset | Stream, options: dict[str, Any]) -> tuple[Loader, ModelInputs]:
         """A loader with these options, and the way from its batches to the model's inputs."""
         self._set_signature_columns_if_needed()
         collator = None if self.data_collator is transformers.default_data_collator else self.data_collator
         own = LoaderView(data).options.collate_fn if isinstance(data, Loader) else None
         dataset = data.dataset if isinstance(data, Loader) else data
-        applies = bool(own) or isinstance(data, Dataset)
+        applies = bool(own) or not isinstance(data, Loader)
         packed = needs_packed_inputs(dataset, own or collator, self._signature_columns, applies=applies)
         accepted = self._signature_columns if packed or self.args.remove_unused_columns else None
         checked = self._signature_columns if is_packed(dataset) and not packed else None
@@ -213,25 +225,27 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         if self._feed is not None:
-            self._settled = (self.state.global_step, self._feed.loader.state_dict())
+            self._settled = (self.state.global_step, LoaderView(self._feed.loader).state_for_later())
         return super().get_batch_samples(*args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # Ours comes first, so that a checkpoint that has trainer_state.json has it too.
-        if self._feed is not None and self.args.should_save:
+        if self._feed is not None:
             step, loader = self.state.global_step, self._feed.loader
             # A checkpoint from the middle of a step lacks what that step's batches would have taught.
-            settled_at, settled = self._settled or (None, None)
+            settled_at, settled = self._settled or (None, loader.state_dict)
+            # Every rank asks, since a stream's state is put together from all of theirs.
             saved = {
                 "version": _VERSION,
-                "loader": settled if settled_at == step else loader.state_dict(),
+                "loader": settled() if settled_at == step else loader.state_dict(),
                 "global_step": step,
                 "pace": self._pace(loader),
                 "lead": self._resumption.lead if self._resumption else 0,
             }
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_FILE).write_text(json.dumps(saved))
+            if self.args.should_save:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / STATE_FILE).write_text(json.dumps(saved))
         super()._save_checkpoint(model, trial)
 
 

@@ -29,6 +29,19 @@ def options_for_dataset(args: Any, batch_size: int, *, training: bool) -> dict[s
     }
 
 
+def options_for_stream(args: Any, data: object) -> dict[str, Any]:
+    """The Trainer plans its schedule by a loader's length, so a stream gets one loop of all the steps."""
+    if _strategy(args) == "group_by_length":
+        raise ConfigError(
+            'A stream cannot be grouped by length. Leave out "group_by_length", and pack it instead.'
+        )
+    if isinstance(data, Loader) and LoaderView(data).options.steps:
+        return {}
+    if args.max_steps <= 0:
+        raise ConfigError("A stream has no length. Set max_steps, or pass a stoker.Loader that has `steps`.")
+    return {"steps": args.max_steps * args.gradient_accumulation_steps, "equal_steps": True}
+
+
 def changes_to_loader(args: Any, loader: Loader, batch_size: int) -> dict[str, Any]:
     """The options of a training loader that the arguments ask to change. Its other options hold."""
     options = LoaderView(loader).options

@@ -116,11 +116,22 @@ class EvaluationFeed(TrainerFeed):
             self._accelerator.gradient_state._remove_dataloader(self)
 
     def _steps(self) -> Iterator[tuple[Any, int, int]]:
-        rows = repeated = 0
+        rows, repeated, step, view = 0, 0, None, LoaderView(self.loader)
+        is_uneven = not view.options.equal_steps and self._accelerator.num_processes > 1
         for inputs in super().__iter__():
-            stats = LoaderView(self.loader).stats
-            yield inputs, stats.rows - rows, stats.repeated - repeated
-            rows, repeated = stats.rows, stats.repeated
+            step = inputs, view.stats.rows - rows, view.stats.repeated - repeated
+            rows, repeated = view.stats.rows, view.stats.repeated
+            if is_uneven:
+                self._others_go_on(step, is_done=False)
+            yield step
+        # A rank whose share of a stream has ended repeats its last batch, of which no row counts.
+        while is_uneven and self._others_go_on(step, is_done=True) and step:
+            yield step[0], step[1], step[1]
+
+    def _others_go_on(self, step: object, *, is_done: bool) -> bool:
+        if not all(self._from_all(int(step is not None))):
+            raise ConfigError("The stream has too few rows to give every process a batch. Evaluate on more.")
+        return not all(self._from_all(int(is_done)))
 
     def predicted(self, outputs: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         """Takes note of a prediction step's loss, logits and labels, which are gathered in that order."""

@@ -11,8 +11,8 @@ from typing import Any
 import transformers
 
 from stoker.core.errors import ConfigError, warn
-from stoker.dataset import Dataset, node_of
 from stoker.graph.chain import Step
+from stoker.rows import Rows
 from stoker.tokens.options import IGNORED, INPUT_IDS, LABELS, POSITION_IDS, POSITIONS, SEGMENT_IDS
 from stoker.tokens.segments import CausalInputs, Segments
 
@@ -20,19 +20,19 @@ from stoker.tokens.segments import CausalInputs, Segments
 _PADDING_COLLATORS = (transformers.DataCollatorWithPadding, transformers.DataCollatorForSeq2Seq)
 
 
-def is_packed(dataset: Dataset) -> bool:
+def is_packed(dataset: Rows) -> bool:
     """Whether the rows come from `pack_tokens`, or have its columns, as they do when saved and read back."""
     return {SEGMENT_IDS, POSITIONS} <= set(dataset.columns or ()) or _has_step(
         dataset, Segments, CausalInputs
     )
 
 
-def _has_step(dataset: Dataset, *kinds: type) -> bool:
-    nodes = node_of(dataset, "Trainer").walk()
+def _has_step(dataset: Rows, *kinds: type) -> bool:
+    nodes = dataset._node.walk()
     return any(isinstance(node, Step) and isinstance(node.step, kinds) for node in nodes)
 
 
-def needs_packed_inputs(dataset: Dataset, collator: Any, accepted: Collection[str], *, applies: bool) -> bool:
+def needs_packed_inputs(dataset: Rows, collator: Any, accepted: Collection[str], *, applies: bool) -> bool:
     """Whether `packed_inputs` is to take the collator's place. If it cannot, one that `applies` is refused.
 
     `accepted` are the names of the model's arguments.

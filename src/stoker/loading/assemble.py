@@ -19,19 +19,27 @@ from stoker.loading.last_step import Collate, Settle
 from stoker.loading.measures import Measured, OneGroup
 from stoker.loading.options import Options
 from stoker.plan.epoch import Recipe
+from stoker.protocols.transform import Transform
 from stoker.runtime.resources import RunSettings
 from stoker.table.columns import BFLOAT16
 from stoker.table.finish import Uncollated
 
 
 def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> Engine:
-    last = Collate(options.collate_fn, tensors=options.output == "torch") if options.collate_fn else Settle()
     if options.group_by is not None and isinstance(recipe.groups, Measured) and recipe.groups.may_change:
         node = Step(node, OneGroup(options.group_by))
-    pipeline = Pipeline.of(Step(node, last))
+    pipeline = Pipeline.of(Step(node, last_step(options)))
     if recipe.shuffle:
         held = recipe.shuffle_window or recipe.layout.short_window()
         check_window(pipeline, min(held, -(-recipe.layout.rows // world_size)), options.memory)
+    return engine_for(pipeline, options)
+
+
+def last_step(options: Options) -> Transform:
+    return Collate(options.collate_fn, tensors=options.output == "torch") if options.collate_fn else Settle()
+
+
+def engine_for(pipeline: Pipeline, options: Options) -> Engine:
     deliver: tuple[Any, Any] = _as_numpy, np.asarray
     if options.output == "torch":
         from stoker.table import to_torch

@@ -1,1 +1,1 @@
-"""The three interfaces that the engine works with: `Source`, `Transform` and `Executor`."""
+"""The interfaces that the engine works with: `Source`, a stream's `Inputs`, `Transform` and `Executor`."""

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.core.errors import ConfigError, quoted
+from stoker.core.errors import ConfigError, DataError, is_outage, quoted
 from stoker.dataset import Dataset, with_doubts
 from stoker.readers.text_kinds import text_format
 from stoker.sources import array_folders, suffixes
@@ -255,8 +255,17 @@ def _main_kind(asker: str, kinds: dict[str, list[int]], names: Sequence[str]) ->
 
 def _head(file: File) -> bytes:
     head = file.read(0, 4096)
-    codec = codec_of(head)
-    return Contents(file, codec).head(4096) if codec else head
+    if not (codec := codec_of(head)):
+        return head
+    chunks, head = Contents(file, codec).decompressed(), b""
+    try:
+        while len(head) < 4096 and (chunk := next(chunks, b"")):
+            head += chunk
+    except DataError as error:
+        # Where the name tells the format, its reader deals with the damage, and a stream can skip it.
+        if is_outage(error) or not _EXTENSION.search(file.name.lower()):
+            raise
+    return head[:4096]
 
 
 def format_of_bytes(head: bytes) -> str | None:

@@ -15,10 +15,10 @@ from stoker.sources.pairs import pair_doubts
 from stoker.sources.suffixes import RECORDIO, TAR, TFRECORD, matching, with_extension
 from stoker.storage import Paths, StorageOptions, call_name
 
-_TAR = with_extension(TAR)
+TAR_FILES = with_extension(TAR)
 #: TensorFlow's own scripts write `train-00000-of-01024`.
-_TFRECORD = matching(rf"\.{TFRECORD}|-\d+-of-\d+")
-_RECORDIO = with_extension(RECORDIO)
+TFRECORD_FILES = matching(rf"\.{TFRECORD}|-\d+-of-\d+")
+_RECORDIO_FILES = with_extension(RECORDIO)
 
 
 def read_tar(
@@ -42,7 +42,7 @@ def read_tar(
     from stoker.sources.shards.tar import TarSource
 
     call = call_name("read_tar", path)
-    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".tar", _TAR)
+    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".tar", TAR_FILES)
     # A folder promises all of a pack's shards; names and patterns choose among them.
     is_folder = isinstance(path, str | os.PathLike) and not re.search(r"[*?{[]|\.tar$", os.fspath(path))
     source = open_converted(call, lambda chosen, _: TarSource(call, files, chosen, is_folder), columns, types)
@@ -67,7 +67,7 @@ def read_tfrecord(
 
     call = call_name("read_tfrecord", path)
     files = files_with(
-        path, StorageOptions(storage_options, cache_dir, cache_size), call, ".tfrecord", _TFRECORD
+        path, StorageOptions(storage_options, cache_dir, cache_size), call, ".tfrecord", TFRECORD_FILES
     )
     source = open_converted(call, lambda chosen, _: TfRecordSource(call, files, chosen), columns, types)
     return dataset_of(
@@ -91,7 +91,9 @@ def read_recordio(
     from stoker.sources.shards.recordio import RecordIoSource
 
     call = call_name("read_recordio", path)
-    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".rec", _RECORDIO)
+    files = files_with(
+        path, StorageOptions(storage_options, cache_dir, cache_size), call, ".rec", _RECORDIO_FILES
+    )
     source = open_converted(call, lambda chosen, _: RecordIoSource(call, files, chosen), columns, types)
     return dataset_of(
         source, (*file_set_doubts(call, path, files), *pair_doubts(source, files[0], types or {}))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.dataset import Dataset, dataset_of
@@ -18,11 +18,14 @@ from stoker.sources.pairs import pair_doubts
 from stoker.sources.suffixes import CSV, JSONL, OTHER_TEXT, TEXT, with_extension
 from stoker.storage import File, Paths, StorageOptions, call_name
 
+if TYPE_CHECKING:
+    from stoker.sources.text.csv import CsvOptions
+
 #: From a folder, the first of these kinds that it has.
-_CSV = [with_extension(kind) for kind in (CSV, "txt", OTHER_TEXT)]
-_JSONL = [with_extension(kind) for kind in (JSONL, "json", "txt", OTHER_TEXT)]
-_JSON = [with_extension(kind) for kind in ("json", "txt", OTHER_TEXT)]
-_TEXT = [with_extension(kind) for kind in (TEXT, f"{OTHER_TEXT}|{CSV}|{JSONL}|log|md")]
+CSV_FILES = [with_extension(kind) for kind in (CSV, "txt", OTHER_TEXT)]
+JSONL_FILES = [with_extension(kind) for kind in (JSONL, "json", "txt", OTHER_TEXT)]
+_JSON_FILES = [with_extension(kind) for kind in ("json", "txt", OTHER_TEXT)]
+TEXT_FILES = [with_extension(kind) for kind in (TEXT, f"{OTHER_TEXT}|{CSV}|{JSONL}|log|md")]
 
 
 class _Default(str):
@@ -72,43 +75,52 @@ def read_csv(
         keep_empty_rows: Whether a line of only delimiters is a row of nulls. By default it is left out.
         keep_total_row: Whether a file's last row is read if it is "Total" and numbers. By default it is.
     """
-    from stoker.sources.text.csv import CsvOptions, CsvSource
-    from stoker.sources.text.dates import check_format
-    from stoker.sources.text.dialect import Overrides
-    from stoker.sources.text.encoding import check_encoding
-
     call = call_name("read_csv", path)
-    quoting = _checked_quoting(call, delimiter, quote, escape)
-    if decimal not in (None, ".", ","):
-        raise ConfigError(f'{call}: decimal={quoted([decimal])} is neither "." nor ",".')
-    if skip_rows is not None and not (isinstance(skip_rows, int) and skip_rows >= 0):
-        raise ConfigError(f"{call}: skip_rows={quoted([skip_rows])} is not a number of lines.")
-    for option, value in (("keep_empty_rows", keep_empty_rows), ("keep_total_row", keep_total_row)):
-        if value not in (None, True, False):
-            raise ConfigError(f"{call}: {option}= is True or False, not {quoted([value])}.")
-    if names is not None:
-        given, names = names, tuple(names)
-        if isinstance(given, str) or {type(name) for name in names} != {str} or len(set(names)) < len(names):
-            raise ConfigError(f"{call}: names= takes a list of different names, one for each column.")
-    if date_format is not None:
-        for spelling in date_format.values() if isinstance(date_format, Mapping) else [date_format]:
-            check_format(spelling, call)
-    options = CsvOptions(
-        Overrides(delimiter, skip_rows, names, quoting, keep_empty_rows),
-        check_encoding(encoding, call),
-        decimal,
-        types,
-        columns,
-        date_format,
-        _checked_nulls(call, null_values),
-        None if keep_total_row is None else bool(keep_total_row),
-    )
-    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".csv", *_CSV)
+    options = csv_options(call, locals())
+    from stoker.sources.text.csv import CsvSource
+
+    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".csv", *CSV_FILES)
 
     def opened(chosen: Any, own: Any) -> Source:
         return CsvSource(call, files, replace(options, columns=chosen, types=own))
 
     return _dataset(call, opened, path, files, columns, types)
+
+
+def csv_options(call: str, given: Mapping[str, Any]) -> CsvOptions:
+    """Checks the arguments of `read_csv`, which are given by name."""
+    from stoker.sources.text.csv import CsvOptions
+    from stoker.sources.text.dates import check_format
+    from stoker.sources.text.dialect import Overrides
+    from stoker.sources.text.encoding import check_encoding
+
+    delimiter, decimal, date_format = given["delimiter"], given["decimal"], given["date_format"]
+    skip_rows, names, keep_total_row = given["skip_rows"], given["names"], given["keep_total_row"]
+    quoting = _checked_quoting(call, delimiter, given["quote"], given["escape"])
+    if decimal not in (None, ".", ","):
+        raise ConfigError(f'{call}: decimal={quoted([decimal])} is neither "." nor ",".')
+    if skip_rows is not None and not (isinstance(skip_rows, int) and skip_rows >= 0):
+        raise ConfigError(f"{call}: skip_rows={quoted([skip_rows])} is not a number of lines.")
+    for option in ("keep_empty_rows", "keep_total_row"):
+        if given[option] not in (None, True, False):
+            raise ConfigError(f"{call}: {option}= is True or False, not {quoted([given[option]])}.")
+    if names is not None:
+        is_text, names = isinstance(names, str), tuple(names)
+        if is_text or {type(name) for name in names} != {str} or len(set(names)) < len(names):
+            raise ConfigError(f"{call}: names= takes a list of different names, one for each column.")
+    if date_format is not None:
+        for spelling in date_format.values() if isinstance(date_format, Mapping) else [date_format]:
+            check_format(spelling, call)
+    return CsvOptions(
+        Overrides(delimiter, skip_rows, names, quoting, given["keep_empty_rows"]),
+        check_encoding(given["encoding"], call),
+        decimal,
+        given["types"],
+        given["columns"],
+        date_format,
+        _checked_nulls(call, given["null_values"]),
+        None if keep_total_row is None else bool(keep_total_row),
+    )
 
 
 def _checked_quoting(call: str, delimiter: Any, quote: Any, escape: Any) -> tuple[str, str] | None:
@@ -167,7 +179,9 @@ def read_jsonl(
 
     call = call_name("read_jsonl", path)
     encoding = check_encoding(encoding, call)
-    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".jsonl", *_JSONL)
+    files = files_with(
+        path, StorageOptions(storage_options, cache_dir, cache_size), call, ".jsonl", *JSONL_FILES
+    )
     parts = index_all(partial(index_lines, encoding=encoding), files)
     return _dataset(call, partial(JsonlSource, call, parts, encoding=encoding), path, files, columns, types)
 
@@ -195,7 +209,9 @@ def read_json(
     if not isinstance(field, str | None):
         raise ConfigError(f'{call}: field= takes one key, such as "data", not {quoted([field])}.')
     encoding = check_encoding(encoding, call)
-    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".json", *_JSON)
+    files = files_with(
+        path, StorageOptions(storage_options, cache_dir, cache_size), call, ".json", *_JSON_FILES
+    )
     parts = index_all(partial(index_array, encoding=encoding, field=field), files)
     return _dataset(
         call, partial(JsonArraySource, call, parts, encoding=encoding), path, files, columns, types
@@ -221,7 +237,9 @@ def read_text(
 
     call = call_name("read_text", path)
     encoding = check_encoding(encoding, call)
-    files = files_with(path, StorageOptions(storage_options, cache_dir, cache_size), call, ".txt", *_TEXT)
+    files = files_with(
+        path, StorageOptions(storage_options, cache_dir, cache_size), call, ".txt", *TEXT_FILES
+    )
     source = open_converted(
         call, lambda chosen, _: PlainTextSource(call, files, chosen, encoding), columns, None
     )

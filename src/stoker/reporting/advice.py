@@ -18,6 +18,7 @@ from stoker.reporting.costs import BATCHING, Cost, Costs
 from stoker.reporting.setup import Setup, medium_of, reads_blocks
 from stoker.reporting.verdict import MOST_GAIN, Verdict, gain_with_work, gain_without_stalls
 from stoker.sources.folder import FolderSource
+from stoker.streams.nodes import Inlet
 
 #: Roughly what it takes to get a cached row into a batch. This alone is assumed rather than measured.
 _CACHED_ROW_SECONDS, _CACHED_BYTE_SECONDS = 2e-6, 0.6e-9
@@ -73,6 +74,11 @@ def advice_on(verdict: Verdict, costs: Costs, setup: Setup) -> Advice:
         return _on_function(culprit, costs, setup)
     if isinstance(culprit.node, Step) and isinstance(culprit.node.step, MapImage):
         return _on_images(culprit, culprit.node, culprit.node.step, costs)
+    if isinstance(culprit.node, Inlet):
+        return Advice(
+            f"Reading and parsing {culprit.node.describe()} is {_holds(culprit, costs)}. Read fewer columns, "
+            "or keep the data in more files or with a quicker compression, such as Zstandard."
+        )
     if reads_blocks(culprit.node):
         return _on_blocks(culprit, costs)
     return _on_other_steps(culprit, costs, setup)
@@ -96,7 +102,7 @@ def _on_storage(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
     if isinstance(node, Leaf):
         room = f" with room for {format_bytes(len(node) * node.source.bytes_per_row(node.columns))}"
     keep = f"pass the reader a cache_dir{room}, so that later epochs read from this machine"
-    if remote and setup.plan.batching.world_size > 1 and not setup.options.fixed_shares:
+    if remote and setup.plan and setup.plan.batching.world_size > 1 and not setup.options.fixed_shares:
         keep += " (with fixed_shares=True a machine needs only its ranks' share)"
     gain = gain_without_stalls(costs)
 

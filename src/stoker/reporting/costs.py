@@ -94,7 +94,7 @@ def steady_loop(stats: Stats, setup: Setup) -> Loop:
     for_reads = min(stats.waited_for_reads - filling, waited)
     # But a first window that takes longer to read than an epoch to consume is waited for every time.
     filling = min(filling, start_up)
-    again = max(filling - seconds * setup.plan.steps / stats.steps, 0) * stats.steps / setup.plan.steps
+    again = max(filling * stats.steps / setup.plan.steps - seconds, 0) if setup.plan else 0.0
     return Loop(seconds + again, waited + again, for_reads + again)
 
 
@@ -105,7 +105,10 @@ def costs_of(stats: Stats, setup: Setup) -> Costs:
     ours = [_own_seconds(t) for t in totals if t.stage != "storage" and not _is_function(setup.node(t.node))]
     wall, cpu = (sum(times[clock] for times in ours) for clock in (0, 1))
     crowding = min(max(wall / cpu, 1), _MOST_CROWDING) if cpu else 1.0
-    rows = max(stats.rows + stats.skipped, min(stats.steps * setup.options.batch_size, setup.plan.end))
+    rows = max(
+        stats.rows + stats.skipped,
+        min(stats.steps * setup.options.batch_size, setup.plan.end if setup.plan else 0),
+    )
     costs = Costs(
         loop, (), stats.steps, rows, stats.made_bytes / max(stats.made_rows, 1), stats.workers, crowding
     )
@@ -116,7 +119,7 @@ def costs_of(stats: Stats, setup: Setup) -> Costs:
     for total, real in zip(totals, measured, strict=True):
         node = setup.node(total.node)
         # Some of the work was for rows that the loop has not reached.
-        reached = min(rows / max(total.rows, 1), 1)
+        reached = min(rows / max(total.rows, 1), 1) if setup.plan else stats.used_share
         if total in ahead:
             waited = loop.waited_for_reads * total.seconds / reading if reading else 0.0
             parts = [_reading(total, node, reached, waited, stats.disk_bytes, costs)]

@@ -9,7 +9,7 @@ import time
 class ProgressBar:
     """On a terminal it is redrawn ten times a second. Elsewhere it prints one line, at the end."""
 
-    def __init__(self, label: str, total: int, done: int = 0) -> None:
+    def __init__(self, label: str, total: int | None, done: int = 0) -> None:
         from rich import progress
         from rich.console import Console
 

@@ -85,7 +85,11 @@ def report_on(live: Stats, setup: Setup | None) -> Report:
     costs = costs_of(stats, setup)
     verdict = verdict_on(costs)
     advice = advice_on(verdict, costs, setup)
-    warning = mixing_warning(stats.labels, setup.plan.recipe)
+    warning = setup.plan and mixing_warning(stats.labels, setup.plan.recipe)
+    if stats.overlong:
+        warning = (
+            f'pack_tokens has left out {stats.overlong:,} documents that exceed a row, for overlong="drop".'
+        )
     names = tuple(
         (cost.node.number, cost.name) for cost in costs.steps if cost.node is not None and not cost.is_inner
     )

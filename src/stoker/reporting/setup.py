@@ -14,6 +14,7 @@ from stoker.graph.pipeline import Pipeline
 from stoker.loading.options import Options
 from stoker.plan.epoch import EpochPlan
 from stoker.protocols.source import Source
+from stoker.streams.nodes import Inlet
 
 Medium = Literal["memory", "disk", "mount", "remote"]
 
@@ -26,23 +27,27 @@ _ON_A_DISK = re.compile(r"ext\d|xfs|btrfs|f2fs|tmpfs|ramfs|overlay|vfat|exfat|nt
 class Setup:
     pipeline: Pipeline
     options: Options
-    plan: EpochPlan
+    #: None for a stream.
+    plan: EpochPlan | None
 
     def node(self, number: int) -> Node | None:
         return self.pipeline.nodes[number] if number >= 0 else None
 
 
 def reads_blocks(node: Node | None) -> bool:
-    return isinstance(node, Leaf) and node.is_held
+    return isinstance(node, Inlet) or (isinstance(node, Leaf) and node.is_held)
 
 
 def medium_of(node: Node | None, name: str) -> Medium:
     """Returns the kind of storage that a node reads from. "mount" is a file system that is not a disk's."""
     from stoker.caching.node import Cache
 
-    if not isinstance(node, Leaf | Cache):
+    if isinstance(node, Inlet) and (location := node.inputs.location(0)):
+        place = location
+    elif isinstance(node, Leaf | Cache):
+        place = _first_place(node.source) if isinstance(node, Leaf) else str(node._home)
+    else:
         return "remote" if _URL.search(name) else "mount"
-    place = _first_place(node.source) if isinstance(node, Leaf) else str(node._home)
     if _URL.match(place):
         return "remote"
     if not place.startswith("/"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import resource
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -81,10 +82,14 @@ class Stats:
     rows: int = 0
     repeated: int = 0
     skipped: int = 0
+    #: The documents that `pack_tokens` has left out of a stream's windows for their length.
+    overlong: int = 0
     peak_bytes: int = 0
     #: The rows that have been made, some of them ahead of the loop, and their size.
     made_rows: int = 0
     made_bytes: int = 0
+    #: Of a stream: the rows of the windows that have been made for this rank.
+    window_rows: int = 0
     disk_bytes: int = 0
     errors: list[RowError] = field(default_factory=list)
     totals: dict[tuple[int, str], Total] = field(default_factory=dict)
@@ -95,6 +100,11 @@ class Stats:
     labels: dict[int, list[Any]] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
     disk_bytes_before: int = field(default_factory=_disk_bytes)
+
+    @property
+    def used_share(self) -> float:
+        """About how much of what a stream has made has reached the loop."""
+        return min((self.rows + 1) / (self.window_rows + 1), 1)
 
     def add(self, timings: list[Timing]) -> None:
         with self.lock:
@@ -126,6 +136,14 @@ class Stats:
     def _total(self, timing: Timing) -> Total:
         key = (timing.node, timing.name)
         return self.totals.get(key) or self.totals.setdefault(key, Total(timing.name, timing.stage, key[0]))
+
+    def add_step(self, asked: float) -> None:
+        """Counts a batch that is about to reach the loop, which asked for it at that time."""
+        self.steps += 1
+        self.latest = time.perf_counter()
+        self.waited += (waited := self.latest - asked)
+        if waited > NOTABLE_WAIT or self.steps == 1:
+            self.add_wait(asked, waited)
 
     def add_wait(self, start: float, seconds: float) -> None:
         self.waits.append((start, seconds))

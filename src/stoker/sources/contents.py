@@ -82,7 +82,7 @@ class Contents:
     def _decoded(self) -> Iterator[bytes]:
         """Whole frames, and then the rest."""
         held = bytearray()
-        chunks = self._decompressed()
+        chunks = self.decompressed()
         for chunk in as_utf8(chunks, self.encoding, self.file.location) if self.encoding else chunks:
             held += chunk
             while len(held) >= FRAME:
@@ -91,10 +91,11 @@ class Contents:
         if held:
             yield bytes(held)
 
-    def _decompressed(self) -> Iterator[bytes]:
+    def decompressed(self) -> Iterator[bytes]:
+        """Everything, in chunks of any size and in the file's own encoding. It leaves no copy."""
         stream = _OPENERS[self.codec](self.file.stream()) if self.codec else self.file.stream()
         try:
-            yield from iter(lambda: stream.read(FRAME), b"")
+            yield from iter(lambda: stream.read1(FRAME), b"")
         except _DAMAGE as error:
             if not self.codec or isinstance(error, FileNotFoundError) or is_shortage(error):
                 raise
@@ -123,7 +124,7 @@ class _ZlibReader:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self._state = stream, zlib.decompressobj()
 
-    def read(self, size: int) -> bytes:
+    def read1(self, size: int) -> bytes:
         while not self._state.eof:
             packed = self._state.unconsumed_tail or self._stream.read(FRAME)
             if data := self._state.decompress(packed, size):

@@ -12,7 +12,7 @@ from stoker.core.buffers import read_buffers
 from stoker.core.errors import ConfigError, DataError, is_shortage, quoted
 from stoker.core.keys import Ints, KeyParts
 from stoker.core.ranges import bounds_of
-from stoker.graph.chain import Leaf, Step
+from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.protocols.transform import Context, Names, Transform, Types, Wanted
 from stoker.table.columns import Column, Columns, get_column, pruned, require_column, with_column
@@ -200,7 +200,7 @@ def _holds_objects(node: Node, column: str) -> bool:
     """Whether the column is stored as Python objects, as JSON's messages are where their keys differ."""
     nodes = list(node.walk())
     is_stored = not any(isinstance(each, Step) and each.step.user_code for each in nodes)
-    leaves = (each for each in nodes if isinstance(each, Leaf))
+    leaves = (each for each in nodes if not each.children)
     return is_stored and any(column in (leaf.names or ()) and column not in leaf.types for leaf in leaves)
 
 

@@ -73,6 +73,9 @@ with loader(few.map(lambda row: {"pid": os.getpid()}), 50) as first:
         "lambda": both_ways(noisy, 256, shuffle=True, shuffle_window=500),
         "module": both_ways(few.map(module_outside_the_path().double), 64),
         "mix": both_ways(stoker.mix([few, table().select("row")], [1, 2], length=600), 128, shuffle=True),
+        "stream": both_ways(
+            few.flat_map(lambda row: [row] * (row["row"] % 3)), 32, shuffle=True, shuffle_window=64
+        ),
         "rank": both_ways(table(), 256, shuffle=True, shuffle_window=500, rank=1, world_size=3),
     }
     results["budget"] = budget()

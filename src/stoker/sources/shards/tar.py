@@ -165,17 +165,17 @@ class TarSource(ShardSource):
 
         packed = _shared_manifest(files, manifests)
         self.doubts += _unlisted_shard(files, manifests)
-        self._columns = {column.name: column for column in _columns(columns, list(stored), packed, name)}
-        if packed and "label" in self._columns:
+        self.columns = {column.name: column for column in _columns(columns, list(stored), packed, name)}
+        if packed and "label" in self.columns:
             self.classes = None if packed.classes is None else list(packed.classes)
-        schema = pa.schema([(column.name, column.type) for column in self._columns.values()])
+        schema = pa.schema([(column.name, column.type) for column in self.columns.values()])
         sizes = {
             name: float(sum(stored[suffix] for suffix in column.suffixes) if column.suffixes else keys)
-            for name, column in self._columns.items()
+            for name, column in self.columns.items()
         }
         super().__init__(name, parts, schema, sizes)
-        self.fingerprint = digest(self.fingerprint, [column.suffixes for column in self._columns.values()])
-        plain = [] if packed else self._columns.values()
+        self.fingerprint = digest(self.fingerprint, [column.suffixes for column in self.columns.values()])
+        plain = [] if packed else self.columns.values()
         self.notes = {
             one.name: ColumnNotes(implied_type=one.implied_type) for one in plain if one.implied_type
         }
@@ -187,7 +187,7 @@ class TarSource(ShardSource):
 
     def can_refer_to(self, name: str) -> bool:
         """Whether a column's members lie in the shards as they are, with no compression."""
-        column = self._columns[name]
+        column = self.columns[name]
         is_plain = column.form == "bytes" and not any(suffix.endswith(".gz") for suffix in column.suffixes)
         return is_plain and all(part.contents.verbatim for part in self.parts)
 
@@ -198,17 +198,17 @@ class TarSource(ShardSource):
 
     def _block_bytes(self, part: Shard) -> Ints:
         index, rows = part.index, bounds_of(part.blocks)
-        wanted = {suffix for column in self._columns.values() for suffix in column.suffixes}
+        wanted = {suffix for column in self.columns.values() for suffix in column.suffixes}
         is_wanted = np.array([suffix in wanted for suffix in index["suffixes"]], bool)[index["suffix"]]
         members = bounds_of((index["size"].astype(np.int64) + 8) * is_wanted)[index["first_members"][rows]]
-        keys = (index["key_offsets"][rows].astype(np.int64) + 8 * rows) * (KEY in self._columns.values())
+        keys = (index["key_offsets"][rows].astype(np.int64) + 8 * rows) * (KEY in self.columns.values())
         return np.diff(members + keys)
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         part, _, first_row = self.part_of(block)
         index, rows = part.index, rows + first_row
         faults: dict[int, Exception] = {}
-        wanted = [self._columns[name] for name in columns]
+        wanted = [self.columns[name] for name in columns]
         chosen = {c.name: _members_of(index, rows, c, faults) for c in wanted if c.suffixes}
         every = np.concatenate([rows[:0], *(members[members >= 0] for members in chosen.values())])
         sizes = index["size"][every].astype(np.int64)

@@ -146,6 +146,15 @@ def _plain(name: bytes) -> bytes:
     return name
 
 
+def key_and_suffix(name: bytes) -> tuple[bytes, str] | None:
+    """Splits a member's name, or returns None if the member belongs to no sample."""
+    name = _plain(name)
+    dot = name.find(b".", name.rfind(b"/") + 1)
+    if dot < 0 or dot + 1 == len(name) or _JUNK.search(name):
+        return None
+    return name[:dot], name[dot + 1 :].decode(errors="backslashreplace").lower()
+
+
 class _Samples:
     """Groups members into samples during a scan. It uses arrays, since one shard may hold millions."""
 
@@ -165,7 +174,6 @@ class _Samples:
 
     def add(self, member: Member) -> None:
         name, number = _plain(member.name), len(self.row)
-        dot = name.find(b".", name.rfind(b"/") + 1)
         self.offset.append(member.offset)
         self.size.append(member.size)
         self._headers.append(member.header)
@@ -178,11 +186,11 @@ class _Samples:
             self.links[number] = posixpath.normpath(posixpath.join(folder, member.target))
         else:
             self.files[name] = number
-        if dot < 0 or dot + 1 == len(name) or _JUNK.search(name):
+        if (named := key_and_suffix(name)) is None:
             self.row.append(-1)
             self.suffix.append(0)
             return
-        key, ending = name[:dot], name[dot + 1 :].decode(errors="backslashreplace").lower()
+        key, ending = named
         suffix = self.suffixes.setdefault(ending, len(self.suffixes))
         if suffix == MOST_SUFFIXES:
             raise DataError(

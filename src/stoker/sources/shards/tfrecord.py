@@ -50,7 +50,7 @@ def starts_a_record(head: bytes) -> bool:
     return len(data) == _HEAD and not _checksums_fail(data, np.array([0]), np.array([8]))[0]
 
 
-def _runs(cursor: Cursor, contents: Contents) -> Iterator[tuple[NDArray[np.uint8], Ints]]:
+def runs_of_records(cursor: Cursor, contents: Contents) -> Iterator[tuple[NDArray[np.uint8], Ints]]:
     """Whole records, about a block of them at a time, with the bounds of each."""
     at = row = 0
     size = common.BLOCK_BYTES
@@ -99,18 +99,21 @@ def _parse(
     return [feature for feature in features if len(feature.rows)], good, faults
 
 
+def tfrecord_codec(head: bytes) -> str:
+    if starts_a_record(head):
+        return ""
+    return "zlib" if head[:1] == b"\x78" and int.from_bytes(head[:2], "big") % 31 == 0 else codec_of(head)
+
+
 def _index(file: File) -> Index:
-    head = file.read(0, _HEAD)
-    codec = "" if starts_a_record(head) else codec_of(head)
-    if head[:1] == b"\x78" and int.from_bytes(head[:2], "big") % 31 == 0 and not starts_a_record(head):
-        codec = "zlib"
+    codec = tfrecord_codec(file.read(0, _HEAD))
     contents = Contents(file, codec)
     sizes, bad = [np.zeros(0, np.int64)], list[int]()
     # For each name and kind: the fewest and the most values in a record, and their size in all records.
     seen: dict[tuple[bytes, int], tuple[int, int, int]] = {}
     rows = content = 0
     with common.cursor_on(contents) as cursor:
-        for data, bounds in _runs(cursor, contents):
+        for data, bounds in runs_of_records(cursor, contents):
             sizes.append(np.diff(bounds))
             content = zlib.crc32(data[bounds[1:, None] - np.arange(1, 5)].tobytes(), content)
             features, _, faults = _parse(data, bounds[:-1], sizes[-1])
@@ -190,6 +193,23 @@ class TfRecordSource(RecordSource):
         self.notes = dict.fromkeys(singles, ColumnNotes(holds_lists_of_one=True))
         self.notes |= notes_beside(files[0], self.schema)
         self.classes = self.notes.get("label", ColumnNotes()).classes
+
+    def misfits(self, data: NDArray[np.uint8], bounds: Ints, columns: Sequence[str]) -> dict[int, Exception]:
+        """Returns the faults of those among some new records that do not have the columns' types."""
+        names, faults = {self._stored_names[name]: name for name in columns}, dict[int, Exception]()
+        features, good, _ = _parse(data, bounds[:-1], np.diff(bounds), list(names))
+        for feature in features:
+            to = declared = self.schema.field(name := names[feature.name]).type
+            to = to.value_type if (has_steps := name in self._with_steps) else to
+            is_alike = _TYPES[feature.kind % STEPS] == getattr(to, "value_type", to)
+            fits = pa.types.is_large_list(to) | (feature.counts == getattr(to, "list_size", 1))
+            error = DataError(
+                f"feature {quoted([name])} is not {declared} here, as at the start of the first file. If its "
+                f'length varies, pass types={{{quoted([name])}: "list"}}.'
+            )
+            unfit = ~(fits & is_alike & (has_steps == (feature.kind > STEPS)))
+            faults |= dict.fromkeys(good[feature.rows[unfit]].tolist(), error)
+        return faults
 
     def _block_bytes(self, part: Shard) -> Ints:
         return np.diff(part.index["offsets"][bounds_of(part.blocks)].astype(np.int64))

@@ -72,6 +72,14 @@ def open_arrow(
     path: Paths, split: str | None, columns: Sequence[str] | None, options: StorageOptions
 ) -> ArrowSource:
     name = call_name("read_arrow", path)
+    files = arrow_files(name, path, split, options)
+    indexes = parallel_map(index_arrow, files, 32 if any(file.remote for file in files) else 1)
+    source = ArrowSource(name, files, indexes, columns)
+    source.doubts += file_set_doubts(name, path, files)
+    return source
+
+
+def arrow_files(name: str, path: Paths, split: str | None, options: StorageOptions) -> list[File]:
     manifests = (huggingface.STATE, huggingface.SPLITS)
     listing = list_files(
         path,
@@ -87,12 +95,10 @@ def open_arrow(
         raise ConfigError(
             f"{name}: there are no Arrow files with data ({', '.join(SUFFIXES[:4])}). Check the path."
         )
-    source = ArrowSource(name, files, parallel_map(_index, files, listing.threads), columns)
-    source.doubts += file_set_doubts(name, path, files)
-    return source
+    return files
 
 
-def _index(file: File) -> Index:
+def index_arrow(file: File) -> Index:
     with explaining_wrong_file(file, must_be_plain=True), decoding(file.location, _FORMAT):
         if not file.size:
             raise ValueError("it is empty")

@@ -49,14 +49,19 @@ def open_parquet(
 ) -> ParquetSource:
     """Of `types`, it uses only the units of INT96 timestamps, which must be known in decoding."""
     name = call_name("read_parquet", path)
+    files = parquet_files(name, path, options)
+    source = ParquetSource(name, files, read_footers(files), columns, types or {})
+    source.doubts += file_set_doubts(name, path, files)
+    return source
+
+
+def parquet_files(name: str, path: Paths, options: StorageOptions) -> list[File]:
     listing = list_files(path, options, lambda one: _is_parquet(one) or is_bare(one))
     files = files_with_data(listing, lambda start: start.startswith(MAGIC))
     if not files:
         raise ConfigError(f"{name}: there are no Parquet files with data (.parquet). Check the path.")
     refuse_table_with_log(name, path, files)
-    source = ParquetSource(name, files, read_footers(files), columns, types or {})
-    source.doubts += file_set_doubts(name, path, files)
-    return source
+    return files
 
 
 class ParquetSource(FileTableSource):

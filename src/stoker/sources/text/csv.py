@@ -48,7 +48,7 @@ class CsvOptions:
         return self.date_format if isinstance(self.date_format, str) else None
 
 
-def _dialect(scan: Scan, given: Overrides) -> tuple[Syntax, Dialect] | None:
+def find_dialect(scan: Scan, given: Overrides) -> tuple[Syntax, Dialect] | None:
     size = 1 << 16
     while True:
         head, mark = scan.head(size)
@@ -73,7 +73,7 @@ def _index(options: CsvOptions, stop: int | None, scan: Scan) -> Index:
     That is "quoting" where quotes below the first rows overturn their reading, and "stop" for a total row
     that is to be left out.
     """
-    if (found := _dialect(scan, options.overrides)) is None:
+    if (found := find_dialect(scan, options.overrides)) is None:
         return {"blocks": np.zeros((0, 7), "<i8"), "dialect": None}
     syntax, dialect = found
     census = Census(dialect, options.null_values, options.shared_date_format)

@@ -67,7 +67,7 @@ def _load(line: str) -> dict[str, Any]:
     return row
 
 
-def _load_all(records: TextRecords, rows: Ints) -> tuple[list[dict[str, Any]], dict[int, Exception]]:
+def load_all(records: TextRecords, rows: Ints) -> tuple[list[dict[str, Any]], dict[int, Exception]]:
     faults = undecodable(records, rows)
     loaded = []
     for at, (start, stop) in enumerate(
@@ -102,6 +102,14 @@ def _one_object_a_line(records: TextRecords) -> bool:
     return pc.sum(pc.and_(pc.starts_with(lines, "{"), pc.ends_with(lines, "}"))).as_py() == len(records.rows)
 
 
+def parse_if_sound(records: TextRecords, types: Mapping[str, pa.DataType]) -> dict[str, Any] | None:
+    """Returns some columns of a text that no scan has seen, or None if any row may be bad."""
+    parsed = _parse(records.data, types, "ignore") if _one_object_a_line(records) else None
+    if parsed is None or len(parsed) != len(records.rows) or not is_utf8(records.data):
+        return None
+    return dict(zip(types, parsed.flatten(), strict=True))
+
+
 def _hides_changes(shape: Shape, parsed: pa.StructArray) -> bool:
     """Arrow gives a missing key as a null and 3 as 3.0, so where it gives those, Python has to look."""
     columns = zip(shape.fields.values(), parsed.flatten(), strict=True)
@@ -110,7 +118,7 @@ def _hides_changes(shape: Shape, parsed: pa.StructArray) -> bool:
 
 def _add_rows(shape: Shape, records: TextRecords, rows: Ints) -> bool:
     """Adds the good rows to the shape, and returns whether all were good."""
-    loaded, faults = _load_all(records, rows)
+    loaded, faults = load_all(records, rows)
     shape.add_values([row for at, row in enumerate(loaded) if at not in faults], MOST_COLUMNS)
     return not faults
 
@@ -217,24 +225,24 @@ class JsonlSource(TextSource):
         if as_arrow:
             chosen_columns(as_arrow, shape.fields, f"{name}, types=")
             types = {column: to for column, to in (types or {}).items() if column not in as_arrow}
-        self._given = given_types(types, list(shape.fields), name)
+        self.given_types = given_types(types, list(shape.fields), name)
         arrow = {n: shape.fields[n].type() if shape.fields[n].kinds else None for n in names}
         inexact = {
             n: to
             for n, to in arrow.items()
             if to is not None
             and n not in as_arrow
-            and n not in self._given
+            and n not in self.given_types
             and shape.fields[n].changes_objects()
         }
         #: As stored, before `types=` applies. None stands for Python objects.
-        self._stored = {n: None if n in inexact else to for n, to in arrow.items()}
+        self.stored_types = {n: None if n in inexact else to for n, to in arrow.items()}
         may_be_document = self._lines and not columns
         self.doubts = (
             *encoding_doubts(parts, encoding),
             *(_document_doubts(parts, shape) if may_be_document else ()),
         )
-        final = {column: self._given.get(column, stored) for column, stored in self._stored.items()}
+        final = {column: self.given_types.get(column, stored) for column, stored in self.stored_types.items()}
         schema = pa.schema([(column, pa.null() if to is None else to) for column, to in final.items()])
 
         rows = sum(int(part.blocks.sum()) for part in parts)
@@ -252,7 +260,7 @@ class JsonlSource(TextSource):
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         part, own, _ = self.part_of(block)
         records = part.records(own)
-        stored = {name: self._stored[name] for name in columns}
+        stored = {name: self.stored_types[name] for name in columns}
         values: dict[str, Any] = {}
         faults: dict[int, Exception] = {}
         if part.is_sound(own) and all(to is not None for to in stored.values()):
@@ -261,12 +269,15 @@ class JsonlSource(TextSource):
             if parsed is not None and len(parsed) == len(rows):
                 values = dict(zip(columns, parsed.flatten(), strict=True))
         if not values:
-            loaded, faults = _load_all(records, records.rows[rows])
+            loaded, faults = load_all(records, records.rows[rows])
             for name, to in stored.items():
                 column = [row.get(name) for row in loaded]
                 values[name] = column if to is None else pa.array(column, to)
-        for name in columns:
-            if (to := self._given.get(name)) is not None:
+        return self.with_given_types(values, faults)
+
+    def with_given_types(self, values: dict[str, Any], faults: dict[int, Exception]) -> Stored:
+        for name in values:
+            if (to := self.given_types.get(name)) is not None:
                 convert = partial(_convert, to=to)
                 values[name] = convert_or_fault(name, values[name], to, convert, faults, "Change types=.")
         return Stored(values, faults)
