@@ -12,13 +12,17 @@ from stoker.plan.layout import Layout
 #: With this many slices in a window, a batch of 1,000 from a file that is sorted into 10 classes varies
 #: less than 1.5 times as much as after a perfect shuffle.
 _MOST_STRIPES = 96
+#: A block is cut only if it has more pieces than this. Reading a few pages at a time takes twice as long.
+_LEAST_PIECES = 5
 #: A window that is much shorter than it may be gets this many, even if whole blocks must be read for them.
 _COSTLY_STRIPES = 32
 
 
 def _least_slice(layout: Layout, window: int) -> float:
     """A few blocks are all visited by each window anyway, however many slices it takes from each."""
-    piece, read, _ = layout.grain
+    (piece, read, _), largest = layout.grain, int(layout.blocks.max())
+    if largest <= _LEAST_PIECES * piece:
+        return largest
     return max(piece, read if np.count_nonzero(layout.blocks) * read > window else 0, 1)
 
 

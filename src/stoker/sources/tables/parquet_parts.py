@@ -29,9 +29,9 @@ MOST_PAGE_BYTES = 32 << 20
 #: Each run may decode ahead into this share of the room that is left for cursors.
 _AHEAD_SHARE = 1 / 16
 #: `grain` looks at this many of a row group's largest columns, and at this many pages of each.
-_SAMPLED_COLUMNS, _SAMPLED_PAGES = 32, 24
-#: Shorter runs cost more in Python than in bytes.
-_LEAST_RUN_BYTES = 64 << 10
+_SAMPLED_COLUMNS, _SAMPLED_PAGES = 256, 24
+#: With less in a run, or of each column in a read, Python costs more than the decoding does.
+_LEAST_RUN_BYTES, _LEAST_COLUMN_BYTES = 64 << 10, 128 << 10
 #: A page's entry takes about this much memory, as Python's integers.
 _ENTRY_BYTES = 120
 #: What is left among the cursors counts as at least this much, so that they stay few enough to search.
@@ -169,7 +169,8 @@ class PartReader:
                 dictionary_bytes += one.dictionary_bytes * next(plain, group.rows) / group.rows
         sampled = sum(row_bytes[name] for name in names)
         # A place in a column holds half a page on average, and all places must fit among the open cursors.
-        return Grain(max(0.75 * page_bytes / sampled, _LEAST_RUN_BYTES / total), dictionary_bytes / sampled)
+        piece = max(0.75 * page_bytes / sampled, _LEAST_RUN_BYTES / total)
+        return Grain(piece, max(dictionary_bytes, len(names) * _LEAST_COLUMN_BYTES) / sampled)
 
 
 def covered_rows(rows: Ints) -> Ints:
