@@ -136,6 +136,27 @@ def test_data_that_fits_a_windows_bytes_is_one_window_and_a_small_budget_keeps_t
     assert max(len(some) for _, some in source.reads) < 400
 
 
+def test_a_state_is_refused_where_blocks_are_now_cut_otherwise():
+    options = {"shuffle": True, "shuffle_window": 2000}
+    state = loader(striped([5000] * 4, 50), 10, **options).state_dict()
+    with pytest.raises(stoker.ConfigError, match="columns="):
+        loader(striped([5000] * 4, 100), 10, **options).load_state_dict(state)
+    # Small blocks are read whole, so the same change is harmless to them.
+    first, second = (
+        loader(striped([40] * 500, piece), 10, rank=0, world_size=50, **options) for piece in (1, 9)
+    )
+    second.load_state_dict(first.state_dict())
+    assert rows(first) == rows(second)
+
+
+def test_the_rows_of_an_epoch_of_a_nested_mix_do_not_follow_the_ranks():
+    inner = stoker.mix([striped([3000] * 3, 10), striped([9000], 10, first=10_000)], [1, 1])
+    data = stoker.mix([inner, striped([2500], first=20_000)], [1, 1])
+    epochs = (ranks(data, 100, size, shuffle=True, shuffle_window=2000) for size in (1, 4))
+    alone, together = (sorted(row for each in loaders for row in rows(each)) for loaders in epochs)
+    assert alone == together
+
+
 def said(data, loops=1, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -159,10 +180,14 @@ def test_a_window_too_small_for_sorted_data_gets_one_warning_whose_advice_works(
     data, place = written(tmp_path / "a.parquet", labels), {"rank": world_size - 1, "world_size": world_size}
     [warning] = said(data, 2, shuffle_window=9000, **place)
     assert 'a.parquet") is sorted by "label"' in warning
-    window, memory = re.search(r'shuffle_window=(\d+) and memory="(\w+)"', warning).groups()
+    window, memory = re.search(r'shuffle_window=(\d+) and at least memory="(\w+)"', warning).groups()
     advised = {"shuffle_window": int(window), "memory": memory, **place}
     assert not said(data, **advised)
     assert spread([loader(data, 256, shuffle=True, **advised)], 80_000, lambda batch: batch["id"]) < 2.5
+
+
+def test_row_groups_that_end_where_classes_do_are_warned_of(tmp_path):
+    assert len(said(written(tmp_path / "a.parquet", np.arange(84_000) // 2100), shuffle_window=9000)) == 1
 
 
 def test_sorted_parts_and_partitions_are_warned_of(tmp_path):

@@ -157,7 +157,7 @@ class Mix(Union):
             child, inner = self.children[part], draw.of_part(passes, "mix", part, self.weights[part])
             if draw.key is not None and not has_lanes(child):
                 places = draw_in_passes(child.layout(), inner, places, places - in_epoch, counts[part])
-            yield Branch(child, indices, places, inner)
+            yield Branch(child, indices, places, inner.for_any_ranks(counts[part]))
 
 
 def has_lanes(node: Node) -> bool:

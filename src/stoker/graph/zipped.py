@@ -68,9 +68,8 @@ class Zip(Node):
                 yield Branch(child, slice(None), rows, draw)
                 continue
             inner = draw.of_part(draw.epoch, "zip", part)
-            yield Branch(
-                child, slice(None), draw_in_passes(child.layout(), inner, rows, None, len(self)), inner
-            )
+            places = draw_in_passes(child.layout(), inner, rows, None, len(self))
+            yield Branch(child, slice(None), places, inner.for_any_ranks(len(self)))
 
     def origins(self, column: str | None) -> list[tuple[Node, str | None]]:
         for key, child in zip(self.keys, self.children, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import astuple
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +17,7 @@ from stoker.loading.measures import Measured, in_version, measure_groups, measur
 from stoker.loading.options import Options
 from stoker.plan.epoch import Recipe
 from stoker.plan.given import GivenOrder
-from stoker.plan.striping import rows_to_mix
+from stoker.plan.striping import Striping, rows_to_mix
 from stoker.queries import balancing_weights, numbers_of
 
 
@@ -90,6 +91,11 @@ def identity_of(node: Node, recipe: Recipe, options: Options) -> dict[str, Any]:
     if node.redraws and recipe.shuffle:
         layouts = (leaf.layout() for leaf in node.walk() if isinstance(leaf, Leaf))
         order += [None if each.direct else digest(each.blocks) for each in layouts]
+    if recipe.shuffle and recipe.version > 1:
+        # How finely blocks are cut follows the reader's columns. With `rows` of 0, this holds for any ranks.
+        for part, share in shuffled_parts(node):
+            if len(part) > (window := max(int(recipe.window * share), 1)):
+                order += astuple(Striping.choose(part.layout(), window, 0))
     optional = {
         "order": digest(*order) if order else None,
         "group_by": options.group_by,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from stoker.engine.budget import READ_AHEAD
 from stoker.graph.chain import Leaf
 from stoker.graph.node import Node
 from stoker.graph.union import shuffled_parts
+from stoker.plan.dealing import typical_size
 from stoker.plan.epoch import Recipe
 from stoker.plan.layout import ROW_OVERHEAD, Layout
 from stoker.plan.striping import Striping
@@ -39,12 +41,12 @@ def poor_shuffle(root: Node, recipe: Recipe, world_size: int, batch_size: int) -
                 window = -(-window * 3 // 2)
             # Two windows are held at once, so that the next is read while one is used.
             held = min(window * share, layout.rows) / share * (recipe.layout.row_bytes + ROW_OVERHEAD)
-            memory = max(int(2 * held / READ_AHEAD) + (1 << 20) >> 20, 1024)
+            memory = (int(2 * held / READ_AHEAD) >> 20) + 1
             return (
                 f"{_name_of(node)} is sorted by {quoted([column])}, and a shuffle window of "
-                f"{recipe.window:,} rows takes from only about {places:.0f} place(s) in it, so a batch holds "
-                f'few different values of it. Pass shuffle_window={window} and memory="{memory}MiB", '
-                "or shuffle the rows once before you write them."
+                f"{recipe.window:,} rows takes from only about {places:.0f} place(s) in it, so batches are "
+                f'poorly mixed. Pass shuffle_window={window} and at least memory="{memory}MiB", or shuffle '
+                "the rows once before you write them."
             )
     return None
 
@@ -64,9 +66,9 @@ def _places(layout: Layout, window: float, rank_rows: float) -> float:
 def _sorted_column(node: Node) -> str | None:
     """Returns a column in use whose values repeat and run through the data in order, as labels do.
 
-    In such a column a block has one value, or ends with the value that the next block starts with. Neither
-    holds for ids and times, which are in order in most files, where that alone does no harm.
+    Ids and times do not repeat. They are in order in most files, and that alone does no harm.
     """
+    block_rows = typical_size(node.layout().blocks)
     leaves = [leaf for leaf in node.walk() if isinstance(leaf, Leaf) and leaf.is_held and len(leaf)]
     leaves = leaves[:: -(-len(leaves) // _SOURCES) or 1]
     ranges, pairs = list[dict[str, tuple[object, object]]](), list[tuple[int, int]]()
@@ -84,9 +86,16 @@ def _sorted_column(node: Node) -> str | None:
     for name in ranges[0] if pairs else ():
         if all(name in one for one in ranges):
             own = [one[name] for one in ranges]
-            runs_on = [
-                own[a][0] == own[a][1] or own[a][1] == own[b][0] or own[a][0] == own[b][1] for a, b in pairs
-            ]
-            if own[0][0] != own[-1][0] and own[0][1] != own[-1][1] and 2 * sum(runs_on) > len(pairs):
+            runs_on = sum(_runs_on(own[a], own[b], block_rows) for a, b in pairs)
+            if own[0][0] != own[-1][0] and own[0][1] != own[-1][1] and 2 * runs_on > len(pairs):
                 return name
     return None
+
+
+def _runs_on(first: tuple[Any, Any], second: tuple[Any, Any], rows: int) -> bool:
+    """Whether the ranges of two neighbouring blocks are those of a sorted column whose values repeat."""
+    (low, high), (next_low, next_high) = first, second
+    if low in (high, next_high) or high == next_low:
+        return True
+    is_narrow = all(isinstance(value, int) for value in (*first, *second)) and 10 * abs(high - low) < rows
+    return is_narrow and (high < next_low or next_high < low)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,8 +25,9 @@ class Draw:
     epoch: int | Ints = 0
     #: None without shuffling.
     key: int | None = None
-    #: The rows that a window may have of this data, and those that it has, which depend on the ranks.
+    #: The most rows that a window may have of this data.
     window: int = 1
+    #: The rows that it does have, which are fewer where a rank's share is short.
     window_used: int = 1
     version: int = 2
 
@@ -35,6 +36,10 @@ class Draw:
         key = None if self.key is None else derive(self.key, name, part)
         window, used = (max(int(rows * share), 1) for rows in (self.window, self.window_used))
         return Draw(epoch, key, window, used, self.version)
+
+    def for_any_ranks(self, count: int) -> Draw:
+        """Returns the draw for an inner mix that gives `count` rows, which must not depend on the ranks."""
+        return replace(self, window_used=min(self.window, count))
 
 
 def draw_in_passes(layout: Layout, draw: Draw, positions: Ints, first: Ints | None, count: int) -> Ints:

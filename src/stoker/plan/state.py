@@ -150,7 +150,8 @@ def _mismatch(name: str, saved: object, current: object) -> str:
         return f"The state's `order` had {saved} rows in an epoch, and this has {current}. Match it, {anew}."
     if name == "order":
         cause = (
-            "the values under bucket_by or group_by, or the way that a part of a mix is stored, have changed"
+            "the reader's columns=, the values under bucket_by or group_by, or the way that a part of a mix "
+            "is stored, have changed"
         )
         return f"The state's epoch had another order: {cause}. Undo that, {anew}."
     return f"The state was saved with {name}={saved!r}, but this loader has {current!r}. Match it, {anew}."

@@ -14,15 +14,18 @@ from stoker.plan.layout import Layout
 _MOST_STRIPES = 96
 #: A block is cut only if it has more pieces than this. Reading a few pages at a time takes twice as long.
 _LEAST_PIECES = 5
-#: A window that is much shorter than it may be gets this many, even if whole blocks must be read for them.
-_COSTLY_STRIPES = 32
+#: Two stripes both read the page in which they meet, so a stripe has at least this many pieces.
+_STRIPE_PIECES = 7
+#: Blocks stay whole where a window holds this many of them.
+_ENOUGH_BLOCKS = 48
 
 
 def _least_slice(layout: Layout, window: int) -> float:
-    """A few blocks are all visited by each window anyway, however many slices it takes from each."""
+    """Returns the fewest rows that a window of `window` rows should take from one place."""
     (piece, read, _), largest = layout.grain, int(layout.blocks.max())
     if largest <= _LEAST_PIECES * piece:
         return largest
+    # A few blocks are all visited by each window anyway, however many slices it takes from each.
     return max(piece, read if np.count_nonzero(layout.blocks) * read > window else 0, 1)
 
 
@@ -43,15 +46,18 @@ class Striping:
 
     @staticmethod
     def choose(layout: Layout, window: int, rows: int) -> Striping:
-        """Chooses for windows of `rows` rows, which may cost as much to read and hold as `window` rows do."""
+        """Chooses for windows that may hold `window` rows, and do hold `rows`.
+
+        With many ranks or a short epoch, `rows` is far less. Such a window is striped even where that means
+        reading a whole block for each slice, which needs no seeking and costs no more than a full window.
+        """
         largest = int(layout.blocks.max())
-        if largest * _MOST_STRIPES <= 2 * rows:
-            return Striping()
-        least, seeks = _least_slice(layout, window), layout.grain.seeks
-        # Two stripes both read the page in which they meet, so a stripe must be several pages long.
-        count = min(int(window / least), int(layout.rows / layout.grain.piece / 7), _MOST_STRIPES)
-        if largest <= 2 * least or count < 2:
-            count, seeks = min(window // largest, _COSTLY_STRIPES), True
+        count, seeks = min(window // largest, _ENOUGH_BLOCKS), True
+        if count < _ENOUGH_BLOCKS:
+            least, (piece, _, can_seek) = _least_slice(layout, window), layout.grain
+            stripes = int(min(window / least, layout.rows / piece / _STRIPE_PIECES, _MOST_STRIPES))
+            if largest > 2 * least and stripes > max(count, 1):
+                count, seeks = stripes, can_seek
         return Striping(count, seeks) if largest * count > 2 * rows else Striping()
 
     def of(self, blocks: BlockSequence, hands: int, key: int) -> Stripes | None:
@@ -63,11 +69,10 @@ class Striping:
     def shared_out(
         self, layout: Layout, hands: int, key: int, *, scatter: bool = False
     ) -> Stripes | BlockSequence:
-        """Divides all data among ranks or epochs. None can go on reading where another has stopped."""
+        """Divides all data among ranks or epochs. Each starts its slices afresh, so they need seeking."""
         blocks = BlockSequence.of(layout)
-        return (self.seeks and self.of(blocks, hands, key)) or blocks.dealt(
-            hands, key, by_size=self.by_size, scatter=scatter
-        )
+        stripes = self.of(blocks, hands, key) if self.seeks else None
+        return stripes or blocks.dealt(hands, key, by_size=self.by_size, scatter=scatter)
 
     def places(self, layout: Layout, share: int, rows: int) -> float:
         """Estimates from how many places in the data a window of `rows` rows, out of a `share`, is filled."""

@@ -92,7 +92,7 @@ class Source(ABC):
     def block_ranges(self, blocks: Ints, columns: Sequence[str]) -> list[dict[str, tuple[object, object]]]:
         """Returns the least and the greatest value of each column in some blocks, where metadata has them.
 
-        The values may be in any form, since they are only compared for equality.
+        Integers are `int`. Other values may be in any form, since they are only compared for equality.
         """
         return [{} for _ in blocks]
 

@@ -18,6 +18,8 @@ from stoker.table.columns import Columns
 
 #: From a disk, columns are read and decoded about this much at a time, in memory that is used again.
 _LOCAL_READ_BYTES = 4 << 20
+#: INT32 and INT64, as parquet.thrift numbers them.
+_INTEGERS = (1, 2)
 
 
 class RowGroup:
@@ -96,13 +98,13 @@ class RowGroup:
     def ranges(self, names: Sequence[str]) -> dict[str, tuple[object, object]]:
         """Returns the least and the greatest stored value of those plain columns that have statistics."""
         found = find_ranges(self._footer.row_group(self._number))
-        leaves = {name: self.columns.leaves.get(name, ()) for name in names}
-        plain = {
-            name: found[own[0].number]
-            for name, own in leaves.items()
-            if len(own) == 1 and not own[0].repetition
-        }
-        return {name: pair for name, pair in plain.items() if pair}
+        ranges = dict[str, tuple[object, object]]()
+        for name in names:
+            leaf, *others = self.columns.leaves.get(name) or [None]
+            if leaf and not others and not leaf.repetition and (pair := found[leaf.number]):
+                low, high = (int.from_bytes(value, "little", signed=True) for value in pair)
+                ranges[name] = (low, high) if leaf.type in _INTEGERS else pair
+        return ranges
 
     def _decode_together(self, names: Sequence[str]) -> Columns:
         chunks = [self.chunks[leaf] for leaf in self._leaves(names)]

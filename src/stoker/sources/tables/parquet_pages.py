@@ -23,19 +23,23 @@ _UNCOMPRESSED, _SNAPPY = 0, 1
 _CODECS = {_SNAPPY: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4_raw"}
 #: It holds most headers. One with long statistics is read again, with more.
 _HEADER_BYTES = 512
+#: Pages count as equally long if they differ by this many bytes at most.
+_SLACK, _MOST_GUESSES = 32, 64
+#: From a store, a chunk of small pages is read this much at a time, in place of a request for each header.
+_REMOTE_BYTES, _SMALL_PAGE_BYTES, _USUAL_PAGE_ROWS = 1 << 20, 64 << 10, 20_000
 
 
 class Header(NamedTuple):
-    """The fields of a PageHeader. What `second` to `fourth` mean depends on the page's type."""
+    """The fields of a PageHeader, and of the struct inside it that describes a data page."""
 
     length: int
     type: int
     uncompressed_size: int
     size: int
     values: int
-    second: int
-    third: int
-    fourth: int
+    #: In a data page of version 1: the encodings of its values, its definitions and its repetitions.
+    #: In version 2 the last of the three is the encoding of its values.
+    encodings: tuple[int, ...]
 
 
 class Selection(NamedTuple):
@@ -57,6 +61,8 @@ class Pages:
         self._dictionary, self._encoded_until = (0, 0), 0
         self._at, self._row, self._value = chunk.start, 0, 0
         self._wanted, self._can_count = _HEADER_BYTES, True
+        #: The length of the last page, and how many before it in a row were about as long.
+        self._stride = self._streak = 0
         #: How many pages it has gone past.
         self.passed = 0
 
@@ -71,20 +77,32 @@ class Pages:
     def uses_dictionary(self, row: int) -> bool:
         return self._places[bisect_right(self.rows, row) - 1] < self._encoded_until
 
-    def next_range(self) -> tuple[int, int]:
-        """Returns the start and the length of the bytes that `advance` needs."""
-        return self._at, min(self._wanted, self._chunk.start + self._chunk.length - self._at)
+    def next_ranges(self, *, remote: bool) -> list[tuple[int, int]]:
+        """Returns the starts and the lengths of the bytes to read next, in as few round trips as may be."""
+        end, length = self._chunk.start + self._chunk.length, self._wanted
+        if remote and self._chunk.length * _USUAL_PAGE_ROWS <= _SMALL_PAGE_BYTES * self._all_rows:
+            return [(self._at, min(max(length, _REMOTE_BYTES), end - self._at))]
+        # Pages of numbers are often equally long, so the places of the next headers can be guessed.
+        guesses = min(2 * self._streak, _MOST_GUESSES) if 4 * length < self._stride else 0
+        starts = (self._at + n * (self._stride - _SLACK) for n in range(guesses + 1))
+        return [(at, min(length + 2 * n * _SLACK, end - at)) for n, at in enumerate(starts) if at < end]
+
+    def part_of(self, start: int, data: Bytes) -> Bytes | None:
+        """Returns what `advance` needs, if that lies in `data`, which was read from `start`."""
+        wanted = min(self._wanted, self._chunk.start + self._chunk.length - self._at)
+        return data[self._at - start :][:wanted] if 0 <= self._at - start <= len(data) - wanted else None
 
     def advance(self, data: Bytes) -> None:
         """Passes one page, or else asks for more of its bytes."""
         more_can_come = len(data) < self._chunk.start + self._chunk.length - self._at
         try:
-            header = Header(*walker().read_page_header(data))
+            fields = walker().read_page_header(data)
         except (ValueError, IndexError):
             if not more_can_come:
                 raise ValueError("a page's header is not valid, or its last pages are missing") from None
             self._wanted *= 8
             return
+        header = Header._make([*fields[:5], tuple(fields[5:])])
         end = self._at + header.length + header.size
         if min(header.size, header.values) < 0 or end > self._chunk.start + self._chunk.length:
             raise ValueError("a page has an impossible size")
@@ -95,10 +113,11 @@ class Pages:
                 return
             if counted[1] or not self.rows:
                 self._add_entry()
-            if (header.second if header.type == _DATA_PAGE else header.fourth) in _DICTIONARY_ENCODINGS:
+            if header.encodings[0 if header.type == _DATA_PAGE else 2] in _DICTIONARY_ENCODINGS:
                 self._encoded_until = end
             self._row, self._value = self._row + counted[0], self._value + header.values
-        self._at, self.passed = end, self.passed + 1
+        self._streak = self._streak + 1 if abs(end - self._at - self._stride) <= _SLACK else 0
+        self._at, self._stride, self.passed = end, end - self._at, self.passed + 1
         if self._value >= self._chunk.values:
             self._finish()
 
@@ -110,7 +129,7 @@ class Pages:
         if header.type == _DATA_PAGE_V2:
             # Its levels are not compressed, and have no length before them. Some writers miscount its rows.
             body, codec = np.append(np.array([len(body)], "<u4").view(np.uint8), body), _UNCOMPRESSED
-        elif header.fourth != _RLE or codec not in (_UNCOMPRESSED, *_CODECS):
+        elif header.encodings[2] != _RLE or codec not in (_UNCOMPRESSED, *_CODECS):
             self._can_count = False
         if not self._can_count:
             return 0, False
@@ -153,11 +172,18 @@ class Pages:
 
 def walk(file: File, targets: Mapping[Pages, int], most_pages: float = np.inf) -> None:
     """Goes on in each chunk until it has an entry at or after its target row. All share each request."""
-    while behind := [one for one, row in targets.items() if not one.reaches(row) and one.passed < most_pages]:
-        starts, lengths = zip(*(one.next_range() for one in behind), strict=True)
+
+    def is_behind(one: Pages) -> bool:
+        return not one.reaches(targets[one]) and one.passed < most_pages
+
+    while behind := list(filter(is_behind, targets)):
+        reads = [(one, *place) for one in behind for place in one.next_ranges(remote=file.remote)]
+        _, starts, lengths = zip(*reads, strict=True)
         data, at = file.read_ranges(starts, lengths), 0
-        for one, length in zip(behind, lengths, strict=True):
-            one.advance(data[at : (at := at + length)])
+        for one, start, length in reads:
+            own = data[at : (at := at + length)]
+            while is_behind(one) and (part := one.part_of(start, own)) is not None:
+                one.advance(part)
 
 
 def common_entries(leaves: Iterable[Pages]) -> list[int]:

@@ -64,9 +64,10 @@ class PartReader:
     def read(
         self, rows: Ints, row_bytes: dict[str, float], conform: Callable[[Columns], Columns], form: Hashable
     ) -> Columns:
-        """Returns the columns of `row_bytes` at ascending `rows`, but for those whose pages are too large.
+        """Returns the columns that `row_bytes` names at ascending `rows`. It leaves out those of huge pages.
 
-        Reads with an equal `form` must get equal values from the group and from `conform`.
+        `conform` converts what is decoded. Reads share decoded rows only if their `form` is equal, so it
+        must tell apart reads that decode or convert in different ways.
         """
         firsts = np.flatnonzero(np.diff(rows, prepend=-_GAP - 1) > _GAP)
         starts, stops = rows[firsts], np.append(rows[firsts[1:] - 1], rows[-1]) + 1
@@ -117,6 +118,13 @@ class PartReader:
         group, room = self._group, max(self._cursors.most_bytes - self._cursors.nbytes, 0)
         ahead = int(_AHEAD_SHARE * room / sum(row_bytes.values()))
         self._walk(dict.fromkeys(row_bytes, runs[-1][1]))
+        # Each read of a dictionary-encoded page needs the whole dictionary, so it pays to decode further.
+        further = {
+            name: min(ahead, int(leaves[0].dictionary_bytes / size))
+            for name, size in row_bytes.items()
+            if len(leaves := self._pages[name]) == 1 and leaves[0].uses_dictionary(runs[0][1] - 1)
+        }
+        self._walk({name: min(runs[-1][1] + rows, group.rows) for name, rows in further.items()})
         ranges = {}
         for name, size in row_bytes.items():
             leaves, merged = self._pages[name], list[tuple[int, int]]()
@@ -125,11 +133,8 @@ class PartReader:
                 start += sum(len(part.values) for part in _parts(held[name], start, stop))
                 if start == stop:
                     continue
-                # Every read of such pages needs the whole dictionary too, so it is worth decoding further.
-                if len(leaves) == 1 and leaves[0].uses_dictionary(stop - 1):
-                    further = min(stop + min(ahead, int(leaves[0].dictionary_bytes / size)), group.rows)
-                    self._walk({name: further})
-                    stop = max(stop, entries[bisect_right(entries, further) - 1])
+                if name in further and leaves[0].uses_dictionary(stop - 1):
+                    stop = max(stop, entries[bisect_right(entries, stop + further[name]) - 1])
                 low, high = entries[bisect_right(entries, start) - 1], entries[bisect_left(entries, stop)]
                 if max(start - low, high - stop) * size > MOST_PAGE_BYTES:
                     break
