@@ -86,6 +86,8 @@ DATA: dict[str, tuple[int, Callable[..., None]]] = {
 def _variance(batches: Iterable) -> float:
     labels = (np.asarray(batch) for batch in batches)
     counts = np.array([np.bincount(one, minlength=CLASSES) for one in labels if len(one) == BATCH])
+    if not len(counts):
+        raise AssertionError("the loader gave no full batch")
     return float(((counts - BATCH / CLASSES) ** 2).mean() / (BATCH / CLASSES * (1 - 1 / CLASSES)))
 
 

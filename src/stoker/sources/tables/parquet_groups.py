@@ -100,8 +100,8 @@ class RowGroup:
         found = find_ranges(self._footer.row_group(self._number))
         ranges = dict[str, tuple[object, object]]()
         for name in names:
-            leaf, *others = self.columns.leaves.get(name) or [None]
-            if leaf and not others and not leaf.repetition and (pair := found[leaf.number]):
+            leaves = self.columns.leaves.get(name, [])
+            if len(leaves) == 1 and not (leaf := leaves[0]).repetition and (pair := found[leaf.number]):
                 low, high = (int.from_bytes(value, "little", signed=True) for value in pair)
                 ranges[name] = (low, high) if leaf.type in _INTEGERS else pair
         return ranges

@@ -25,8 +25,8 @@ _CODECS = {_SNAPPY: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4_raw"}
 _HEADER_BYTES = 512
 #: Pages count as equally long if they differ by this many bytes at most.
 _SLACK, _MOST_GUESSES = 32, 64
-#: From a store, a chunk of small pages is read this much at a time, in place of a request for each header.
-_REMOTE_BYTES, _SMALL_PAGE_BYTES, _USUAL_PAGE_ROWS = 1 << 20, 64 << 10, 20_000
+#: From a store, pages that are small or needed whole are read about this much at a time.
+_REMOTE_BYTES, _SMALL_PAGE_BYTES, _USUAL_PAGE_ROWS = 2 << 20, 64 << 10, 20_000
 
 
 class Header(NamedTuple):
@@ -80,8 +80,9 @@ class Pages:
     def next_ranges(self, *, remote: bool) -> list[tuple[int, int]]:
         """Returns the starts and the lengths of the bytes to read next, in as few round trips as may be."""
         end, length = self._chunk.start + self._chunk.length, self._wanted
-        if remote and self._chunk.length * _USUAL_PAGE_ROWS <= _SMALL_PAGE_BYTES * self._all_rows:
-            return [(self._at, min(max(length, _REMOTE_BYTES), end - self._at))]
+        has_small_pages = self._chunk.length * _USUAL_PAGE_ROWS <= _SMALL_PAGE_BYTES * self._all_rows
+        if remote and (has_small_pages or length >= self._stride > 0):
+            return [(self._at, min(length + _REMOTE_BYTES, end - self._at))]
         # Pages of numbers are often equally long, so the places of the next headers can be guessed.
         guesses = min(2 * self._streak, _MOST_GUESSES) if 4 * length < self._stride else 0
         starts = (self._at + n * (self._stride - _SLACK) for n in range(guesses + 1))
@@ -90,7 +91,9 @@ class Pages:
     def part_of(self, start: int, data: Bytes) -> Bytes | None:
         """Returns what `advance` needs, if that lies in `data`, which was read from `start`."""
         wanted = min(self._wanted, self._chunk.start + self._chunk.length - self._at)
-        return data[self._at - start :][:wanted] if 0 <= self._at - start <= len(data) - wanted else None
+        if self.reaches(self._all_rows) or not 0 <= self._at - start <= len(data) - wanted:
+            return None
+        return data[self._at - start :][:wanted]
 
     def advance(self, data: Bytes) -> None:
         """Passes one page, or else asks for more of its bytes."""
@@ -172,17 +175,14 @@ class Pages:
 
 def walk(file: File, targets: Mapping[Pages, int], most_pages: float = np.inf) -> None:
     """Goes on in each chunk until it has an entry at or after its target row. All share each request."""
-
-    def is_behind(one: Pages) -> bool:
-        return not one.reaches(targets[one]) and one.passed < most_pages
-
-    while behind := list(filter(is_behind, targets)):
+    while behind := [one for one, row in targets.items() if not one.reaches(row) and one.passed < most_pages]:
         reads = [(one, *place) for one in behind for place in one.next_ranges(remote=file.remote)]
         _, starts, lengths = zip(*reads, strict=True)
         data, at = file.read_ranges(starts, lengths), 0
         for one, start, length in reads:
             own = data[at : (at := at + length)]
-            while is_behind(one) and (part := one.part_of(start, own)) is not None:
+            # It goes past its target as far as these bytes reach, or a later walk would read them again.
+            while one.passed < most_pages and (part := one.part_of(start, own)) is not None:
                 one.advance(part)
 
 
