@@ -58,11 +58,18 @@ def packed_rows(files, tokenizer):
 
 
 def stoker_stream(data: Data, shares: int = 1):
-    """Each epoch starts from nothing, or gigatoken would remember the words of the last."""
     import stoker
 
-    files, tokenizer = _files(data)[::shares], sources.gpt2(data.path)
-    return Epochs(lambda: _keyed(stoker.Loader(packed_rows(files, tokenizer), BATCH, shuffle=True)))
+    rows = packed_rows(_files(data)[::shares], sources.gpt2(data.path))
+    loader = stoker.Loader(rows, BATCH, shuffle=True)
+    accelerator = rows._node.child.child.step._accelerator
+
+    def batches():
+        # A long run never meets a text twice, so gigatoken must not remember the words of the last epoch.
+        accelerator._idle.clear()
+        return _keyed(loader)
+
+    return Epochs(batches)
 
 
 def stoker_without_gigatoken(data: Data):
