@@ -29,7 +29,7 @@ from benchmarks.workloads.photo_jobs import torch_loader
 LENGTH, BATCH, EOS = 2048, 32, 50256
 #: Without gigatoken an epoch would take most of a minute, so that contender reads one of this many shares.
 _SHARES = 4
-_ALONE, _WITHOUT = "tokenizers alone", "Stoker without gigatoken"
+_ALONE, _WITHOUT = "tokenizers alone", "Stoker, without gigatoken"
 
 
 def corpus(settings: Settings) -> Data:
