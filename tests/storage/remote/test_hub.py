@@ -166,3 +166,11 @@ def test_what_is_not_there_is_named(hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(stoker.ConfigError, match="HF_HUB_OFFLINE"):
         stoker.read(hub.path)
+
+
+def test_a_stream_reads_from_the_hub(hub, tmp_path):
+    (tmp_path / "data").mkdir()
+    for first in (0, 2):
+        (tmp_path / "data" / f"{first}.parquet").write_bytes(parquet(first, first + 1))
+    hub.commit(tmp_path)
+    assert numbers(stoker.stream(f"{hub.path}/data/*.parquet")) == [0, 1, 2, 3]
