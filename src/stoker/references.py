@@ -1,21 +1,55 @@
-"""Rewrites a dataset so that a column of files reaches its last step as references, and not as bytes."""
+"""Rewrites a dataset so that `map_audio` and `map_video` find their column, and get references in it."""
 
 from __future__ import annotations
 
 import copy
 
-from stoker.core.errors import DataError
+from stoker.core.errors import ConfigError, DataError
 from stoker.graph.chain import Leaf, Numbered, Step
 from stoker.graph.node import Node
 from stoker.graph.subset import Subset
 from stoker.graph.union import Union
 from stoker.protocols.transform import Context, Transform, is_wanted
+from stoker.sources.folder import FolderSource
 from stoker.sources.references import with_references
 from stoker.storage import File, is_remote, parallel_map
 from stoker.table.columns import Columns, with_column
 from stoker.tabular.drop import Drop
 from stoker.transforms.load_files import LoadFiles
 from stoker.transforms.names import Rename, Select
+
+
+def with_recordings(node: Node, column: str, kind: str) -> Node:
+    """Returns `node`, with a column `kind` ("audio" or "video") in place of a folder's `bytes`.
+
+    A folder that `read` has opened is opened again by that kind's reader, which adds the durations and a
+    table's columns. After a step, which may have used the old columns, `bytes` is only renamed.
+    """
+    if column != kind or node.names is None or kind in node.names or "bytes" not in node.names:
+        return node
+    subsets, base = [], node
+    while isinstance(base, Subset):
+        subsets.append(base)
+        base = base.child
+    if not (isinstance(base, Leaf) and isinstance(base.source, FolderSource)) or not (
+        reopen := base.source.as_recordings.get(kind)
+    ):
+        return Step(node, Rename({"bytes": kind}))
+    made: Node = reopen()._node
+    if subsets and made.fingerprint() != base.fingerprint():
+        raise ConfigError(
+            f"map_{kind}: {node.describe()} has chosen among all the folder's files, and some are not "
+            f"recordings. Open the folder with {'read_audio' if kind == 'audio' else 'read_videos'}."
+        )
+    for subset in reversed(subsets):
+        child, made = made, copy.copy(subset)
+        made.children, made.names, made.types, made.classes = (
+            (child,),
+            child.names,
+            child.types,
+            child.classes,
+        )
+    return made
 
 
 def referring(node: Node, step: Transform) -> Node:

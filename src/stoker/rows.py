@@ -162,10 +162,11 @@ class Rows:
         """
         require_extra("map_audio", "audio")
         from stoker.audio.map_audio import MapAudio
-        from stoker.references import referring
+        from stoker.references import referring, with_recordings
 
         step = MapAudio(steps, column, sample_rate, mono=mono, start=start, duration=duration)
-        return type(self)(referring(self._node, step) if start else self._node)._then(step)
+        node = with_recordings(self._node, column, "audio")
+        return type(self)(referring(node, step) if start else node)._then(step)
 
     def map_video(
         self,
@@ -189,11 +190,11 @@ class Rows:
             start: A column of seconds, at which each row's clip begins.
         """
         require_extra("map_video", "video")
-        from stoker.references import referring
+        from stoker.references import referring, with_recordings
         from stoker.video.map_video import MapVideo
 
         step = MapVideo(steps, column, frames, stride, fps, clip, start)
-        return type(self)(referring(self._node, step))._then(step)
+        return type(self)(referring(with_recordings(self._node, column, "video"), step))._then(step)
 
     def load_files(
         self,

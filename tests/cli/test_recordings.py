@@ -73,8 +73,9 @@ def pictures_in(data, monkeypatch):
 
 def test_show_draws_a_spectrogram_with_low_tones_at_the_bottom(stoker_command, sounds, tmp_path, monkeypatch):
     assert stoker_command("show", sounds, "-o", tmp_path / "grid.png").status == 0
-    data = stoker.read(sounds)
+    data = stoker.read_audio(sounds)
     for rows in (
+        stoker.read(sounds),
         data,
         data.rename({"audio": "file"}),
         data.map_audio(mono=False).rename({"audio": "samples"}),
@@ -89,11 +90,11 @@ def test_show_draws_a_spectrogram_with_low_tones_at_the_bottom(stoker_command, s
 
 def test_show_draws_a_strip_of_frames(stoker_command, videos, tmp_path, monkeypatch):
     assert stoker_command("show", videos, "-o", tmp_path / "grid.png").status == 0
-    data = stoker.read(videos).drop("duration")
+    data = stoker.read_videos(videos).drop("duration")
     steps = stoker.image.Resize(32), stoker.image.Normalize(0.2, 0.1)
-    for rows in (data, data.map_video(*steps, frames=37)):
+    for rows in (data, stoker.read(videos), data.map_video(*steps, frames=37)):
         for strip in pictures_in(rows, monkeypatch):
             assert [frame.mean() for frame in strip] == pytest.approx([0, 72, 144, 216], abs=4)
     assert "map_video of video:\n  Resize     kernel" in rows.explain()
     (videos / "night/c.mp4").write_bytes(b"")
-    assert "is empty" in pictures_in(stoker.read(videos).drop("duration"), monkeypatch)[2]
+    assert "is empty" in pictures_in(stoker.read_videos(videos).drop("duration"), monkeypatch)[2]

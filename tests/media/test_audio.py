@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import stoker
 from stoker import ConfigError, DataError, audio
 from stoker.audio import steps
+from stoker.caching.node import key_of
 from tests.doubts import with_doubts
 from tests.media.recordings import encoded, heard, noise, write_sound, write_video
 from tests.storage.faulty_http import FaultyServer
@@ -47,7 +48,7 @@ def words(tmp_path):
 
 
 def test_a_folder_has_labels_durations_and_padded_batches(words):
-    data = stoker.read(words)
+    data = stoker.read_audio(words)
     assert (data.columns, data.classes) == (["audio", "path", "label", "duration"], ["no", "yes"])
     for batch in stoker.Loader(data.map_audio(sample_rate=8000).pad("audio"), 5, shuffle=True):
         assert batch["audio"].dtype == torch.float32
@@ -58,10 +59,41 @@ def test_a_folder_has_labels_durations_and_padded_batches(words):
             assert data.classes[batch["label"][row]] == path.split("/")[0]
 
 
-def test_read_leaves_other_folders_to_read_files(words):
-    assert stoker.read(words, columns=["bytes", "label"]).columns == ["bytes", "label"]
+def test_read_gives_the_rows_states_and_cache_keys_of_read_files(words):
     (words / "no" / "00.txt").write_text("No.")
-    data, [doubt] = with_doubts(stoker.read, words)
+    (words / "no" / "broken.wav").write_bytes(b"RIFF")
+    data, files = stoker.read(words), stoker.read_files(words)
+    assert key_of(data._node) == key_of(files._node)
+    assert data.rename({"bytes": "audio"}).columns == ["audio", "path", "label"]
+    saved, resumed = (stoker.Loader(rows, 7, shuffle=True, output="numpy") for rows in (files, data))
+    next(batches := iter(saved))
+    resumed.load_state_dict(saved.state_dict())
+    [batch] = resumed
+    np.testing.assert_equal(batch, next(batches))
+    assert batch["bytes"] == [(words / path).read_bytes() for path in batch["path"]]
+
+
+def test_map_audio_takes_what_read_gives(words):
+    def chosen(data):
+        return data.filter(lambda row: row["label"] == 1).split(0.5, 0.5)[0]
+
+    data, sounds = stoker.read(words), stoker.read_audio(words)
+    for opened, expected in (
+        (data, sounds),
+        (chosen(data), chosen(sounds)),
+        (data.select("bytes", "label"), sounds.select("audio", "label")),
+        (stoker.read(words, columns=["bytes"]), sounds.select("audio")),
+        (stoker.read(words, columns=["audio", "duration"]), sounds.select("audio", "duration")),
+    ):
+        [batch], [same] = (stoker.Loader(one.map_audio(audio.Trim(1)), 12) for one in (opened, expected))
+        np.testing.assert_equal(*({k: np.asarray(v) for k, v in one.items()} for one in (batch, same)))
+
+
+def test_map_audio_leaves_out_the_files_that_are_no_sounds(words):
+    (words / "no" / "00.txt").write_text("No.")
+    with pytest.raises(ConfigError, match="Open the folder with read_audio"):
+        with_doubts(stoker.read(words).take(3).map_audio)
+    data, [doubt] = with_doubts(stoker.read(words).map_audio)
     assert len(data) == 12
     assert 'recordings alone, pass columns=, as in columns=["audio", "path"]' in doubt
     write_video(words / "no" / "a.mp4", 2)
@@ -72,7 +104,7 @@ def test_a_metadata_table_adds_its_columns(tmp_path):
     for name in "ab":
         soundfile.write(tmp_path / f"{name}.wav", noise(0.5), 16000)
     (tmp_path / "metadata.csv").write_text("file_name,text,duration\nb.wav,two,9\na.wav,one,9\n")
-    rows = list(stoker.read(tmp_path).drop("audio"))
+    rows = list(stoker.read_audio(tmp_path).drop("audio"))
     assert [tuple(row.values()) for row in rows] == [("a.wav", 0.5, "one", 9), ("b.wav", 0.5, "two", 9)]
     (tmp_path / "metadata.csv").write_text("file_name,at\nb.wav,0.25\na.wav,0.125\n")
     assert [len(row["audio"]) for row in stoker.read(tmp_path).map_audio(start="at")] == [6000, 4000]
@@ -304,6 +336,36 @@ def test_files_that_were_written_to_a_pipe_are_whole():
     file = encoded(noise(1))
     assert len(one(file[:4] + b"\xff" * 4 + file[8:40] + b"\xff" * 4 + file[44:])) == 16000
     assert np.array_equal(one(flac_claiming(0)), one(flac_claiming(16000)))
+
+
+@pytest.mark.parametrize("seconds", [4, 40])
+def test_a_cut_mp3_is_noticed_whichever_encoder_counted_its_frames(tmp_path, seconds):
+    file = write_sound(tmp_path / "a.mp3", noise(seconds, 8000), 8000, "libmp3lame").read_bytes()
+    start = file.index(b"Info")
+    # FFmpeg gives a file a start only if it knows the encoder's name.
+    file = file[:start] + re.sub(b"Lav[fc]|LAME", b"Else", file[start:], count=1)
+    assert len(one(file)) >= 16000 * seconds
+    with pytest.raises(DataError, match=f"of its {seconds}.. seconds"):
+        one(file[: len(file) // 2], audio.Trim(1))
+
+
+@pytest.mark.parametrize(("format", "subtype"), [("WAV", "GSM610"), ("AU", "G721_32")])
+def test_telephone_codecs_are_read_although_they_cannot_seek(format, subtype):
+    file = encoded(noise(2), 16000, format, subtype)
+    whole = soundfile.read(io.BytesIO(file), dtype="float32")[0]
+    assert np.array_equal(one(file), whole)
+    assert np.array_equal(one(file, audio.CenterCrop(1)), whole[(len(whole) - 16000) // 2 :][:16000])
+
+
+def test_a_length_that_ffmpeg_guesses_is_not_relied_on(tmp_path):
+    """A silent start has a low bit rate, which makes the file seem far longer."""
+    samples = np.concatenate([np.zeros(8 * 16000, np.float32), noise(8)])
+    aac = write_sound(tmp_path / "a.aac", samples, 16000, "aac")
+    assert stoker.read_audio(aac)[0]["duration"] == pytest.approx(len(heard(aac)) / 16000)
+    varying = {"flags": "+qscale", "global_quality": "236"}
+    mp3 = write_sound(tmp_path / "a.mp3", samples, 16000, "libmp3lame", varying, {"write_xing": "0"})
+    assert stoker.read_audio(mp3)[0]["duration"] > 30
+    assert np.allclose(one(mp3.read_bytes()), heard(mp3), atol=1e-4)
 
 
 def test_bad_files_are_errors_or_are_skipped_and_counted(tmp_path):

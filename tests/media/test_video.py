@@ -14,6 +14,8 @@ import torch
 
 import stoker
 from stoker import ConfigError, DataError, image
+from stoker.reporting import report_on
+from stoker.runtime.stats import Stats, Total
 from tests.media.recordings import av, decoded, noise, numbers_of, pictures, write_sound, write_video
 from tests.storage.faulty_http import FaultyServer
 
@@ -186,7 +188,9 @@ def sports(tmp_path):
 
 
 def test_a_folder_gives_clips_labels_and_durations(sports):
-    data = stoker.read(sports)
+    assert stoker.read(sports).map_video().columns == ["video", "path", "label", "duration"]
+    assert stoker.read(sports)[1]["bytes"] == (sports / "dive/b.mkv").read_bytes()
+    data = stoker.read_videos(sports)
     assert (data.columns, data.classes) == (["video", "path", "label", "duration"], ["dive", "run"])
     assert data[1]["video"].read() == (sports / "dive/b.mkv").read_bytes()
     steps = image.Resize((32, 40)), image.Normalize()
@@ -224,7 +228,7 @@ def test_all_frames_of_a_clip_get_the_same_draws(tmp_path, own):
 
 
 def test_centre_clips_can_be_cached_and_videos_packed(sports, tmp_path):
-    data = stoker.read(sports)
+    data = stoker.read_videos(sports)
     for frames in (2, 3):
         cached = data.map_video(image.Resize((8, 8)), frames=frames, clip="center").cache()
         [batch] = stoker.Loader(cached, 4)
@@ -309,6 +313,52 @@ def test_a_failing_store_is_not_taken_for_a_damaged_file(heavy):
         with pytest.raises(DataError, match="403") as raised:
             data[0]
     assert "damaged" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["a.ts", "a.m2ts"])
+def test_a_transport_stream_that_ends_inside_a_packet_is_cut(tmp_path, name):
+    file = write_video(path := tmp_path / name, 30).read_bytes()
+    assert numbers_of(clips(path, starts=[0], frames=2)[0], decoded(path)[0]) == [0, 1]
+    path.write_bytes(file[:-1001])
+    with pytest.raises(DataError, match="cut short"):
+        clips(path, starts=[0], frames=2)
+
+
+def test_the_advice_on_remote_clips_is_not_to_pack_them(heavy):
+    with FaultyServer(heavy[0]) as server:
+        data = stoker.read_videos([server.url("a.mp4")]).map_video(frames=2)
+        with stoker.Loader(data, 1) as loader:
+            list(loader)
+            setup = loader._progress.reported.setup
+    stats = Stats(workers=2, latest=10.0, waited=9.0, steps=10, rows=10, waited_for_reads=8.0)
+    for number, advice in enumerate(['drop("duration")', "both fetches and decodes"]):
+        name = setup.pipeline.step_name(number)
+        stats.totals = {(number, name): Total(name, "storage", number, 30, 1, 0, rows=10)}
+        assert advice in report_on(stats, setup).advice
+
+
+def test_frames_a_millisecond_apart_are_told_apart(tmp_path):
+    whole, times = decoded(path := write_video(tmp_path / "a.mp4", rate=960))
+    found = clips(path, starts=times[[0, 31]].tolist(), frames=2)
+    assert [numbers_of(clip, whole) for clip in found] == [[0, 1], [31, 32]]
+    assert numbers_of(clips(path, frames=2, clip="uniform")[0], whole) == [0, 59]
+
+
+@pytest.mark.parametrize("counted_bytes", [0, 1 << 20])
+@pytest.mark.parametrize("name", ["cut.ts", "cut.mkv", "cut.mp4"])
+def test_a_capture_that_begins_between_key_frames_counts_from_its_first_picture(
+    tmp_path, monkeypatch, name, counted_bytes
+):
+    monkeypatch.setattr("stoker.media.clips._COUNTED_BYTES", counted_bytes)
+    with av.open(write_video(tmp_path / "a.mp4")) as source, av.open(path := tmp_path / name, "w") as cut:
+        stream = cut.add_stream_from_template(source.streams.video[0])
+        for packet in list(source.demux())[5:-1]:
+            packet.stream = stream
+            cut.mux(packet)
+    whole, times = decoded(path)
+    found = clips(path, starts=times[[0, 20, 46]].tolist(), frames=2)
+    assert [numbers_of(clip, whole) for clip in found] == [[0, 1], [20, 21], [46, 47]]
+    assert numbers_of(clips(path, frames=2, clip="center")[0], whole) == [23, 24]
 
 
 def test_bad_files_are_errors_or_are_skipped_and_counted(tmp_path):

@@ -36,9 +36,11 @@ Take = Callable[[list[int], NDArray[np.uint8]], None]
 _TIMED = ("mov,", "matroska", "mpegts", "flv", "ivf")
 #: No codec stores more than this many frames ahead of one that is shown before them.
 _MOST_REORDERED = 16
+#: The first key frame is looked for among so many packets.
+_MOST_BEFORE_A_KEY = 600
 #: A file without an index of frames has them counted if it is this small, and else estimated from its rate.
 _COUNTED_BYTES = 1 << 20
-#: Matroska rounds times to milliseconds.
+#: Matroska rounds times to milliseconds. Less is allowed for where frames are as close as that.
 _ROUNDING_SECONDS = 0.0015
 #: Frames that are further apart than this are sought separately, even without an index of key frames.
 _FAR_SECONDS = 30
@@ -90,14 +92,14 @@ class _Track:
 
     def __init__(self, stream: Any) -> None:
         self.stream, self.second = stream, float(1 / stream.time_base)
-        self.rounding = _ROUNDING_SECONDS * self.second
         self._period = self.second / float(stream.average_rate or stream.guessed_rate or 25)
+        self.rounding = min(_ROUNDING_SECONDS * self.second, max(0.4 * self._period, 0.5))
         name, entries = stream.container.format.name, stream.index_entries
         self.seeks = name.startswith(_TIMED) or (name == "avi" and not stream.codec_context.has_b_frames)
         self.origin = stream.start_time or 0
         self.time_of: Callable[[int], float]
         is_indexed = is_mp4(stream) and stream.frames == len(entries) > 0
-        if is_indexed and not (entries[0].is_discard or entries[-1].is_discard):
+        if is_indexed and entries[0].is_keyframe and not (entries[0].is_discard or entries[-1].is_discard):
             self.count, self.time_of = len(entries), self._from_index(entries)
         else:
             self.count, self.time_of = self._from_packets()
@@ -116,6 +118,9 @@ class _Track:
     def _from_packets(self) -> tuple[int, Callable[[int], float]]:
         """Reads the times of the last frames, or of all. Those before them are taken to be evenly spaced."""
         stream, times = self.stream, list[int]()
+        packets, late = self._find_start()
+        if late is not None:
+            self.origin = max(self.origin, late)
         if self.seeks and stream.container.size > _COUNTED_BYTES and (seconds := header_seconds(stream)):
             with contextlib.suppress(_Inexact):
                 times = self.window(self.origin + seconds * self.second, math.inf, 0, 0)[1]
@@ -126,13 +131,28 @@ class _Track:
                     times
                 ), lambda n: times[n - before] if n >= before else self.origin + n * period
             self._seek(self.origin - self.second)
-        found = [packet.pts for packet in packets_of(stream) if not packet.is_discard]
+            packets = packets_of(stream)
+        found = [packet.pts for packet in packets if not packet.is_discard]
         self.seeks &= bool(found) and None not in found and len(set(found)) == len(found)
         if not self.seeks:
             return len(found), lambda n: self.origin + n * self._period
-        times = sorted(found)
+        times = sorted(time for time in found if late is None or time >= self.origin) or sorted(found)
         self.origin = times[0]
         return len(times), times.__getitem__
+
+    def _find_start(self) -> tuple[Iterator[Any], int | None]:
+        """Returns all packets, and the time of the first key frame if the video begins before that.
+
+        A capture may begin so. Decoders show nothing until the key frame, except for that of MPEG-4.
+        """
+        packets, start = packets_of(self.stream), []
+        if self.seeks and self.stream.codec_context.name != "mpeg4":
+            for packet in itertools.islice(packets, _MOST_BEFORE_A_KEY):
+                start.append(packet)
+                if packet.is_keyframe:
+                    break
+        is_late = len(start) > 1 and start[-1].is_keyframe
+        return itertools.chain(start, packets), start[-1].pts if is_late else None
 
     def number_at(self, time: float) -> int:
         """Returns the number of the frame that is being shown at a time."""

@@ -37,7 +37,7 @@ def open_track(media: Media, kind: str) -> Iterator[Any]:
                 reader, "r", options=options, container_options=_CONTAINERS, metadata_errors="replace"
             ) as container:
                 stream = _chosen(container, kind)
-                if (claimed := _claimed_size(stream, head)) > size:
+                if (claimed := _claimed_size(stream, head, size)) > size:
                     raise damaged(f"it has {size:,} of its {claimed:,} bytes")
                 checked_seconds(header_seconds(stream) or 0)
                 yield stream
@@ -70,13 +70,18 @@ def _chosen(container: Any, kind: str) -> Any:
     return stream
 
 
-def _claimed_size(stream: Any, head: bytes) -> int:
+def _claimed_size(stream: Any, head: bytes, size: int) -> int:
     """Returns the least size that the header gives the file. FFmpeg plays what is left without a word."""
     if segment := _MATROSKA_SEGMENT.match(head):
         is_unknown = segment[1] == b"\xff" * 7
         return 0 if is_unknown else segment.end() + int.from_bytes(segment[1], "big")
     if head[:4] == b"RIFF" and head[8:12] == b"AVI " and head[4:8] != b"\xff" * 4:
         return int.from_bytes(head[4:8], "little")
+    if stream.container.format.name == "mpegts":
+        # It states no length, but is made of packets of one size. Blu-ray's have four bytes before each.
+        for packet, sync in ((188, 0), (192, 4)):
+            if set(head[sync::packet]) == {0x47}:
+                return size + -size % packet
     entries = stream.index_entries
     return entries[-1].pos + entries[-1].size if is_mp4(stream) and len(entries) else 0
 
@@ -107,6 +112,7 @@ def packets_of(stream: Any) -> Iterator[Any]:
 def seconds_of(media: Media, kind: str) -> float:
     """Returns a track's duration from its header, or else from its packets, without decoding."""
     with open_track(media, kind) as stream:
-        if seconds := header_seconds(stream):
+        # Raw AAC states no length, and FFmpeg's guess from the first frames can be out by a third.
+        if stream.container.format.name != "aac" and (seconds := header_seconds(stream)):
             return seconds
         return float(sum(packet.duration or 0 for packet in packets_of(stream)) * stream.time_base)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,9 @@ _SHORT_DATA = re.compile(
 #: The sizes that FFmpeg, arecord and SoX put in a header that they write to a pipe.
 _PLACEHOLDERS = (0xFFFFFFFF, 0x7FFFFFFF, 0x80000000, *range(0x7FFFF000 - 64, 0x7FFFF001))
 _SPHERE_LENGTH = re.compile(rb"NIST_1A.*?\nsample_count -i (\d+)", re.DOTALL)
+_MP3_COUNT = re.compile(rb"(Xing|Info)\0\0\0[\1\3\5\7\x09\x0b\x0d\x0f]|VBRI")
+#: Encoders differ in whether their count has the padding, and the frame that holds the count.
+_MP3_SLACK_SECONDS = 0.2
 #: FFmpeg decodes a sound up to this long whole, which tells its exact length.
 _SHORT_SECONDS = 30
 #: soxr's filter reaches fewer samples than this, at the lower of the two rates.
@@ -97,10 +101,13 @@ def open_sound(media: Media) -> Iterator[Sound]:
         if sound:
             yield sound
             return
-    from stoker.media.containers import open_track
+    from stoker.media.containers import header_seconds, open_track
 
     with open_track(media, "audio") as stream:
-        yield _by_ffmpeg(stream)
+        sound = _by_ffmpeg(stream)
+        if stream.container.format.name == "mp3":
+            _refuse_cut_mp3(media, sound.length / sound.rate, header_seconds(stream) or 0)
+        yield sound
 
 
 def seconds_of(media: Media) -> float:
@@ -129,7 +136,7 @@ def _by_libsndfile(media: Media) -> Iterator[Sound | None]:
                 if file.format == "FLAC" and stop < file.frames:
                     # This fails in a file that is cut short, wherever the crop lies.
                     file.seek(file.frames - 1)
-                if file.tell() != start:
+                if file.seekable() and file.tell() != start:
                     file.seek(start)
                 samples = file.read(out=read_buffers.pool.empty((stop - start, file.channels), np.float32))
             except soundfile.LibsndfileError as error:
@@ -138,7 +145,12 @@ def _by_libsndfile(media: Media) -> Iterator[Sound | None]:
                 raise damaged(f"it has {start + len(samples):,} of its {file.frames:,} samples")
             return samples
 
-        yield Sound(file.samplerate, file.frames, read)
+        sound = Sound(file.samplerate, file.frames, read)
+        if not file.seekable():
+            # Telephone codecs such as GSM can be decoded only from their start, and only once.
+            whole = functools.cache(lambda: read(0, file.frames))
+            sound = replace(sound, read=lambda start, stop: whole()[start:stop])
+        yield sound
 
 
 def _opened(media: Media, reader: Any) -> Any:
@@ -178,13 +190,18 @@ def _by_ffmpeg(stream: Any) -> Sound:
     seeks = stream.container.format.name.startswith(("mov,", "mp3")) and 1 / stream.time_base >= rate
     if seeks and seconds > _SHORT_SECONDS:
         length = max((end for end, _ in _pieces(stream, int(seconds * rate))), default=0)
-        sound = Sound(rate, length, lambda start, stop: _joined(_pieces(stream, start), start, stop))
-    else:
-        sound = Sound.of(_joined(_pieces(stream, None), 0, math.inf), rate)
-    # An MP3 file states its length in the header that also gives it a start. Without one, FFmpeg guesses.
-    if stream.container.format.name == "mp3" and stream.start_time and sound.length / rate < seconds - 0.2:
-        raise damaged(f"it has {sound.length / rate:,.1f} of its {seconds:,.1f} seconds")
-    return sound
+        return Sound(rate, length, lambda start, stop: _joined(_pieces(stream, start), start, stop))
+    return Sound.of(_joined(_pieces(stream, None), 0, math.inf), rate)
+
+
+def _refuse_cut_mp3(media: Media, found: float, claimed: float) -> None:
+    """Takes seconds. Those that are `claimed` are FFmpeg's guess, unless the first frame counts the rest."""
+    if found < claimed - _MP3_SLACK_SECONDS:
+        with reading(media) as (reader, head, _):
+            if head.startswith(b"ID3"):
+                reader.seek(10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1])))
+            if _MP3_COUNT.search(reader.read(4096)):
+                raise damaged(f"it has {found:,.1f} of its {claimed:,.1f} seconds")
 
 
 def _pieces(stream: Any, start: int | None) -> Iterator[tuple[int, Samples]]:

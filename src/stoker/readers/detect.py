@@ -14,6 +14,7 @@ from typing import Any
 
 from stoker.core.errors import ConfigError, DataError, is_outage, quoted
 from stoker.dataset import Dataset, with_doubts
+from stoker.readers.folders import files_or_recordings
 from stoker.readers.text_kinds import text_format
 from stoker.sources import array_folders, suffixes
 from stoker.sources.contents import Contents, codec_of
@@ -97,7 +98,8 @@ def read(path: Paths, **options: Any) -> Dataset:
             f"{call_name('read', path)}: this is data for read_{found.name}, which has no option "
             f"{quoted(unknown)}. Its options are {quoted(known)}."
         )
-    dataset = reader(chosen, **options)
+    is_recordings = kind in ("audio", "videos")
+    dataset = files_or_recordings(kind, chosen, options) if is_recordings else reader(chosen, **options)
     return with_doubts(dataset, choice.doubts) if choice else dataset
 
 

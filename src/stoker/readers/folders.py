@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from stoker.core.doubts import Doubt
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.extras import require_extra
-from stoker.dataset import Dataset, dataset_of
+from stoker.dataset import Dataset, dataset_of, node_of
+from stoker.graph.chain import Leaf
 from stoker.sources.chosen import named_columns
 from stoker.sources.folder import FolderSource
 from stoker.sources.folder_classes import Classes, label_files
@@ -147,3 +150,21 @@ def read_files(
     if not len(listing):
         raise ConfigError(f"{name}: there are no files there, apart from hidden ones, READMEs and licences.")
     return dataset_of(FolderSource(name, label_files(name, listing, classes), "bytes", columns))
+
+
+def files_or_recordings(kind: str, path: Paths, options: Mapping[str, Any]) -> Dataset:
+    """Opens a folder of "audio" or "videos" for `read`, whose callers may rely on the rows of `read_files`.
+
+    It gives those rows, and leaves `map_audio` or `map_video` the means to open the folder as recordings.
+    """
+    reopen = partial(read_audio if kind == "audio" else read_videos, path, **options)
+    # `read_files` refuses columns that it lacks, such as "duration", and too many files without a class.
+    with contextlib.suppress(ConfigError):
+        files = read_files(path, **options)
+        leaf = node_of(files, "read")
+        assert isinstance(leaf, Leaf)
+        assert isinstance(leaf.source, FolderSource)
+        if options.get("columns") is None:
+            leaf.source.as_recordings = {kind.removesuffix("s"): reopen}
+        return files
+    return reopen()

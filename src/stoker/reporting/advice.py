@@ -18,7 +18,9 @@ from stoker.reporting.costs import BATCHING, Cost, Costs
 from stoker.reporting.setup import Setup, medium_of, reads_blocks
 from stoker.reporting.verdict import MOST_GAIN, Verdict, gain_with_work, gain_without_stalls
 from stoker.sources.folder import FolderSource
+from stoker.sources.recordings import RecordingsSource
 from stoker.streams.nodes import Inlet
+from stoker.transforms.recordings import MapRecordings
 
 #: Roughly what it takes to get a cached row into a batch. This alone is assumed rather than measured.
 _CACHED_ROW_SECONDS, _CACHED_BYTE_SECONDS = 2e-6, 0.6e-9
@@ -106,6 +108,17 @@ def _on_storage(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
         keep += " (with fixed_shares=True a machine needs only its ranks' share)"
     gain = gain_without_stalls(costs)
 
+    if isinstance(node, Step) and isinstance(node.step, MapRecordings):
+        # Its parts of remote files would take as many requests from a shard.
+        return Advice(
+            f"{node.step.name} both fetches and decodes. If cores are idle, pass the reader a cache_dir, or "
+            "copy the files to this machine. If not, use more cores, or store the files at the size and "
+            "rate that you train on."
+        )
+    if isinstance(node, Leaf) and isinstance(source, RecordingsSource) and source.by_reference:
+        if "duration" in node.columns:
+            return Advice('"duration" takes a read of every file\'s header. Call .drop("duration").', gain)
+        return Advice("Finding the files is the limit. Copy them to a disk of this machine.", gain)
     if isinstance(source, FolderSource) or isinstance(node, Step):
         pack = "`stoker pack SRC DST`" if source else "stoker.pack(dataset, dst)"
         files = "Each row is a file of its own, and"

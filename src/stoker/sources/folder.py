@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,8 @@ _SAMPLE = 32
 
 class FolderSource(Source):
     direct = True
+    #: For a folder that `read` has found to hold "audio" or "video": opens it with that column's reader.
+    as_recordings: Mapping[str, Callable[[], Any]] = {}
 
     def __init__(
         self,
