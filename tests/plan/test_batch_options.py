@@ -384,6 +384,34 @@ def test_an_order_that_has_changed_is_refused_in_mid_epoch_only():
     assert rows(other) == list(range(7, -1, -1))
 
 
+def sampler(count):
+    """Like one of torch's, it gives another permutation at each call, whatever the epoch."""
+    rng = np.random.default_rng(0)
+    return lambda epoch: rng.permutation(count)
+
+
+def test_an_epoch_that_is_run_again_is_grouped_by_what_its_order_gives_then():
+    grouped = loader(labelled([24]), 4, order=sampler(24), group_by="g")
+    for epoch in (0, 1, 0, 1):
+        grouped.set_epoch(epoch)
+        made = batches(grouped)
+        assert all(len(set(map(group_of, batch))) == 1 for batch in made)
+        assert sorted(chain(*made)) == list(range(24))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("options", [{}, {"group_by": "g"}, TOKENS])
+def test_a_peek_loses_no_row_of_a_pass_that_goes_on_in_the_next_loop(options, workers):
+    seen = []
+    with loader(labelled([24]), 4, order=sampler(24), steps=4, num_workers=workers, **options) as ordered:
+        while len(seen) < 72:
+            for batch in ordered:
+                seen += batch["x"].tolist()
+                next(iter(ordered))
+    for start in (0, 24, 48):
+        assert sorted(seen[start : start + 24]) == list(range(24))
+
+
 def test_unequal_steps_use_no_stand_in_and_let_each_rank_resume_its_own_state():
     data = numbered([21]).map(lambda row: row if row["x"] >= 4 else None)
     assert rows(chain(*ranks(data, 2, 4, equal_steps=False))) == list(range(4, 21))

@@ -159,3 +159,8 @@ class Progress:
     def _follow(self, loop: Loop) -> None:
         """Makes the state and the report those of `loop`. After `set_epoch`, the state follows no loop."""
         self.reported, self.reached = loop, self.reached and loop
+        if self.reached:
+            # The next loop may go on in this pass, whose place and rows the other loop has displaced.
+            self.endless.note(loop.stretch)
+            if order := (plan := loop.stretch.plan).recipe.order:
+                order.remember(plan.epoch, plan.given_rows)

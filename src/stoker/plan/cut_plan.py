@@ -40,6 +40,8 @@ class _Share:
     #: Whether its last batch repeats a row.
     repeats: bool
     job_steps: int
+    #: With `order`: the rows that it gave. It may give others when it is asked for the epoch again.
+    given: Ints | None
 
 
 class CutPlan(EpochPlan):
@@ -92,14 +94,15 @@ class CutPlan(EpochPlan):
     @cached_property
     def _own(self) -> _Share:
         known, key = self.recipe.shares, (self.epoch, self.legs[:-1], self.batching, self.rank)
-        if (share := known.get(key)) is None:
-            share = self._work_out()
+        given = self.given_rows if self.recipe.order else None
+        if (share := known.get(key)) is None or share.given is not given:
+            share = self._work_out(given)
             for old in list(known)[:-1]:
                 known.pop(old, None)
             known[key] = share
         return share
 
-    def _work_out(self) -> _Share:
+    def _work_out(self, given: Ints | None) -> _Share:
         ids, edges = self._whole_job()
         for number, leg in enumerate(self.legs[:-1]):
             batches, _, steps = self._dealt(ids, edges, number)
@@ -125,7 +128,7 @@ class CutPlan(EpochPlan):
         # Rows that have waited for their batch make a window longer, and may not do so without limit.
         most = max(self._window * 5 // 4, int(np.diff(edges).max(initial=1))) + self.batching.batch_size
         windows = bounds_of(split_evenly(np.diff(bounds[runs_of(own.windows)]), most))
-        return _Share(ids[own.listed()], bounds, windows, repeats, job_steps)
+        return _Share(ids[own.listed()], bounds, windows, repeats, job_steps, given)
 
     def _whole_job(self) -> tuple[Ints, Ints]:
         """Returns the ids of the ranks' shares, one share after another, and where each window starts."""

@@ -32,6 +32,9 @@ class GivenOrder:
             latest = self._latest = (epoch, rows)
         return latest[1]
 
+    def remember(self, epoch: int, rows: Ints) -> None:
+        self._latest = (epoch, rows)
+
     def forget(self) -> None:
         self._latest = None
 

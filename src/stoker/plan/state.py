@@ -121,7 +121,6 @@ def _check_order(position: Position, recipe: Recipe, rank: int) -> None:
     """The user's function is asked again, since what it depends on may just have been restored too."""
     assert recipe.order is not None
     recipe.order.forget()
-    recipe.shares.clear()
     if not position.legs or (not recipe.cuts and position.ends_its_pass(recipe, rank)):
         return
     if digest(recipe.order(position.of_pass)) != position.order:
