@@ -421,6 +421,8 @@ class LoaderView:
         (recipe, rank, batching), saved = self.loader._planning(), self.loader._progress.upcoming
         if recipe.steps or not saved.legs or saved.legs[-1].batching == batching:
             return None
+        if saved.ends_its_pass(recipe, rank):
+            return 0
         return plan_for(recipe, saved.epoch, saved.continued(batching), rank).steps
 
     def state_for_later(self) -> Callable[[], dict[str, Any]]:

@@ -374,14 +374,16 @@ def test_an_order_is_asked_for_once_when_its_loop_begins_and_on_the_callers_thre
             assert asked == [(each, threading.current_thread()) for each in range(epoch + 1)]
 
 
-def test_an_order_that_has_changed_is_refused_in_mid_epoch_only():
-    saved = loader(numbered([8]), 2, order=lambda epoch: range(8))
+@pytest.mark.parametrize("options", [{}, {"steps": 4}, {"group_by": "g"}, TOKENS])
+def test_an_order_that_has_changed_is_refused_in_mid_epoch_only(options):
+    saved = loader(labelled([8]), 2, order=lambda epoch: range(8), **options)
     states = [saved.state_dict() for _ in saved]
-    other = loader(numbered([8]), 2, order=lambda epoch: range(7, -1, -1))
+    other, fresh = (loader(labelled([8]), 2, order=lambda epoch: [7] * 8, **options) for _ in range(2))
     with pytest.raises(stoker.ConfigError, match=r"order\(0\) returns other rows"):
         other.load_state_dict(states[0])
     other.load_state_dict(states[-1])
-    assert rows(other) == list(range(7, -1, -1))
+    assert batches(other) == batches(fresh)
+    assert other.state_dict()["epoch"] == 1
 
 
 def sampler(count):

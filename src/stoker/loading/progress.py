@@ -57,7 +57,8 @@ class Loop:
         plan = self.stretch.plan
         done = plan.recipe.steps - self.steps_left if plan.recipe.steps else 0
         legs = (*plan.legs[:-1], Leg(plan.batching, self.step))
-        order = plan.given_digest if plan.recipe.order and any(leg.done for leg in legs) else None
+        is_under_way = self.step < plan.job_steps if self.step else len(legs) > 1
+        order = plan.given_digest if plan.recipe.order and is_under_way else None
         return Position(self.number, legs, plan.recipe.version, plan.epoch - self.number, done, order)
 
     def finish(self) -> None:

@@ -27,7 +27,7 @@ class Position:
     #: With `steps`: how far the pass's number is ahead of the loop's, and the steps that the loop has made.
     passes_ahead: int = 0
     done: int = 0
-    #: With `order`: a digest of the rows that it gave for the pass.
+    #: With `order`: a digest of the rows that it gave for the pass, from the pass's start until its end.
     order: str | None = None
 
     @property
@@ -45,6 +45,9 @@ class Position:
         return plan_for(recipe, self.of_pass, self.legs, rank % self.legs[-1].batching.world_size)
 
     def ends_its_pass(self, recipe: Recipe, rank: int) -> bool:
+        if recipe.order:
+            # Counting the pass's steps might take its rows, which the function need not give again.
+            return self.order is None and any(leg.done for leg in self.legs)
         return bool(self.legs) and self.legs[-1].done >= self.plan(recipe, rank).job_steps
 
 
@@ -95,6 +98,8 @@ def restore(
         raise _damaged(repr(error)) from error
     if recipe.order:
         _check_order(position, recipe, rank)
+        if position.ends_its_pass(recipe, rank):
+            return position
     if recipe.cuts and position.legs and position.legs[-1].done > position.plan(recipe, rank).job_steps:
         raise _damaged(f"step {position.legs[-1].done} is past the epoch's end")
     return position
@@ -121,7 +126,7 @@ def _check_order(position: Position, recipe: Recipe, rank: int) -> None:
     """The user's function is asked again, since what it depends on may just have been restored too."""
     assert recipe.order is not None
     recipe.order.forget()
-    if not position.legs or (not recipe.cuts and position.ends_its_pass(recipe, rank)):
+    if not position.legs or position.ends_its_pass(recipe, rank):
         return
     if digest(recipe.order(position.of_pass)) != position.order:
         raise ConfigError(
