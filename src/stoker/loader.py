@@ -125,7 +125,8 @@ class Loader:
         if self._node.length_is_known():
             self._engine  # noqa: B018  (refuses bad settings now rather than in the first loop)
             if self._recipe.cuts and self._options.drop_last:
-                len(self)
+                recipe, rank, batching = self._planning()
+                plan_for(recipe, 0, (Leg(batching),), rank).steps  # noqa: B018
 
     @property
     def dataset(self) -> Dataset | Stream:

@@ -414,6 +414,12 @@ def test_a_peek_loses_no_row_of_a_pass_that_goes_on_in_the_next_loop(options, wo
         assert sorted(seen[start : start + 24]) == list(range(24))
 
 
+@pytest.mark.parametrize("steps", [None, 3])
+def test_groups_that_drop_last_would_all_drop_are_refused_at_once(steps):
+    with pytest.raises(stoker.ConfigError, match="one batch of a single group"):
+        loader(labelled([24]), 2, group_by="x", drop_last=True, steps=steps)
+
+
 def test_unequal_steps_use_no_stand_in_and_let_each_rank_resume_its_own_state():
     data = numbered([21]).map(lambda row: row if row["x"] >= 4 else None)
     assert rows(chain(*ranks(data, 2, 4, equal_steps=False))) == list(range(4, 21))

@@ -114,8 +114,9 @@ class CutPlan(EpochPlan):
         batches, ranks, steps = self._dealt(ids, edges, len(self.legs) - 1)
         own, job_steps = batches.take(ranks == self.rank), int(steps.max(initial=-1)) + 1
         if not job_steps and len(self.legs) == 1:
+            of_group = " of a single group" if self.recipe.groups else ""
             raise ConfigError(
-                f"The dataset's {len(ids):,} rows do not fill one batch on each of "
+                f"The dataset's {len(ids):,} rows do not fill one batch{of_group} on each of "
                 f"{self.batching.world_size} rank(s), so drop_last drops them all. Make the batches "
                 "smaller, or unset drop_last."
             )
