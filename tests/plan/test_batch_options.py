@@ -420,6 +420,18 @@ def test_groups_that_drop_last_would_all_drop_are_refused_at_once(steps):
         loader(labelled([24]), 2, group_by="x", drop_last=True, steps=steps)
 
 
+def test_a_budget_of_tokens_warns_of_a_function_that_follows_a_mix(recwarn):
+    def longer(row):
+        return {**row, "n": row["n"] + 5}
+
+    parts = [labelled([12]), labelled([9], first=100)]
+    for batch in loader(stoker.mix([part.map(longer) for part in parts], [1, 1]), 8, **TOKENS):
+        assert len(batch["n"]) * batch["n"].max() <= TOKENS["max_tokens"]
+    assert not any("before the mix" in str(each.message) for each in recwarn)
+    with pytest.warns(RuntimeWarning, match=r"before the mix, so batches exceed it if map\(.*longer"):
+        loader(stoker.mix(parts, [1, 1]).map(longer), 8, **TOKENS)
+
+
 def test_unequal_steps_use_no_stand_in_and_let_each_rank_resume_its_own_state():
     data = numbered([21]).map(lambda row: row if row["x"] >= 4 else None)
     assert rows(chain(*ranks(data, 2, 4, equal_steps=False))) == list(range(4, 21))

@@ -16,7 +16,7 @@ from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.graph.pipeline import Pipeline
 from stoker.loading.last_step import Collate, Settle
-from stoker.loading.measures import Measured, OneGroup
+from stoker.loading.measures import Measured, OneGroup, warn_of_later_functions
 from stoker.loading.options import Options
 from stoker.plan.epoch import Recipe
 from stoker.protocols.transform import Transform
@@ -28,6 +28,8 @@ from stoker.table.finish import Uncollated
 def assemble(node: Node, recipe: Recipe, options: Options, world_size: int) -> Engine:
     if options.group_by is not None and isinstance(recipe.groups, Measured) and recipe.groups.may_change:
         node = Step(node, OneGroup(options.group_by))
+    if options.max_tokens and options.bucket_by is not None:
+        warn_of_later_functions(node, options.bucket_by)
     pipeline = Pipeline.of(Step(node, last_step(options)))
     if recipe.shuffle:
         held = recipe.shuffle_window or recipe.layout.short_window()

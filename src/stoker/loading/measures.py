@@ -119,6 +119,17 @@ class OneGroup(Transform):
         return [table]
 
 
+def warn_of_later_functions(root: Node, column: str) -> None:
+    """Warns of a function that may lengthen rows that were measured in the parts of a mix."""
+    for node in root.walk():
+        if isinstance(node, Step) and node.redraws and node.step.user_code and node.step.writes is None:
+            warn(
+                f"`max_tokens` counts column {quoted([column])} as it is before the mix, so batches exceed "
+                f"it if {node.step.name} makes rows longer. Apply that to each part of the mix instead."
+            )
+            return
+
+
 def warn_of_functions(node: Node, option: str, column: str) -> None:
     """Warns when a stored column can only be had by running a function on all rows first."""
     function = None
