@@ -432,6 +432,17 @@ def test_a_budget_of_tokens_warns_of_a_function_that_follows_a_mix(recwarn):
         loader(stoker.mix(parts, [1, 1]).map(longer), 8, **TOKENS)
 
 
+def test_lengths_that_a_function_hands_on_padded_get_a_warning_whose_advice_works(recwarn):
+    padded = stoker.from_table(pa.table({"x": [[1], [1] * 9] * 8})).pad("x")
+    data = padded.map_batches(lambda batch: batch)
+    for each, column in ((padded, "x"), (data, "x_length")):
+        made = loader(each, 8, bucket_by=column, max_tokens=36)
+        assert sorted(batch["x"].shape for batch in made) == [(4, 9), (4, 9), (8, 1)]
+    assert not any("already padded" in str(each.message) for each in recwarn)
+    with pytest.warns(RuntimeWarning, match='already padded.*bucket_by="x_length"'):
+        len(loader(data, 8, bucket_by="x", max_tokens=36))
+
+
 def test_unequal_steps_use_no_stand_in_and_let_each_rank_resume_its_own_state():
     data = numbered([21]).map(lambda row: row if row["x"] >= 4 else None)
     assert rows(chain(*ranks(data, 2, 4, equal_steps=False))) == list(range(4, 21))

@@ -53,6 +53,7 @@ def measure_lengths(root: Node, column: str) -> Measured:
     while stack:
         if not (node := stack.pop()).redraws:
             warn_of_functions(node, "bucket_by", column)
+            _warn_of_padding(node, column)
             parts[node] = lengths_of(node, column)
         elif isinstance(node, Zip) or column not in (node.child.names or [column]):
             raise ConfigError(f"bucket_by: {quoted([column])} must exist before any mix or unaligned zip.")
@@ -117,6 +118,20 @@ class OneGroup(Transform):
                 "in every epoch, or put .cache() after it."
             )
         return [table]
+
+
+def _warn_of_padding(root: Node, column: str) -> None:
+    """A function hands on rows with their padding, and nothing after it can tell their own lengths."""
+    for node in root.walk():
+        if isinstance(node, Step) and node.step.user_code and node.step.writes is None:
+            earlier = (each.step for each in node.walk() if isinstance(each, Step))
+            if any(step.batch == "pads" and step.column == column for step in earlier):
+                warn(
+                    f"`bucket_by` finds column {quoted([column])} already padded, since {node.step.name} "
+                    f"follows its pad(), so it cannot tell short rows from long ones. Pass "
+                    f"bucket_by={quoted([column + '_length'])} instead."
+                )
+                return
 
 
 def warn_of_later_functions(root: Node, column: str) -> None:
