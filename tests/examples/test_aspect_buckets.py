@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from PIL import Image
 
 import stoker
@@ -44,3 +45,11 @@ def test_ranks_get_each_image_once_in_its_nearest_bucket_after_one_scan_of_heade
         assert len(seen) == 31
     # A scan is given references to the files, and a loop their bytes.
     assert sum(not isinstance(value, bytes) for value in headers) == 31 * len(loaders)
+
+
+def test_buckets_without_group_by_get_an_error_that_names_it(tmp_path):
+    for number, size in enumerate([(48, 16), (16, 48)]):
+        Image.new("RGB", size).save(tmp_path / f"{number}.png")
+    photos = stoker.read(tmp_path).map_image(image.AspectBuckets([(8, 24), (24, 8)]))
+    with pytest.raises(stoker.DataError, match='group_by="bucket"'):
+        list(stoker.Loader(photos, 2, num_workers=0))

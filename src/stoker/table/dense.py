@@ -35,7 +35,8 @@ def uneven_error(name: str, first: object, other: object, index: int) -> BatchEr
     name = printable(name)
     return BatchError(
         f'column "{name}" has shape {other} here but {first} in the first row of its batch, so they cannot '
-        f'be stacked.\nUse .pad("{name}") or .ragged("{name}"); give images one size with Resize or a crop.',
+        f'be stacked.\nUse .pad("{name}") or .ragged("{name}"); give images one size with Resize or a crop. '
+        'After AspectBuckets, pass the loader group_by="bucket".',
         index,
     )
 
