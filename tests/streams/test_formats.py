@@ -180,8 +180,9 @@ def test_a_truncated_shard_is_named_or_skipped_and_counted(tmp_path, kind, codec
     whole = [repr(row) for row in stoker.stream(folder)]
     path = folder / f"lang=l{index}" / f"p.{kind}{codec}"
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 5 // 8 + 3])
-    with pytest.raises(stoker.DataError, match=f"l{index}/p.{kind}.*cut short"):
+    with pytest.raises(stoker.DataError, match=f"l{index}/p.{kind}.*cut short") as raised:
         list(loader(stoker.stream(folder), 4, collate_fn=list))
+    assert str(raised.value).count(str(path)) == 1
     skipping = loader(stoker.stream(folder), 4, on_error="skip", collate_fn=list)
     rows = {repr(row) for batch in skipping for row in batch}
     assert set(whole[:35] if index else whole[35:]) <= rows < set(whole)

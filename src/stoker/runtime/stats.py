@@ -36,7 +36,9 @@ class RowError:
     cause: str
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.cause}"
+        # Where a whole file is at fault, the cause names it already.
+        is_named = self.cause.startswith(tuple(self.place + mark for mark in ":, "))
+        return self.cause if is_named else f"{self.place}: {self.cause}"
 
 
 @dataclass
