@@ -143,6 +143,39 @@ def test_a_later_conflict_in_a_column_that_is_used_names_types(tmp_path, kind):
     assert values(loader(stoker.stream(tmp_path, types={"x": given}), 1), "x") == expected
 
 
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [("", "late"), ("5", "007"), ("5", " -01"), ("5", "0x1F"), ("0.5", "007"), ("0.5", "9007199254740993")],
+)
+def test_no_later_cell_of_a_csv_is_changed_in_silence(tmp_path, first, later):
+    (tmp_path / "a.csv").write_text(f"id,x\n0,{first}\n")
+    (tmp_path / "b.csv").write_text(f"id,x\n1,{first}\nbroken\n2,{later}\n3,NA\n")
+    skipping = loader(stoker.stream(tmp_path), 9, on_error="skip", collate_fn=list)
+    assert [row["id"] for batch in skipping for row in batch] == [0, 1, 3]
+    error = skipping.report().errors[-1]
+    assert error.place.endswith("b.csv, line 4")
+    assert f'"{later.strip()}"' in error.cause
+    assert "types=" in error.cause
+    assert values(loader(stoker.stream(tmp_path).select("id"), 9, on_error="skip")) == [0, 1, 2, 3]
+    as_text = loader(stoker.stream(tmp_path, types={"x": "string"}), 9, on_error="skip")
+    assert list(next(iter(as_text))["x"]) == [first, first, later, "NA"]
+
+
+def test_later_numbers_that_only_look_like_codes_are_kept(tmp_path):
+    (tmp_path / "a.csv").write_text("n,x,note\n1,0.5,a\n")
+    (tmp_path / "b.csv").write_text("n,x,note\n0,1e-05,007\n9007199254740993,9007199254740992,b\n")
+    rows = [tuple(row.values()) for row in stoker.stream(tmp_path)]
+    assert rows == [(1, 0.5, "a"), (0, 1e-5, "007"), (2**53 + 1, 2.0**53, "b")]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x]])
+def test_no_later_integer_of_json_is_rounded_in_silence(tmp_path, wrap):
+    jsonl(tmp_path / "a.jsonl", [{"x": wrap(0.5)}])
+    jsonl(tmp_path / "b.jsonl", [{"x": wrap(1e300)}, {"x": wrap(2**53 + 1)}])
+    with pytest.raises(stoker.DataError, match=r"b\.jsonl, line 2.*types="):
+        list(stoker.stream(tmp_path))
+
+
 def test_no_key_of_a_later_object_is_lost_in_silence(tmp_path):
     chats = [[{"role": "user"}], [{"role": "tool", "name": "sum"}]]
     jsonl(tmp_path / "a.jsonl", [{"chat": chats[0], "meta": {"a": 1}}])

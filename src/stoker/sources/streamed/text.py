@@ -19,9 +19,10 @@ from stoker.core.keys import Ints
 from stoker.protocols.source import Source, Stored
 from stoker.sources.casting import convert_or_fault
 from stoker.sources.contents import Contents, codec_of
+from stoker.sources.streamed.csv_sample import CsvSample
 from stoker.sources.streamed.files import HeldFile, RecordInputs, Records, Rows, first_bytes
 from stoker.sources.text import jsonl
-from stoker.sources.text.csv import CsvOptions, CsvSource, find_dialect
+from stoker.sources.text.csv import CsvOptions, find_dialect
 from stoker.sources.text.dialect import Dialect
 from stoker.sources.text.encoding import unicode_encoding
 from stoker.sources.text.lines import LONGEST_RECORD, Piece, Syntax, TextRecords, cut
@@ -182,7 +183,7 @@ class CsvInputs(TextInputs):
 
     def _open(self, head: File, columns: Any, types: Mapping[str, Any]) -> Source:
         options = replace(self._options, columns=columns, types=types, encoding="utf-8")
-        return CsvSource(self.name, [head], options)
+        return CsvSample(self.name, [head], options)
 
     def _read(self, file: File, dialect: Dialect | None, text: TextRecords, columns: Sequence[str]) -> Stored:
         assert dialect is not None
@@ -213,7 +214,7 @@ class JsonlInputs(TextInputs):
         is_flat = all(to is not None and "struct<" not in str(to) for to in types.values())
         values = (is_flat and jsonl.parse_if_sound(text, types)) or {}
         faults: dict[int, Exception] = {}
-        if not values:
+        if not values or any(self._may_be_rounded(name, column) for name, column in values.items()):
             rows, faults = jsonl.load_all(text, text.rows)
             for name, to in types.items():
                 values[name] = [row.get(name) for row in rows]
@@ -223,6 +224,11 @@ class JsonlInputs(TextInputs):
                     fix = "That is its type at the start of the first file. Pass the right one in types=."
                     values[name] = convert_or_fault(name, values[name], to, convert, faults, fix)
         return self.stored.with_given_types(values, faults)
+
+    def _may_be_rounded(self, name: str, column: pa.Array) -> bool:
+        """Whether Arrow may have made a float of an integer that is too large for one."""
+        is_guessed = name not in self.stored.given_types and "double" in str(column.type)
+        return is_guessed and not copy.deepcopy(self._shape.fields[name]).add_array(column)
 
     def _as_sampled(self, name: str, to: pa.DataType, values: list[Any]) -> pa.Array:
         shape = copy.deepcopy(self._shape.fields[name])
