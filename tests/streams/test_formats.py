@@ -176,6 +176,16 @@ def test_no_later_integer_of_json_is_rounded_in_silence(tmp_path, wrap):
         list(stoker.stream(tmp_path))
 
 
+def test_no_later_image_of_another_format_is_lost_in_silence(tmp_path):
+    write(tmp_path / "a.tar", tar_bytes([("a.jpg", b"one"), ("a.cls", b"1")]))
+    write(tmp_path / "b.tar", tar_bytes([("b.png", b"two"), ("b.cls", b"2"), ("c.cls", b"3")]))
+    with pytest.raises(stoker.DataError, match=r'b\.tar, sample "b".*"jpg;png"'):
+        list(stoker.stream(tmp_path))
+    assert values(loader(stoker.stream(tmp_path).select("cls"), 3), "cls") == [1, 2, 3]
+    either = stoker.stream(tmp_path, columns={"image": "jpg;png"})
+    assert [row["image"] for row in either] == [b"one", b"two", None]
+
+
 def test_no_key_of_a_later_object_is_lost_in_silence(tmp_path):
     chats = [[{"role": "user"}], [{"role": "tool", "name": "sum"}]]
     jsonl(tmp_path / "a.jsonl", [{"chat": chats[0], "meta": {"a": 1}}])

@@ -109,6 +109,8 @@ def _columns(
     suffixes: Sequence[str],
     packed: packs.Manifest | None,
     asker: str,
+    *,
+    is_sample: bool,
 ) -> list[TarColumn]:
     own = {column.name: column for column in packed.columns} if packed else {}
     known = {KEY.name: KEY} | {s: TarColumn(s, (s,), form_of(s)) for s in suffixes if s != KEY.name} | own
@@ -123,6 +125,8 @@ def _columns(
         found = [known[choice] for choice in choices if choice in known]
         if not found:
             raise missing_column(spelled, known, asker)
+        if is_sample:
+            found = [known.get(one) or TarColumn(one, (one,), form_of(one)) for one in choices if one]
         if len({column.form for column in found}) > 1 or (KEY in found and len(found) > 1):
             raise ConfigError(
                 f"{asker}: the members {quoted(choices)} differ in type, so they make no column."
@@ -146,7 +150,10 @@ class TarSource(ShardSource):
         files: Sequence[File],
         columns: Sequence[str] | Mapping[str, str] | None,
         whole_folders: bool,
+        *,
+        is_sample: bool = False,
     ) -> None:
+        """With `is_sample`, more rows follow, which may have members that these have not."""
         manifests = _manifests(files, whole_folders)
         indexes = parallel_map(lambda pair: _packed_index(*pair), zip(files, manifests, strict=True))
         scanned = iter(index_all(_scanned_index, [f for f, i in zip(files, indexes, strict=True) if not i]))
@@ -165,7 +172,8 @@ class TarSource(ShardSource):
 
         packed = _shared_manifest(files, manifests)
         self.doubts += _unlisted_shard(files, manifests)
-        self.columns = {column.name: column for column in _columns(columns, list(stored), packed, name)}
+        chosen = _columns(columns, list(stored), packed, name, is_sample=is_sample)
+        self.columns = {column.name: column for column in chosen}
         if packed and "label" in self.columns:
             self.classes = None if packed.classes is None else list(packed.classes)
         schema = pa.schema([(column.name, column.type) for column in self.columns.values()])

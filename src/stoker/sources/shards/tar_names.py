@@ -19,6 +19,12 @@ _ALIKE = {
 _MOST_VIEWS = 8
 
 
+def stand_for_each_other(suffix: str, other: str) -> bool:
+    """Whether two members hold the same thing in different formats, as `left.jpg` and `left.png` do."""
+    (role, _, one), (other_role, _, two) = suffix.rpartition("."), other.rpartition(".")
+    return role == other_role and any({one, two} <= extensions for extensions in _ALIKE.values())
+
+
 def mixed_extension_doubts(
     asker: str, counts: Mapping[str, int], rows: int, columns: Sequence[TarColumn]
 ) -> Iterator[Doubt]:

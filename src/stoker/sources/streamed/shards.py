@@ -23,6 +23,7 @@ from stoker.sources.shards.common import LARGEST_RECORD, Cursor, Shard, cut_shor
 from stoker.sources.shards.members import decoded, unzipped
 from stoker.sources.shards.tar import TarSource
 from stoker.sources.shards.tar_index import SECTOR, key_and_suffix, members
+from stoker.sources.shards.tar_names import stand_for_each_other
 from stoker.sources.shards.tfrecord import TfRecordSource, runs_of_records, tfrecord_codec
 from stoker.sources.streamed.files import HeldFile, RecordInputs, Records, Rows, first_bytes
 from stoker.storage import File
@@ -88,7 +89,7 @@ class TarInputs(RecordInputs):
         return Cursor(contents, contents.decompressed()).read(0, size).ljust(size + 2 * SECTOR, b"\0")
 
     def _open(self, head: File, columns: Any, types: Mapping[str, Any]) -> Source:
-        return TarSource(self.name, [head], columns, whole_folders=False)
+        return TarSource(self.name, [head], columns, whole_folders=False, is_sample=True)
 
     def records(self, file: File) -> Iterator[Records]:
         for group, _ in self._groups(file):
@@ -114,12 +115,27 @@ class TarInputs(RecordInputs):
                     f"its member {quoted([name])} is a link or a sparse file, which a stream cannot read. "
                     "Write the tar with --dereference --hard-dereference, and without --sparse."
                 )
+            for row in (row for row, suffix in enumerate(suffixes) if not suffix):
+                if error := self._other_format(samples[row], name, column.suffixes):
+                    stored.faults[row] = error
             is_there = np.array([data is not None for data in found])
             values = spread(_binary([data for data in found if data is not None]), is_there)
             if (is_zipped := np.array([suffix.endswith(".gz") for suffix in suffixes])).any():
                 values = unzipped(name, values, is_zipped, stored.faults)
             stored.columns[name] = decoded(column, values, stored.faults)
         return stored
+
+    def _other_format(self, sample: _Sample, name: str, suffixes: Sequence[str]) -> DataError | None:
+        """The error for a sample that has a column's value under an extension that no column knows of."""
+        for other in sample.members:
+            is_new = other not in self.stored.parts[0].index["suffixes"]
+            if is_new and stand_for_each_other(suffixes[0], other):
+                return DataError(
+                    f"it has a member {quoted([other])} in place of {quoted(suffixes)}, unlike the samples "
+                    f"at the start of the first file. Pass columns={{{quoted([name])}: "
+                    f"{quoted([';'.join([*suffixes, other])])}, ...}} to read them as one column."
+                )
+        return None
 
 
 def _binary(values: list[bytes]) -> pa.Array:
