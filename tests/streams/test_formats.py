@@ -266,3 +266,9 @@ def test_the_first_batch_of_many_shards_opens_few_of_them(tmp_path, cache_home):
     assert len(values([next(iter(loader(stream, 8, shuffle=True, shuffle_window=4000)))])) == 8
     assert len(calls) < 8000
     assert not list(cache_home.iterdir())
+
+
+@pytest.mark.parametrize("opened", [stoker.read, stoker.stream])
+def test_a_file_may_start_with_many_broken_lines(tmp_path, opened):
+    path = write(tmp_path / "a.jsonl", b"{oops}\n" * 40 + b'{"id": 1}\n' * 60)
+    assert values(loader(opened(path), 10, on_error="skip", max_error_rate=1)) == [1] * 60

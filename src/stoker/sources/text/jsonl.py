@@ -131,7 +131,7 @@ def inspect_block(shape: Shape, piece: Piece) -> tuple[int, bool]:
     _add_rows(shape, records, rows[:32])
     to = shape.type()
     # Arrow keeps room for every key in every row, which in a file of rare keys is far more than its text.
-    fits = to is not None and shape.places() * len(rows) < _MOST_CELLS
+    fits = isinstance(to, pa.StructType) and shape.places() * len(rows) < _MOST_CELLS
     if fits and _one_object_a_line(records) and is_utf8(records.data):
         parsed = _parse(records.data, list(to or ()), "error")
         agrees = parsed is not None and len(parsed) == len(rows) and not _hides_changes(shape, parsed)
