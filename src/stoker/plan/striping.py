@@ -14,8 +14,9 @@ from stoker.plan.layout import Layout
 _MOST_STRIPES = 96
 #: A block is cut only if it has more pieces than this. Reading a few pages at a time takes twice as long.
 _LEAST_PIECES = 5
-#: Two stripes both read the page in which they meet, so a stripe has at least this many pieces.
-_STRIPE_PIECES = 7
+#: Two stripes both read the page in which they meet. So there is a stripe for every 7 pieces of the data,
+#: less 2, which spares small files most of that cost.
+_STRIPE_PIECES, _SPARED_STRIPES = 7, 2
 #: Blocks stay whole where a window holds this many of them.
 _ENOUGH_BLOCKS = 48
 
@@ -55,7 +56,8 @@ class Striping:
         count, seeks = min(window // largest, _ENOUGH_BLOCKS), True
         if count < _ENOUGH_BLOCKS:
             least, (piece, _, can_seek) = _least_slice(layout, window), layout.grain
-            stripes = int(min(window / least, layout.rows / piece / _STRIPE_PIECES, _MOST_STRIPES))
+            most = min(layout.rows / piece / _STRIPE_PIECES - _SPARED_STRIPES, _MOST_STRIPES)
+            stripes = int(min(window / least, most))
             if largest > 2 * least and stripes > max(count, 1):
                 count, seeks = stripes, can_seek
         return Striping(count, seeks) if largest * count > 2 * rows else Striping()
