@@ -95,6 +95,8 @@ def test_with_fixed_shares_a_rank_of_eight_needs_a_cache_of_about_an_eighth(serv
     # Each file's few small reads of metadata take a 4 KiB block apiece, which shows in data as small as this.
     dataset = stoker.read(server.url(name), cache_size=size // 8 + 48 * 4096)
     rank = {"rank": 5, "world_size": 8, "fixed_shares": True, "num_workers": 0}
+    # Data that fits one window is shared out row by row, so the window is made smaller than the data.
+    rank["shuffle_window"] = ROWS // 8
     first = epoch(dataset, **rank)
     server.take_count()
     assert sorted(epoch(dataset, 1, **rank)) == sorted(first)
