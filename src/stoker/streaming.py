@@ -16,6 +16,7 @@ from stoker.streams.program import base_of, with_steps_of
 from stoker.streams.run import rows_of
 from stoker.streams.steps import Filter, FlatMap, Pack
 from stoker.tokens.options import PackOptions
+from stoker.tokens.own_labels import watched_for_labels
 from stoker.tokens.segments import finishing_step
 
 #: What a dataset has and a stream has not.
@@ -78,7 +79,7 @@ class Stream(Rows):
         for step in (each.step for each in node.walk() if isinstance(each, Step)):
             if step.batch == "pads" and step.column in options.columns:
                 raise ConfigError(f"pack_tokens() does its own padding. Leave out {step.name}.")
-        return self._then(Pack(options))._then(finishing_step(options))
+        return Stream(watched_for_labels(node, options))._then(Pack(options))._then(finishing_step(options))
 
 
 def stream_of(node: Node) -> Stream:

@@ -191,7 +191,7 @@ def test_packed_rows_give_the_loss_of_their_documents_one_by_one(make, tmp_path,
     assert trainer.evaluate(data)["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("given", ["nothing", "loader", "causal", "padding"])
+@pytest.mark.parametrize("given", ["nothing", "loader", "causal", "padding", "mapped"])
 @pytest.mark.filterwarnings("error:.*rows are packed")
 def test_rows_in_the_transformers_style_keep_their_own_labels_under_stock_collators(make, given):
     model, causal = causal_model(), collator(mlm=False)
@@ -201,8 +201,9 @@ def test_rows_in_the_transformers_style_keep_their_own_labels_under_stock_collat
     expected = np.average(each, weights=[sum(label >= 0 for label in own[1:]) for own in labels])
     table = stoker.from_table({"input_ids": DOCUMENTS, "labels": labels})
     data = table.pack_tokens(["input_ids", "labels"], len(PACKED[0]["input_ids"]), style="transformers")
-    chosen = {"causal": causal, "padding": transformers.DataCollatorWithPadding(causal.tokenizer)}.get(given)
-    data = stoker.Loader(data, 8) if given == "loader" else data
+    padding = transformers.DataCollatorWithPadding(causal.tokenizer)
+    chosen = {"causal": causal, "padding": padding, "mapped": padding}.get(given)
+    data = stoker.Loader(data, 8) if given == "loader" else data.map(dict) if given == "mapped" else data
     trainer = make(data, model, chosen, learning_rate=0, use_cache=True)
     assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
 

@@ -1,3 +1,4 @@
+import gzip
 import struct
 import zipfile
 
@@ -182,3 +183,15 @@ def test_arguments_that_cannot_work_are_refused(tmp_path):
     write_llmc(tmp_path / "b.bin", 20240801, "<u4")
     with pytest.raises(stoker.DataError, match=r"uint16 in .*a\.bin but uint32"):
         stoker.read_tokens(tmp_path, 9)
+
+
+def test_compressed_bytes_are_not_taken_for_tokens(tmp_path):
+    tokens = np.arange(16, dtype=np.uint16)
+    (tmp_path / "a.bin.gz").write_bytes(gzip.compress(tokens.tobytes()))
+    np.savez(tmp_path / "a.npz", tokens)
+    for name, kind in (("a.bin.gz", "gzip"), ("a.npz", "zip")):
+        with pytest.raises(stoker.DataError, match=f"{name}: it starts as a {kind} file"):
+            stoker.read_tokens(tmp_path / name, 4, dtype="uint16")
+    np.array([0x8B1F, 8, 1, 2], np.uint16).tofile(tmp_path / "b.bin")
+    [row] = stoker.read_tokens(tmp_path / "b.bin", 4, dtype="uint16", offset=0)
+    assert row["input_ids"].tolist() == [0x8B1F, 8, 1, 2]

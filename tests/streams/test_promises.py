@@ -103,6 +103,7 @@ def _listed(batches):
     return [{name: column.tolist() for name, column in batch.items()} for batch in batches]
 
 
+@pytest.mark.filterwarnings("ignore:stoker. a loop over a mix of streams")
 @pytest.mark.parametrize("options", [{"steps": 7, "rank": 1, "world_size": 2}, {}], ids=["steps", "passes"])
 def test_a_resume_at_every_step_gives_the_batches_of_an_unbroken_run(tmp_path, options):
     def new(**more):

@@ -207,3 +207,58 @@ def test_an_iterable_of_hugging_face_is_divided_among_ranks_and_resumes():
         seen += values(second)
         assert len(values(second)) == 100
     assert sorted(seen) == list(range(200))
+
+
+def test_rows_keep_their_values_when_a_generator_reuses_its_objects(tmp_path):
+    def refilled(_=None):
+        row = {"ids": []}
+        for number in range(4):
+            row["ids"][:] = [number, number]
+            yield row
+
+    for stream in stoker.from_iterable(refilled), stoker.stream(corpus(tmp_path, [1])).flat_map(refilled):
+        assert values(loader(stream, 4), "ids") == [[number, number] for number in range(4)]
+
+
+def test_take_gives_each_rank_the_first_rows_of_its_own_iterable(tmp_path):
+    for rank in range(2):
+        own = stoker.from_iterable(lambda rank=rank: ({"id": n} for n in range(rank, 100, 2)))
+        assert values(ranks(own.take(10), 4, 2)[rank]) == list(range(rank, 20, 2))
+    both = stoker.concat([own, stoker.stream(corpus(tmp_path, [5])).select("id")])
+    with pytest.raises(stoker.ConfigError, match=r"take\(\) on each part"):
+        values(ranks(both.take(10), 4, 2)[0])
+
+
+@pytest.mark.parametrize("is_buffered", [False, True])
+def test_a_hugging_face_dataset_resumes_exactly_or_warns(is_buffered, recwarn):
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"id": range(3000)}).to_iterable_dataset(4)
+    stream = stoker.from_iterable(rows.shuffle(seed=1, buffer_size=200) if is_buffered else rows)
+    first, second = loader(stream, 100, shuffle=True), loader(stream, 100, shuffle=True)
+    seen = values(islice(first, 15))
+    second.load_state_dict(saved(first))
+    is_exact = sorted(seen + values(second)) == list(range(3000))
+    assert is_exact or is_buffered
+    assert is_exact != any("may be lost or repeated" in str(one.message) for one in recwarn)
+
+
+def _two_parts(folder):
+    return [
+        stoker.stream(corpus(folder / "a", [100])),
+        stoker.stream(corpus(folder / "b", [103], first=1000)),
+    ]
+
+
+def test_a_part_without_rows_does_not_end_a_mix_in_silence(tmp_path):
+    stream = stoker.mix(_two_parts(tmp_path), [1, 1]).filter(lambda row: row["id"] < 1000).select("id")
+    with pytest.raises(stoker.DataError, match="part of the mix has given no row"):
+        values(loader(stream, 10))
+    with pytest.warns(RuntimeWarning, match="has given no row.*rank 1"):
+        values(ranks(stream, 10, 2)[1])
+
+
+def test_later_loops_over_a_mix_warn_that_they_may_be_short(tmp_path, recwarn):
+    mixed = loader(stoker.mix(_two_parts(tmp_path), [1, 1]).select("id"), 10)
+    assert len(values(mixed)) == 200
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match="may be very short"):
+        assert values(mixed) == [0, 1100, 1, 1101, 2, 1102, 3]

@@ -354,3 +354,42 @@ def test_text_is_packed_with_or_without_a_cache():
     for documents in (data, data.cache()):
         rows = rows_of(documents.pack_tokens("input_ids", 512, -1, method="concat"))
         assert [token for row in rows for token in row if token >= 0] == expected
+
+
+@pytest.mark.parametrize("kind", ["stream", "cache"])
+def test_labels_that_packing_would_replace_are_noticed_after_a_function_too(kind, recwarn):
+    def packed(column, rows):
+        data = table(**{column: rows}).map(dict).tokenize(small_transformers(TURNS % (PLAIN, "")), column)
+        return list(getattr(data, kind)().pack_tokens("input_ids", 64, style="transformers"))
+
+    assert packed("text", ["Hello"])
+    assert not [one for one in recwarn if "labels" in str(one.message)]
+    with pytest.warns(RuntimeWarning, match='leaves out the column "labels"'):
+        packed("messages", CHATS)
+
+
+@pytest.mark.parametrize("stored", [list, json.dumps])
+def test_a_chats_tools_reach_its_template(stored):
+    tokenizer = small_transformers("{% if tools %}{{ tools | tojson }}{% endif %}" + TURNS % (PLAIN, ""))
+    tools = [{"name": "weather"}]
+    data = table(messages=CHATS[:2], tools=[stored(tools), None]).tokenize(tokenizer, "messages")
+    expected = [tokenizer.apply_chat_template(CHATS[0], tools=tools), tokenizer.apply_chat_template(CHATS[1])]
+    assert rows_of(data.select("input_ids")) == [one["input_ids"] for one in expected]
+    assert trained_texts(tokenizer, data[0]["input_ids"], data[0]["labels"]) == [
+        message["content"] + "<end>" for message in CHATS[0][1::2]
+    ]
+
+
+def test_roles_that_leave_nothing_to_train_on_are_warned_of():
+    chat = [{"role": "human", "content": "Hi"}, {"role": "gpt", "content": "Hello"}]
+    data = table(text=[chat]).tokenize(small_transformers(TURNS % (PLAIN, "")))
+    with pytest.warns(RuntimeWarning, match='roles "gpt", "human" has no token'):
+        data[0]
+
+
+def test_floats_that_a_function_made_are_packed_with_a_float_as_padding():
+    data = table(n=[2]).stream().map(lambda row: {"input_ids": [5, 6], "weights": [0.5, 0.25]})
+    [row] = data.pack_tokens(["input_ids", "weights"], 3, {"weights": 0.0})
+    assert row["weights"].tolist() == [0.5, 0.25, 0]
+    with pytest.raises(stoker.ConfigError, match=r'pad_value=\{"weights": 0.0\}'):
+        list(data.pack_tokens(["input_ids", "weights"], 3))

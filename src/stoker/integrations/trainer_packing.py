@@ -40,7 +40,8 @@ def needs_packed_inputs(dataset: Rows, collator: Any, accepted: Collection[str],
     columns = set(dataset.columns or ())
     makes_labels = isinstance(collator, transformers.DataCollatorForLanguageModeling)
     is_causal = makes_labels and not collator.mlm
-    is_styled = set(CausalInputs.writes) <= columns and _has_step(dataset, CausalInputs)
+    # After a function the columns are not known, and `packed_inputs` checks them.
+    is_styled = _has_step(dataset, CausalInputs) and (not columns or set(CausalInputs.writes) <= columns)
     if is_styled and (collator is None or is_causal or type(collator) in _PADDING_COLLATORS):
         if POSITION_IDS not in accepted:
             raise ConfigError(
@@ -92,5 +93,6 @@ def packed_inputs(batch: Mapping[str, Any], accepted: Collection[str]) -> dict[s
         }
     else:
         inputs = {name: v for name, v in batch.items() if name in accepted or name in CausalInputs.writes}
+        warn_if_documents_mix(inputs, accepted)
     # A model looks for the documents' edges in the positions only if it has no mask and no cache.
     return {**inputs, "use_cache": False} if "use_cache" in accepted else inputs

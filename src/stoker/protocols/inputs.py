@@ -86,6 +86,8 @@ class Inputs(ABC):
     row_bytes: float | None
     #: False where each rank has inputs of its own, of which Stoker can promise nothing.
     is_shared = True
+    #: Whether it gives each rank other rows even when it is opened as if for a single rank.
+    divides_itself = False
 
     @abstractmethod
     def open(self, file: int, visit: Visit) -> Reader:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from stoker.batch.on_error import LocatedFailure, refuse_shortages
-from stoker.core.errors import DataError
+from stoker.core.errors import ConfigError, DataError, warn
 from stoker.core.keys import Ints
 from stoker.graph.node import Node
 from stoker.plan.interleave import Interleave
@@ -74,6 +74,8 @@ class Policy:
     most_rate: float | None
     #: Whether no user's function sees the rows after their parts' own steps.
     makes_arrays: bool = False
+    #: Whether one pass follows another within a loop, as it does with `steps`.
+    is_endless: bool = False
 
 
 class StreamCursor:
@@ -128,6 +130,10 @@ class Cursor(ABC):
     def restart(self) -> None:
         """Goes on to the next pass, once this one has ended."""
 
+    @abstractmethod
+    def was_empty(self) -> bool:
+        """Whether the pass that has ended gave no row from its very start."""
+
 
 class _PartCursor(Cursor):
     def __init__(self, stream: StreamCursor, index: int) -> None:
@@ -137,6 +143,8 @@ class _PartCursor(Cursor):
         self._maker = ChunkMaker(work, self._part, self._key, memory, makes_arrays=policy.makes_arrays)
         self._tasks: Ahead[Future[Made]] | None = None
         self._has_ended = False
+        #: Whether this pass was resumed part of the way through, or has made a row.
+        self._has_rows = False
         self._chunks: deque[Chunk] = deque()
         #: How many rows of the first chunk have been taken; and of all chunks, how many have come and gone.
         self._first = self._made = self._taken = 0
@@ -174,6 +182,9 @@ class _PartCursor(Cursor):
         self._stream.parts[self._index] = InPart(number + 1, shares[1:])
         self._tasks, self._has_ended = None, False
 
+    def was_empty(self) -> bool:
+        return not self._has_rows
+
     def _pass_failures(self, rows: float) -> None:
         while self._failures and self._failures[0][0] < rows:
             if self._stream.policy.most_rate is None:
@@ -182,7 +193,7 @@ class _PartCursor(Cursor):
 
     def _begin(self) -> Ahead[Future[Made]]:
         (number, shares), order, part = self._stream.parts[self._index], self._stream.policy.order, self._part
-        lanes = order.lanes(part, self._index, number)
+        lanes, self._has_rows = order.lanes(part, self._index, number), bool(shares)
         if not shares:
             shares = (
                 order.fresh_shares(lanes, number)[order.rank] if part.inputs.is_shared else whole_pass(lanes),
@@ -221,6 +232,7 @@ class _PartCursor(Cursor):
             before = sum(int(chunk.table.slots.searchsorted(failure.position)) for chunk in made.chunks)
             self._failures.append((self._made + before, failure))
         self._chunks += made.chunks
+        self._has_rows |= any(len(chunk.table) for chunk in made.chunks)
         self._made += sum(len(chunk.table) for chunk in made.chunks)
         self._input_rows, self._failed = self._input_rows + made.input_rows, self._failed + len(made.failures)
         work.loaded_at = max(work.loaded_at, made.loaded_at)
@@ -246,6 +258,7 @@ class _Mix(Cursor):
 
     def __init__(self, stream: StreamCursor, index: int, children: list[Cursor], turns: Interleave) -> None:
         self._joins, self._index, self._children, self._interleave = stream.joins, index, children, turns
+        self._policy = stream.policy
         #: The parts of the next draws.
         self._turns = np.zeros(0, np.int64)
 
@@ -271,9 +284,20 @@ class _Mix(Cursor):
         )
 
     def restart(self) -> None:
-        for child, weight in zip(self._children, self._interleave.weights, strict=True):
-            if weight and not child.available(1):
-                child.restart()
+        if not self._policy.is_endless and self.was_empty():
+            cause = "A part of the mix has given no row, which ends the loop before the other parts are read"
+            if self._policy.order.world_size == 1:
+                raise DataError(f"{cause}. Check its files, and the steps that drop rows.")
+            warn(f"{cause} on rank {self._policy.order.rank}. Pass the loader `steps`, or use concat().")
+        for child in self._run_out():
+            child.restart()
+
+    def was_empty(self) -> bool:
+        return any(child.was_empty() for child in self._run_out())
+
+    def _run_out(self) -> list[Cursor]:
+        weighted = zip(self._children, self._interleave.weights, strict=True)
+        return [child for child, weight in weighted if weight and not child.available(1)]
 
 
 class _Concat(Cursor):
@@ -300,12 +324,20 @@ class _Concat(Cursor):
             child.restart()
         self._joins[self._index] = self._joins[self._index][0] + 1, 0
 
+    def was_empty(self) -> bool:
+        return all(child.was_empty() for child in self._children)
+
 
 class _TakeReader(Reader):
     """Reads the first rows of a stream as one rank would without shuffling, so all ranks agree on them."""
 
     def __init__(self, work: Work, part: Part, policy: Policy, pass_number: int) -> None:
         assert part.inner is not None
+        if policy.order.world_size > 1 and len({one.inputs.divides_itself for one in part.inner.parts}) > 1:
+            raise ConfigError(
+                f"{part.inputs.name} joins an iterable, which gives each rank rows of its own, to data that "
+                "all ranks share, so the ranks cannot agree on its first rows. Call take() on each part."
+            )
         order = replace(policy.order, shuffle=False, rank=0, world_size=1)
         start = Position.at_start(part.inner, pass_number)
         self._cursor = StreamCursor(

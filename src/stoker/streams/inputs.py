@@ -22,6 +22,7 @@ from stoker.graph.pipeline import Pipeline
 from stoker.plan.permutation import permute
 from stoker.protocols.inputs import BLOCK_BYTES, Block, Inputs, Parsed, Reader, Visit
 from stoker.runtime.resources import RunSettings
+from stoker.table.columns import own_copy
 from stoker.table.python_rows import PythonRows
 from stoker.table.table import Table
 from stoker.transforms.functions import name_of
@@ -124,9 +125,14 @@ class IterableInputs(Inputs):
                 "IterableDataset, or a function that returns an iterator."
             )
         self.rows, self.name, self.fingerprint = rows, f"from_iterable({name_of(rows)})", "iterable"
+        self.divides_itself = not _is_hugging_face(rows) or bool(getattr(rows, "_distributed", None))
 
     def open(self, file: int, visit: Visit) -> Reader:
         return _IterableReader(self, visit)
+
+
+def _is_hugging_face(rows: Any) -> bool:
+    return isinstance(rows, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
 class _IterableReader(Reader):
@@ -136,7 +142,7 @@ class _IterableReader(Reader):
 
     def _begin(self, start: int) -> Iterator[Any]:
         rows, visit = self._object, self._visit
-        if isinstance(rows, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
+        if _is_hugging_face(rows):
             from datasets.distributed import split_dataset_by_node
 
             is_whole = visit.world_size > 1 and not getattr(rows, "_distributed", None)
@@ -161,7 +167,9 @@ class _IterableReader(Reader):
         elif hasattr(self._object, "load_state_dict"):
             self.bookmark = copy.deepcopy(self._object.state_dict())
         for first in range(start, stop, BLOCK_ROWS):
-            rows = list(islice(self._rows, count := min(BLOCK_ROWS, stop - first)))
+            # A generator may fill one dict or list again and again, so each row is copied as it comes.
+            drawn = islice(self._rows, count := min(BLOCK_ROWS, stop - first))
+            rows = [own_copy(dict(row) if isinstance(row, Mapping) else row) for row in drawn]
             yield partial(self._parse, first, rows)
             if len(rows) < count:
                 self.has_more = False
@@ -169,7 +177,5 @@ class _IterableReader(Reader):
 
     def _parse(self, first: int, rows: list[Any]) -> Parsed:
         foreign, name = not all(isinstance(row, Mapping) for row in rows), self._name
-        table = Table(
-            PythonRows(rows if foreign else list(map(dict, rows)), {}, foreign), np.arange(len(rows))
-        )
+        table = Table(PythonRows(rows, {}, foreign), np.arange(len(rows)))
         return Parsed(table, first + table.slots, {}, lambda index: f"{name}, row {first + index}")

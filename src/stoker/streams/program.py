@@ -145,6 +145,8 @@ class _FirstRows(Inputs):
         self.name, self.sizes = node.describe(), np.array([node.count])
         weights = [join.interleave and join.interleave.weights for join in inner.joins]
         self.fingerprint = digest(node.count, weights, [part.inputs.fingerprint for part in inner.parts])
+        self.divides_itself = any(part.inputs.divides_itself for part in inner.parts)
+        self.is_shared = not self.divides_itself
 
     def open(self, file: int, visit: Visit) -> Reader:
         raise NotImplementedError

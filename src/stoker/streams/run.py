@@ -16,7 +16,7 @@ from stoker.batch.deliver import Delivery, cut_into_batches
 from stoker.batch.on_error import LocatedFailure
 from stoker.batch.wide import WideBatch
 from stoker.core.clock import Timing, timed
-from stoker.core.errors import DataError
+from stoker.core.errors import DataError, warn
 from stoker.engine.waiting import Waiter
 from stoker.executors.threads import start
 from stoker.graph.node import Node
@@ -26,7 +26,7 @@ from stoker.runtime.stats import Stats
 from stoker.streams.cursors import Picks, Policy, StreamCursor
 from stoker.streams.job import Job
 from stoker.streams.position import Order, Position
-from stoker.streams.program import StreamProgram, compile_stream
+from stoker.streams.program import StreamProgram, Tree, compile_stream
 from stoker.streams.work import Ahead, Work, mailbox_of
 
 #: Quick batches are finished in groups, which end at the first of these limits.
@@ -67,7 +67,10 @@ class StreamRun:
         position: Position,
     ) -> None:
         self.work, self.waiter = Work(resources, Stats()), Waiter(resources)
-        policy = replace(policy, makes_arrays=not self.work.has_user_code(program.on_batches))
+        makes_arrays = not self.work.has_user_code(program.on_batches)
+        policy = replace(policy, makes_arrays=makes_arrays, is_endless=cutting.is_endless)
+        if not cutting.is_endless:
+            _warn_of_uneven_loops(program.tree, position)
         self._cursor = StreamCursor(self.work, program.tree, policy, position)
         self._ops, self._cutting, self._pid = program.on_batches, cutting, os.getpid()
         #: The size of the latest batch.
@@ -199,6 +202,15 @@ class StreamRun:
             self.work.resources.close(*self.work.close())
             self._cursor.forget()
             self.work.release_inputs()
+
+
+def _warn_of_uneven_loops(tree: Tree, position: Position) -> None:
+    is_mixed = any(join.interleave and sum(map(bool, join.interleave.weights)) > 1 for join in tree.joins)
+    if is_mixed and len({part.pass_number for part in position.parts}) > 1:
+        warn(
+            "a loop over a mix of streams ends when any part runs out, and the others go on in the next "
+            "loop, so this one may be very short. Pass the loader `steps`, or use concat() to get every row."
+        )
 
 
 def rows_of(node: Node) -> Iterator[Any]:

@@ -128,7 +128,7 @@ def _check_identity(state: Mapping[str, Any], identity: Mapping[str, Any]) -> No
         if name in ("data", "joins"):
             raise ConfigError(
                 "The state is from other data: files have been added, removed, renamed or changed, or the "
-                f"parts or windows differ. Use the same data, with the weight 0 for a part to rest, {_ANEW}."
+                f"parts or windows differ. Use the same data, with the weight 0 for a part to pause, {_ANEW}."
             )
         raise ConfigError(
             f"The state was saved with {name}={state[name]!r}, but this loader has {value!r}. "

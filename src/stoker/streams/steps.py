@@ -12,7 +12,7 @@ from stoker.core.errors import ConfigError
 from stoker.graph.chain import Apply
 from stoker.graph.task import Op
 from stoker.protocols.transform import Context, Names, Transform, Types, Wanted
-from stoker.table.columns import get_column, size_in_bytes
+from stoker.table.columns import get_column, own_copy, size_in_bytes
 from stoker.table.python_rows import PythonRows, only_floats
 from stoker.table.table import Table
 from stoker.tokens.options import SEGMENT_IDS, PackOptions
@@ -60,8 +60,8 @@ class FlatMap(Calls, Regroup):
             raise ConfigError(
                 f'{self.name} gave {type(row).__name__}, but a row is a dict of columns: {{"name": value}}.'
             )
-        # A generator may fill one dict again and again, and may never end.
-        read_buffers.reserve(size_in_bytes(row := dict(row)) + _DICT_BYTES)
+        # A generator may fill one dict or list again and again, and may never end.
+        read_buffers.reserve(size_in_bytes(row := own_copy(dict(row))) + _DICT_BYTES)
         return row
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from stoker.batch.on_error import LocatedFailure
 from stoker.core.buffers import Outgrown
 from stoker.core.clock import Timing, timed
-from stoker.core.errors import ConfigError
+from stoker.core.errors import ConfigError, warn
 from stoker.core.keys import Ints, derive, digest
 from stoker.core.sizes import format_bytes
 from stoker.engine.budget import ADMITTED
@@ -190,12 +190,8 @@ class WindowMaker:
 
     def _window(self, reading: _Reading, rows: Result, places: Places, mark: str, loaded_at: float) -> Window:
         count, (saved, *later), portion = len(rows.ids), reading.share, reading.portion
-        if saved.row and self._part.inputs.is_shared and (saved.rows, saved.digest) != (count, mark):
-            raise ConfigError(
-                f"{self._part.inputs.name}: a window that was open when the state was saved now gives other "
-                f"rows ({count:,}, where it gave {saved.rows:,}), so some would be lost or repeated. Use the "
-                "same data and steps, and draw from stoker.rng() only. Or start anew, without the state."
-            )
+        if saved.row and (saved.rows, saved.digest) != (count, mark):
+            self._report_change(saved.rows, count)
         is_shuffled, key = self._lanes.is_shuffled, derive(self._key, reading.lane, saved.window)
         order = shuffled(count, key) if is_shuffled else np.arange(count)
         first, stop = portion.rows(count)
@@ -222,6 +218,22 @@ class WindowMaker:
         self._work.stats.window_rows += len(window.rows)
         self._work.charge(window, window.table.nbytes)
         return window
+
+    def _report_change(self, before: int, now: int) -> None:
+        """Refuses a resume whose open window has changed. An iterable promises less, and gets a warning."""
+        change = "other rows" + ("" if before == now else f" ({now:,}, where it gave {before:,})")
+        cause = (
+            f"{self._part.inputs.name}: a window that was open when the state was saved now gives {change}"
+        )
+        if self._part.inputs.is_shared:
+            raise ConfigError(
+                f"{cause}, so some would be lost or repeated. Use the same data and steps, and draw from "
+                "stoker.rng() only. Or start anew, without the state."
+            )
+        warn(
+            f"{cause}, so some may be lost or repeated. If the object shuffles in a buffer, as Hugging "
+            "Face's .shuffle() does, leave that out and pass the loader shuffle=True."
+        )
 
     def _check_size(self, size: int) -> None:
         # Its blocks are still there while they are put together.

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stoker.batch.deliver import Delivery
 from stoker.caching.node import Cache, key_of
-from stoker.core.errors import DataError, quoted
+from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints
 from stoker.engine.scan import scan
 from stoker.graph.chain import Leaf, Step
@@ -20,7 +20,7 @@ from stoker.graph.node import Node
 from stoker.storage import Index, cached_index
 from stoker.table.columns import Columns, get_column, take_rows
 from stoker.table.dense import BatchError, unfit_rows
-from stoker.tokens.options import NAME, PackOptions, not_tokens
+from stoker.tokens.options import LABELS, NAME, PackOptions, not_tokens
 from stoker.tokens.packing import Lengths
 from stoker.transforms.lengths import end_to_end, row_lengths, sequences
 
@@ -68,6 +68,12 @@ class Documents:
             values, offsets = _end_to_end(name, lists[name])
             kinds = "iu" if name == options.columns[0] else "biu" + tokens[name].dtype.kind
             if values.size and values.dtype.kind not in kinds:
+                is_tokens = name == options.columns[0] or (options.style and name == LABELS)
+                if values.dtype.kind == "f" and not is_tokens:
+                    raise ConfigError(
+                        f"{NAME}: column {quoted([name])} holds floats, which after a function it cannot "
+                        f"know beforehand. Give it a float to pad with: pad_value={{{quoted([name])}: 0.0}}."
+                    )
                 raise not_tokens(name, f"lists of {values.dtype}")
             tokens[name] = np.ascontiguousarray(values, tokens[name].dtype)
         return Documents(slots, tokens, offsets, errors)

@@ -7,6 +7,7 @@ from stoker.core.errors import ConfigError
 from stoker.graph.chain import Leaf, Step, refuse_random
 from stoker.graph.node import Node
 from stoker.tokens.options import NAME, PackOptions
+from stoker.tokens.own_labels import watched_for_labels
 from stoker.tokens.segments import finishing_step
 from stoker.tokens.source import PackedSource
 from stoker.tokens.tokenize import Tokenize
@@ -24,7 +25,7 @@ def pack_tokens(node: Node, options: PackOptions) -> Node:
             )
         if step.batch == "pads" and step.column in options.columns:
             raise ConfigError(f"{NAME} does its own padding. Leave out {step.name}.")
-    source = PackedSource(Step(node, Select(options.columns)), options)
+    source = PackedSource(Step(watched_for_labels(node, options), Select(options.columns)), options)
     return Step(_Packed(source), finishing_step(options))
 
 

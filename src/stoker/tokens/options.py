@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stoker.core.errors import ConfigError, quoted, warn
+from stoker.core.errors import ConfigError, quoted
 from stoker.protocols.transform import Names, Types
 from stoker.table.columns import require_column
 from stoker.table.dense import dense
@@ -70,7 +70,10 @@ class PackOptions:
         pads = {}
         for name in columns:
             is_tokens = name == columns[0] or (bool(style) and name == LABELS)
-            dtype = _dtype(name, types.get(name), is_tokens=is_tokens)
+            if name not in types and not is_tokens and isinstance(values.get(name), float):
+                dtype: np.dtype[Any] = np.dtype(np.float32)
+            else:
+                dtype = _dtype(name, types.get(name), is_tokens=is_tokens)
             pads[name] = fitting(values.get(name, 0), dtype, name, NAME)
         return PackOptions(pads, int(length), overlong, method, style)
 
@@ -108,11 +111,6 @@ def _columns(names: Names, column: Any, style: str | None) -> list[str]:
     columns.sort(key=lambda name: (name != INPUT_IDS, name == LABELS))
     if columns[0] == LABELS:
         raise ConfigError(f'{NAME}: style="{style}" needs tokens too, as in ["input_ids", "labels"].')
-    if LABELS in (names or ()) and LABELS not in columns:
-        warn(
-            f'{NAME} leaves out the column "labels" and makes new ones, so every token will be trained on. '
-            f'To keep yours, pack [{quoted(columns)}, "labels"]. Otherwise .drop("labels") first.'
-        )
     return columns
 
 

@@ -24,6 +24,8 @@ from stoker.tokens.chat import ChatTemplate
 from stoker.tokens.encoders import NAME, encoder_of
 from stoker.tokens.options import INPUT_IDS, LABELS
 
+#: The column in which a chat's tools are described, as TRL and the datasets of the Hub name it.
+_TOOLS = "tools"
 _TEXT = (pa.large_string(), pa.large_binary())
 
 
@@ -112,7 +114,7 @@ class Tokenize(Transform):
             raise _not_text(self.column, "structs" if isinstance(column, dict) else "numbers")
         if is_chat in self._refusals:
             raise ConfigError(self._refusals[is_chat])
-        made = self._chats(column, context) if is_chat else self._texts(column, context)
+        made = self._chats(column, columns.get(_TOOLS), context) if is_chat else self._texts(column, context)
         context.formats.pop(self.column, None)
         return context.survivors(pruned(with_column(columns, self.column, None))) | made
 
@@ -152,12 +154,12 @@ class Tokenize(Transform):
         data = np.frombuffer(b"".join(rows), np.uint8)
         return Flat(data, offsets, None if valid.all() else valid, pa.large_binary()).arrow()
 
-    def _chats(self, column: Column, context: Context) -> Columns:
+    def _chats(self, column: Column, tools: Column | None, context: Context) -> Columns:
         assert self._template is not None
-        made = []
+        made, schemas = [], None if tools is None else python_values(tools)
         for row, chat in enumerate(python_values(column)):
             try:
-                made.append(self._template.encode(chat))
+                made.append(self._template.encode(chat, schemas and schemas[row]))
             except Exception as error:
                 if is_shortage(error):
                     raise
@@ -172,7 +174,7 @@ class Tokenize(Transform):
         return None if before is None or self._is_chat is None else (*others, *self.writes)
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted | {self.column}
+        return None if wanted is None else wanted | {self.column, *([_TOOLS] if self._template else [])}
 
     def renamed(self, name: str) -> str | None:
         return None if name == self.column else name

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.core.errors import ConfigError, DataError
+from stoker.sources.contents import codec_of
 from stoker.sources.tables.arrays import evenly_spaced
 from stoker.sources.tables.npy_headers import NPY_MAGIC, find_arrays
 from stoker.sources.tokens.megatron import MegatronIndex, index_beside
@@ -51,6 +52,11 @@ def token_file(file: File, dtype: np.dtype[Any] | None, offset: int | None) -> T
     if found is None and offset is None and head[:4] in _LLMC_WIDTHS:
         found = _llmc(file, head)
     if found is None:
+        if offset is None and (packing := "zip" if head.startswith(b"PK\x03\x04") else codec_of(head)):
+            raise DataError(
+                f"{file.location}: it starts as a {packing} file does, and tokens are read in place. Unpack "
+                "it first. If these bytes really are tokens, pass offset=0."
+            )
         return _raw(file, dtype, offset or 0)
     if dtype is not None and dtype != found.dtype:
         raise ConfigError(f"{file.location}: its tokens are {found.dtype}, not {dtype}. Leave out dtype=.")
