@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import threading
 import time
 from typing import NamedTuple
+
+_Timespec = ctypes.c_long * 2
+_clock_gettime = ctypes.CDLL(None).clock_gettime if sys.platform == "linux" and sys.maxsize > 2**32 else None
+
+
+def _thread_time_without_gil() -> float:
+    """Linux may take a thread off its core when it reads this clock, which with the GIL would stop all."""
+    now = _Timespec()
+    if _clock_gettime is None or _clock_gettime(time.CLOCK_THREAD_CPUTIME_ID, now):
+        return time.thread_time()
+    return now[0] + now[1] / 1e9
 
 
 class Timing(NamedTuple):
@@ -34,6 +47,7 @@ class timed:
 
     def __exit__(self, *exception: object) -> None:
         timings, name, stage, rows, node = self._given
-        seconds, cpu = time.perf_counter() - self._start, time.thread_time() - self._cpu
+        seconds = time.perf_counter() - self._start
+        cpu = (_thread_time_without_gil() if seconds > 3e-4 else time.thread_time()) - self._cpu
         thread = threading.current_thread().native_id or 0
         timings.append(Timing(name, stage, self._start, seconds, cpu, rows, thread, node))
