@@ -14,13 +14,16 @@ from benchmarks.harness.workload import Figure, Settings, Study
 BATCH, ROW_BYTES = 256, 512.0
 
 
-def _recipe(blocks: int):
-    """Blocks of 10,000 rows on average, and uneven."""
+def _recipe(blocks: int, *, whole: bool = False):
+    """Blocks of 10,000 rows on average, and uneven. Unless `whole`, a read may start at any row."""
     from stoker.plan.epoch import Recipe
     from stoker.plan.layout import Layout
+    from stoker.protocols.source import Grain
 
     change = np.random.default_rng(0).integers(0, 5000, blocks // 2)
-    return Recipe(Layout(10_000 + np.concatenate([change, -change]), ROW_BYTES, False), shuffle=True)
+    sizes = 10_000 + np.concatenate([change, -change])
+    grain = Grain(int(sizes.max()) if whole else 1)
+    return Recipe(Layout(sizes, ROW_BYTES, False, grains=(lambda: grain,)), shuffle=True)
 
 
 def _first_batch(blocks: int, history: tuple[tuple[int, float], ...], world_size: int) -> None:
@@ -54,7 +57,7 @@ def _amplification(blocks: int, world_size: int) -> float:
     from stoker.plan.batches import Batching
     from stoker.plan.epoch import EpochPlan, Leg
 
-    recipe, read = _recipe(blocks), 0
+    recipe, read = _recipe(blocks, whole=True), 0
     for rank in range(world_size):
         plan = EpochPlan(recipe, 0, (Leg(Batching(world_size, BATCH, False)),), rank)
         stop = 0
@@ -73,7 +76,7 @@ def _figures(blocks: int) -> list[Figure]:
         *_cost(
             "It resumes at 90% on 768, after two earlier changes", lambda: _first_batch(blocks, history, 768)
         ),
-        Figure("Rows that 8 ranks read for each row of 400 blocks", _amplification(400, 8), "x", 1.1),
+        Figure("Rows that 8 ranks read for each row of 400 blocks that are read whole", _amplification(400, 8), "x", 1.1),
     ]
 
 
