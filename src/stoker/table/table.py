@@ -100,7 +100,8 @@ class Table:
         for name, form in self.formats.items():
             if (column := find_column(columns, name)) is not None:
                 columns = with_column(columns, name, form.for_function(name, column))
-        blank = dict.fromkeys(columns)
+        # Made from a dict, it would have spare room, which slows every `{**row}` in a user's function.
+        blank = dict.fromkeys(list(columns))
         make = Row if any(isinstance(column, dict) for column in columns.values()) else dict.copy
         # Filling copies a column at a time takes half as long as making each row from pairs.
         rows = [make(blank) for _ in range(len(self))]
