@@ -76,7 +76,12 @@ def _figures(blocks: int) -> list[Figure]:
         *_cost(
             "It resumes at 90% on 768, after two earlier changes", lambda: _first_batch(blocks, history, 768)
         ),
-        Figure("Rows that 8 ranks read for each row of 400 blocks that are read whole", _amplification(400, 8), "x", 1.1),
+        Figure(
+            "Rows that 8 ranks read for each row of 400 blocks that are read whole",
+            _amplification(400, 8),
+            "x",
+            1.1,
+        ),
     ]
 
 
