@@ -77,8 +77,7 @@ class Stream(Rows):
         node = self._node
         options = PackOptions.of(node.names, node.types, column, length, pad_value, overlong, method, style)
         for step in (each.step for each in node.walk() if isinstance(each, Step)):
-            if step.batch == "pads" and step.column in options.columns:
-                raise ConfigError(f"pack_tokens() does its own padding. Leave out {step.name}.")
+            options.refuse_padding(step)
         return Stream(watched_for_labels(node, options))._then(Pack(options))._then(finishing_step(options))
 
 

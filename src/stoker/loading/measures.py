@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -120,10 +120,14 @@ class OneGroup(Transform):
         return [table]
 
 
+def _may_change_any_column(node: Node) -> TypeGuard[Step]:
+    return isinstance(node, Step) and node.step.user_code and node.step.writes is None
+
+
 def _warn_of_padding(root: Node, column: str) -> None:
     """A function hands on rows with their padding, and nothing after it can tell their own lengths."""
     for node in root.walk():
-        if isinstance(node, Step) and node.step.user_code and node.step.writes is None:
+        if _may_change_any_column(node):
             earlier = (each.step for each in node.walk() if isinstance(each, Step))
             if any(step.batch == "pads" and step.column == column for step in earlier):
                 warn(
@@ -137,7 +141,7 @@ def _warn_of_padding(root: Node, column: str) -> None:
 def warn_of_later_functions(root: Node, column: str) -> None:
     """Warns of a function that may lengthen rows that were measured in the parts of a mix."""
     for node in root.walk():
-        if isinstance(node, Step) and node.redraws and node.step.user_code and node.step.writes is None:
+        if node.redraws and _may_change_any_column(node):
             warn(
                 f"`max_tokens` counts column {quoted([column])} as it is before the mix, so batches exceed "
                 f"it if {node.step.name} makes rows longer. Apply that to each part of the mix instead."
@@ -149,7 +153,7 @@ def warn_of_functions(node: Node, option: str, column: str) -> None:
     """Warns when a stored column can only be had by running a function on all rows first."""
     function = None
     while node.children and node.names is None and not node.freezes:
-        if isinstance(node, Step) and node.step.user_code and node.step.writes is None:
+        if _may_change_any_column(node):
             if not getattr(node.step, "merge", False):
                 return
             function = node.step.name

@@ -23,8 +23,7 @@ def pack_tokens(node: Node, options: PackOptions) -> Node:
                 f"{NAME} needs every document's length before the first batch, so {step.name} would run "
                 f"twice. Keep its results: .cache().{options.name}."
             )
-        if step.batch == "pads" and step.column in options.columns:
-            raise ConfigError(f"{NAME} does its own padding. Leave out {step.name}.")
+        options.refuse_padding(step)
     source = PackedSource(Step(watched_for_labels(node, options), Select(options.columns)), options)
     return Step(_Packed(source), finishing_step(options))
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.core.errors import ConfigError, quoted
-from stoker.protocols.transform import Names, Types
+from stoker.protocols.transform import Names, Transform, Types
 from stoker.table.columns import require_column
 from stoker.table.dense import dense
 from stoker.table.flat import is_list, is_numeric, simplify
@@ -76,6 +76,11 @@ class PackOptions:
                 dtype = _dtype(name, types.get(name), is_tokens=is_tokens)
             pads[name] = fitting(values.get(name, 0), dtype, name, NAME)
         return PackOptions(pads, int(length), overlong, method, style)
+
+    def refuse_padding(self, step: Transform) -> None:
+        """Refuses an earlier step that pads one of the packed columns."""
+        if step.batch == "pads" and step.column in self.columns:
+            raise ConfigError(f"{NAME} does its own padding. Leave out {step.name}.")
 
     @property
     def columns(self) -> tuple[str, ...]:
