@@ -289,7 +289,10 @@ class Loader:
         self.set_epoch(announced_epoch(LoaderView(self), epoch))
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next loop that epoch. After a restore, the saved epoch's number keeps the position."""
+        """Makes the next loop that epoch. After a restore, the saved epoch's number keeps the position.
+
+        That loop is empty if the saved epoch was complete.
+        """
         (self._stream or self._progress).set_epoch(whole_number("epoch", epoch, least=0))
 
     def state_dict(self) -> dict[str, Any]:
@@ -306,6 +309,13 @@ class Loader:
         """Makes the next loop finish the saved epoch, under any world size and batch size.
 
         For a stream it also takes the list of all ranks' parts.
+
+        A state of version 1 finishes its epoch in the order that it was saved with, and later epochs have the
+        current order. A part of a shuffled `mix` that was half-way through its rows then goes on in the new
+        order, so in that one pass some of its rows may come twice and others not at all.
+
+        Change the columns with `select`. Changing a reader's `columns` or `types` can change a shuffle's
+        order, and the state is then refused.
         """
         if self._stream:
             return self._stream.load_state_dict(state)

@@ -28,6 +28,12 @@ class Stream(Rows):
 
     It starts at once on any amount of data, and a step may turn a row into none or many. Like a dataset it is
     lazy and immutable, and a `Loader` delivers it.
+
+    A step after a `mix` or `concat` is applied to each part. `map_batches` gets the loader's batches, but
+    before a `filter`, `flat_map`, `take`, `pack_tokens`, `mix` or `concat` it gets runs of rows of any size.
+    A stream cannot jump, so `set_epoch` for a later loop makes and discards the batches before it. Between
+    loops of `steps`, the loader keeps its files, workers and read-ahead until it is closed. A damaged file
+    counts as one skipped row, however many it held.
     """
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,4 +1,12 @@
-"""Names a step by all that decides its result, in the same way in every process."""
+"""Names a step by all that decides its result, in the same way in every process.
+
+The hash covers a function's code, constants, defaults and closures and the globals that it reads, likewise
+for the user's own helpers, classes and modules that it reaches, and the version of each library that it
+names. Comments and moved lines do not change it, but another version of Python does. A variable that the code
+also assigns counts with its present value, unless that is None, a mere counter or cannot be hashed, so a
+model may load on first use. Captured containers and objects are hashed when the dataset is first used: after
+changing one in place, call `cache()` again.
+"""
 
 from __future__ import annotations
 

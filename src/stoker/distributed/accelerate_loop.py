@@ -1,4 +1,8 @@
-"""What Accelerate expects of the loader that a training loop goes through."""
+"""What Accelerate expects of the loader that a training loop goes through.
+
+On a single rank, a last batch that lost every row is omitted, and the gathered gradients then go into the
+next epoch's first step.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,10 @@
 Ranks meet in the process group's key-value store. A collective would hang where only some ranks run a loop,
 and would fall out of step with the model's own. Loops are matched by the calls that led to them, so one that
 a single rank runs, to look at a batch, is compared with nothing and shifts no other.
+
+The first time that a program reaches a loop, a rank waits a few seconds for the others, and all of them
+raise. After that, the rank that comes later raises. Nothing is compared without a process group, or with an
+explicit `rank` and `world_size`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""The Ray executor: reads and steps run on a cluster's CPUs, and a lost task runs again elsewhere."""
+"""The Ray executor: reads and steps run on a cluster's CPUs, and a lost task runs again elsewhere.
+
+Shuffle windows are held by the loader's process, so rows of block formats cross the network before they are
+transformed, and again afterwards. Ray gives up a task on a silent node only after about seven minutes, unless
+the cluster lowers `grpc_client_keepalive_time_ms` and `grpc_client_keepalive_timeout_ms`.
+"""
 
 from __future__ import annotations
 

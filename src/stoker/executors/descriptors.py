@@ -1,4 +1,9 @@
-"""Parts a forked process's files, sockets and pipes from its parent's, and notices when they are missed."""
+"""Parts a forked process's files, sockets and pipes from its parent's, and notices when they are missed.
+
+Files are opened again. Sockets, pipes and epoll instances are replaced, but for standard streams and
+`multiprocessing` queues. A function may hide the failure of a replaced one, so the replacements show reads
+and writes and are checked after every task.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The two kinds of worker processes: forks of this process, and fresh interpreters."""
+"""The two kinds of worker processes: forks of this process, and fresh interpreters.
+
+An idle fork keeps a copy of every page that the training process changes, so forks end when the loader is
+idle. Fresh interpreters are started with `subprocess`, because `multiprocessing` would run the user's script
+again.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""How the loader's threads share the cores with the training thread."""
+"""How the loader's threads share the cores with the training thread.
+
+On Linux they ask for long turns, which from Linux 6.12 lets the training thread displace them at once. While
+they are well ahead of the loop they also become batch threads, which displace nobody. As batch threads all
+the time, they would lose a third of their speed on tables.
+"""
 
 from __future__ import annotations
 

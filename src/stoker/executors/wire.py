@@ -1,4 +1,8 @@
-"""Sends pickles over a socket. Large arrays go from one process's memory into the other's batch buffers."""
+"""Sends pickles over a socket. Large arrays go from one process's memory into the other's batch buffers.
+
+That is two copies, as a reused shared-memory segment also needs, and it leaves nothing in `/dev/shm` to size
+or to clean up.
+"""
 
 from __future__ import annotations
 

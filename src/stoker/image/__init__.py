@@ -1,4 +1,12 @@
-"""The steps of `Dataset.map_image`. They have torchvision's arguments and meaning."""
+"""The steps of `Dataset.map_image`. They have torchvision's arguments and meaning.
+
+Against torchvision on Pillow, crops, flips, padding and "nearest" are exact, and other resizes are within 2
+levels. Bicubic results near saturated edges depend on which direction is resampled first. The kernel chooses
+as Pillow 13 does, so other releases can differ by more there. AVX2, NEON and plain code give the same bytes.
+
+Boxes and key points get torchvision's coordinates, except where `CenterCrop` pads by an odd amount:
+torchvision's can then be a pixel off its own image.
+"""
 
 from stoker.image.augmentations import (
     ColorJitter,

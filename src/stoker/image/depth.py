@@ -1,4 +1,10 @@
-"""Images that hold more than Pillow's 8-bit modes do: deeper samples, more bands or more pages."""
+"""Images that hold more than Pillow's 8-bit modes do: deeper samples, more bands or more pages.
+
+`ToFloat` and `Normalize` keep every level of a 16-bit image when only geometric steps come before them. Its
+samples are scaled to 8 bits after a colour step, a `fill` other than 0 (`Letterbox` apart) or another
+library's step, in `Views`, with `mode="RGBA"`, for a grey PNG with alpha, and when the loader has a `device`.
+A `cache()` of such images that holds only 8 bits must be deleted to get the other levels.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The way to the native kernel, where it was built."""
+"""The way to the native kernel, where it was built.
+
+To build without the JPEG kernel on purpose, pass pip `-C cmake.define.STOKER_JPEG=OFF`.
+"""
 
 from __future__ import annotations
 

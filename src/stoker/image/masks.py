@@ -1,4 +1,8 @@
-"""Moves masks on the kernel, by the same draws as their image."""
+"""Moves masks on the kernel, by the same draws as their image.
+
+A resize takes the nearest pixel as Pillow's `NEAREST` does, which keeps a mask centred on its image.
+torchvision's default for masks shifts them by half a pixel, and so differs along edges.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Tries an unknown step on a test pattern, to see whether it moves pixels away from their labels."""
+"""Tries an unknown step on a test pattern, to see whether it moves pixels away from their labels.
+
+A rare move, or one of a pixel or two, can escape the trial, and so does a function that fails on the pattern.
+"""
 
 from __future__ import annotations
 

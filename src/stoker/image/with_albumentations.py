@@ -1,4 +1,9 @@
-"""Runs an Albumentations pipeline as a step, on a row's pixels and labels."""
+"""Runs an Albumentations pipeline as a step, on a row's pixels and labels.
+
+It needs no `bbox_params`. Where it has them, their filters apply, while `box_format` and `per_box` take the
+place of their `format` and `label_fields`. Key points are never removed, and masks are padded with the
+transform's own `fill_mask`. Albumentations is trusted to move the labels.
+"""
 
 from __future__ import annotations
 

@@ -34,6 +34,18 @@ class DataLoader(data.DataLoader[T_co]):  # type: ignore[misc]
     that gives the same results in distribution. The dataset itself is never changed, and all other code runs
     as written. `explain()` tells what runs where.
 
+    Wherever the result could differ, the code runs as written: a dataset that seeds or rewinds a random
+    generator, a transform whose attribute is named after targets, masks or labels, a call with anything but
+    one RGB image, and a step that is a subclass or has a hook. A rewind is found by reading the code that
+    `__getitem__` can reach. Pass `native=False` for one behind `eval`, in compiled code, in a module that is
+    first imported during the loop, deep inside an installed library, or in a step that only one of
+    torchvision's own datasets calls.
+
+    A folder of images whose transform is all on the kernel is made on threads. There `get_worker_info()` is
+    None, batches always come in order, and `target_transform` and the sampler run in the loop's thread. With
+    `num_workers=0`, random steps take other numbers from torch's generator than torchvision's do, so later
+    draws differ, the next epoch's shuffle included.
+
     Args:
         native: False runs the whole dataset as written.
     """

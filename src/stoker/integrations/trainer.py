@@ -51,6 +51,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     A loader's own settings hold. For a dataset, they come from the `TrainingArguments`. Checkpoints hold the
     loader's state, so a resume replays no data, and evaluation counts each row once on any number of ranks.
+
+    Columns that the model does not take are left out, and `label` becomes `labels`. Predictions are in the
+    dataset's order unless the loader reorders its rows, and on several ranks only tensors are gathered. The
+    loader's state is `stoker_loader.json` in the checkpoint, and `get_train_dataloader().report()` gives the
+    report.
+
+    Rows packed with `style="transformers"` reach the model as they are. Other packed rows get that form if
+    the collator is `DataCollatorForLanguageModeling(mlm=False)`. Any other collator gets a warning if its
+    output does not keep the documents apart.
     """
 
     _train_batch_size: int

@@ -1,4 +1,9 @@
-"""Hands the bytes of a sound or a video to a library, and words what is wrong with them."""
+"""Hands the bytes of a sound or a video to a library, and words what is wrong with them.
+
+A cut is noticed by the size or length that MP4, Matroska, AVI, WAV, AIFF, FLAC and SPHERE files state, and by
+an MP3's Xing, Info or VBRI header. MPEG-TS and sound in Ogg hide a cut that falls exactly between two packets
+or pages. Any other file that is cut passes for a shorter recording, unless FFmpeg rejects its last frame.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,10 @@
 
 Arithmetic cannot tell how many batches such an epoch has. So every rank cuts the whole job's order into the
 same list of batches, and keeps its own part of that list.
+
+That takes time in proportion to all rows, and for that while up to about 30 bytes a row outside the budget.
+`fixed_shares` holds but for a few batches at each share's edge. Rows that fail while the column is read form
+a group of their own, and on several ranks each batch of it becomes a step with one stand-in.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""A loader's position, and the dict that a checkpoint keeps of it."""
+"""A loader's position, and the dict that a checkpoint keeps of it.
+
+The fingerprints in a state hold no path and no modification time, since data gets copied. A resume under
+another world size or batch size deals the unread ends of the old shares out again, and the state gains one
+entry for each such change.
+"""
 
 from __future__ import annotations
 

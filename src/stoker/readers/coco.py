@@ -29,6 +29,9 @@ def read_coco(
     ids) and `iscrowd`, and `keypoints` (N x K x 3) or `captions` where the file has them.
     `dataset.classes[id]` is a category's name.
 
+    The first call parses the file whole and in memory, which takes about four times its size and is outside
+    the loader's `memory`. Later calls use an index. Panoptic files are not read.
+
     Args:
         annotations: The JSON file, such as "annotations/instances_train2017.json".
         images: The folder in which each `file_name` is found.

@@ -30,6 +30,10 @@ def from_source(obj: Any) -> Dataset:
 
     It may also have `row_bytes`, the mean size of a row; `random_access`, if single rows are cheap to read;
     and `thread_safe`, if `read` may run on several threads at once.
+
+    Blocks of 4 to 32 MiB shuffle well, and the fingerprint should not change when the data is copied. What
+    `read` returns is checked against the schema. If it raises, the rows asked for are bad rows. It runs in
+    the training process, so put heavy Python work in a `map`.
     """
     return dataset_of(CustomSource(f"from_source({type(obj).__name__})", obj))
 
@@ -45,6 +49,9 @@ def read_hdf5(
     """Reads the arrays of HDF5 files as columns, whose first axis is the rows. Needs the `hdf5` extra.
 
     An array in a group is named by its path, as in "train/x". Several files follow one another.
+
+    Chunks that span many rows make large blocks, which shuffle poorly. gzip chunks are decoded on all cores,
+    and other filters on one. A chunk that was never written gives the array's fill value.
     """
     call = call_name("read_hdf5", path)
     require_extra(call, "hdf5")
@@ -67,6 +74,9 @@ def read_zarr(
     """Reads the arrays of a Zarr group as columns, whose first axis is the rows. Needs the `zarr` extra.
 
     An array in an inner group is named by its path, as in "train/x". A lone array is the column `array`.
+
+    A chunk whose file is missing gives the array's fill value. Over HTTP, a group needs `columns` or
+    consolidated metadata.
     """
     call = call_name("read_zarr", path)
     if not isinstance(path, str | os.PathLike):

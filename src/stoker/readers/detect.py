@@ -118,6 +118,10 @@ def detect(path: Paths, **options: Any) -> tuple[str, Paths]:
     """The name of the reader that `read` calls, without its `read_`, and the path that it gives that reader.
 
     For a folder of files under a suffix that their reader would pass over, the path is a glob for them.
+
+    A single file is told by its first bytes, also inside compression, and then by its extension. In a folder,
+    indexes and tables of labels count only if nothing else is there. Binary tables and shards win over text
+    files and a few images, and other files win over tables that they outnumber.
     """
     if isinstance(path, str | os.PathLike) and (found := array_folders.format_by_path(path)):
         return found, path

@@ -45,6 +45,13 @@ def read_images(
     `dataset.classes` has the folders' names, numbered as torchvision's `ImageFolder` numbers them.
     `classes=train.classes` fixes the numbering, and `classes=False` reads any tree without labels.
     A `metadata.csv`, `.jsonl` or `.parquet` in Hugging Face's layout adds its columns.
+
+    Its `file_name` names each image, and the table is held in memory. A column of it that is called `image`,
+    `path` or `label` becomes `metadata_image` and so on where the folder gives one of that name. Pass
+    `columns=["image", "path", "label"]` to read the images alone.
+
+    Links are followed, and a folder is entered once. A checkpoint recognises the data by all the names and by
+    the sizes of 32 files.
     """
     return _read_folder(
         "image", path, classes, columns, StorageOptions(storage_options, cache_dir, cache_size)
@@ -64,6 +71,9 @@ def read_audio(
 
     The columns are `audio` (bytes), `path`, `label`, and `duration` in seconds. That comes from the files'
     headers, which are read only if it is used.
+
+    The duration of an MP3 file without a Xing, Info or VBRI header is an estimate, and raw AAC is read whole
+    for it.
     """
     require_extra(call_name("read_audio", path), "audio")
     return _read_folder(

@@ -35,6 +35,11 @@ def read_tar(
     `cls` is int64, `txt` is text, `npy` an array, `json` a Python object, and the rest are bytes.
     Shards that `stoker.pack` wrote have the packed dataset's columns and classes, and open without a scan.
 
+    A row is all the members of a shard that share a key, which is a name up to the first dot of its base
+    name. A member that a row lacks is null, and one that ends in `.gz` is decompressed. The first call scans
+    other shards than Stoker's: on a disk it reads little more than the headers, and in a store it reads them
+    whole.
+
     Args:
         columns: The columns to read, or new names for them: `{"image": "jpg;png"}` takes the first found.
         types: Another type for some columns, as in `{"id": "int64"}`.
@@ -62,6 +67,9 @@ def read_tfrecord(
 
     Each feature is a column of bytes, float32 or int64: a scalar if it always has one value, else a list.
     `types={"tags": "list"}` makes it a list whatever its values.
+
+    A feature that a record lacks is null, and a feature list has an entry for each step. A record with a
+    wrong checksum is a bad row. The first call reads each file whole, to index it.
     """
     from stoker.sources.shards.tfrecord import TfRecordSource
 
@@ -87,6 +95,9 @@ def read_recordio(
     """Reads MXNet `.rec` image files as `image` (bytes) and `label`.
 
     `label` is int64 where every record has one whole number, and otherwise float32 or a list of float32.
+
+    Records without an image, which face datasets use for their tables, are not rows. The `.idx` file is not
+    needed.
     """
     from stoker.sources.shards.recordio import RecordIoSource
 

@@ -40,6 +40,12 @@ def stream(path: Paths, **options: Any) -> Stream:
     """As `read`, but it only lists the files, and looks at the start of the first for columns and types.
 
     It reads JSON Lines, CSV, text, Parquet, Arrow, tar and TFRecord. Nothing is scanned or unpacked to disk.
+
+    To read a JSON key that first occurs after that start, name it in both `columns` and `types`. Other keys,
+    CSV columns and tar members that first occur later are left out. In a tar, the members of a sample must
+    lie together, and links are not followed. Text must be UTF-8, UTF-16 or UTF-32 unless `encoding` is
+    passed. A `.txt` file that `read` takes for a table or for JSON is read as one: for its lines, use
+    `read_text(path).stream()`.
     """
     call = call_name("stream", path)
     if choice := declared_by_readme(path, options):
@@ -108,5 +114,8 @@ def from_iterable(obj: Iterable[Any] | Callable[[], Iterable[Any]]) -> Stream:
     Each rank takes all that the object yields there, as in torch, except that Hugging Face's datasets are
     divided among the ranks. It resumes on the same world size only: by the object's own `state_dict` if it
     has one, and else by making its rows again up to that place.
+
+    A resume is only as exact as that state. Hugging Face's `.shuffle()` leaves its buffer out, so a resume
+    loses and repeats rows, with a warning. The loader's `shuffle=True` resumes exactly.
     """
     return Stream(Inlet(IterableInputs(obj), None))

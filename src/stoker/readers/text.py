@@ -60,6 +60,15 @@ def read_csv(
     The dialect is detected, and each column gets the one type that fits all of its cells in all files.
     Where the reading is in doubt, a warning names the option that settles it.
 
+    Whole numbers are int64, or uint64 if they need it, and other numbers float64. Booleans, dates and times
+    get their own types, and two-digit years are 1969 to 2068. Codes such as 007, and integers that a float
+    would round, are text. Empty cells, NA, n/a, NaN, null and spreadsheet errors are nulls, except in a
+    column of text. With a type of "float64", the cells $12.50, 12% and (3.25) give 12.5, 12 and -3.25.
+
+    Quotes follow Python's `csv` module. A first row of plain words cannot be told from a header, so a file
+    without one needs `names`. A column without a name is called `column_1` and so on after its place, and a
+    repeated name gets `_2`. Several files may differ in their dialect and in the order of their columns.
+
     Args:
         columns: The columns to read, in this order.
         types: A pyarrow type or its name for some columns, as in `{"zip": "string"}`.
@@ -167,6 +176,9 @@ def read_jsonl(
 
     Every key of any row is a column, and is null where a row lacks it. A column that no one Arrow type can
     hold exactly, such as objects whose keys differ, is delivered as `json.loads` gives it.
+
+    Such columns are read by Python's `json`, which is slower. Strings are never taken for dates. A row that
+    is nested deeper than 64 levels is a bad row.
 
     Args:
         columns: The columns to read, in this order.

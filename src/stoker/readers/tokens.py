@@ -31,6 +31,10 @@ def read_tokens(
 
     Megatron's `.bin`, with its `.idx` beside it, gives a row for each document unless `length` is given.
 
+    No row crosses from one file into the next. Without `dtype`, the width of raw ids is told from their
+    values, with a warning. For a `.npy` file with two axes, `length` defaults to the second. Compressed files
+    are refused.
+
     Args:
         length: The tokens in a row. Those at the end of a file that fill no row are left out.
         stride: How far apart rows start. By default it is `length`.

@@ -1,4 +1,9 @@
-"""The options that every reader takes for remote data."""
+"""The options that every reader takes for remote data.
+
+`storage_options` takes obstore's store and client options in one dict; fsspec's `anon`, `endpoint_url`,
+`key`, `secret`, `token`, `profile`, `requester_pays`, `use_ssl` and `verify`; and `headers`, `read_timeout`
+and `max_retries`. `cache_size` counts 4 KiB blocks, for all ranks and datasets that share the folder.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,10 @@
 
 A copy is the line `stoker unpacked 1`, a stamp of the file's version, and Zstandard frames of 256 KiB each.
 It ends with a table of each frame's end, decoded size and CRC-32, and the number of frames, all int64.
+
+If the cache cannot be written, the copy goes to a temporary folder for this run. If that fails too, each
+block is decoded from the start of its file. A file written with `zstd --long` needs its window in memory, up
+to 2 GiB, while it is copied.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""One ZIP archive: its directory, and its members as files that are read where they lie."""
+"""One ZIP archive: its directory, and its members as files that are read where they lie.
+
+Members may be stored, or packed with Deflate, bzip2 or LZMA. Others, and encrypted ones, are refused when
+they are read. Members that are read whole are checked against their CRCs.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Tokenizes through gigatoken, for as long as it gives the ids of the user's own tokenizer."""
+"""Tokenizes through gigatoken, for as long as it gives the ids of the user's own tokenizer.
+
+It must first agree on a set of awkward texts and on every added token. Libraries know different versions of
+Unicode, so each rare character is compared when it is first seen, and a row with one that differs goes to the
+user's tokenizer. Excerpts of the rows are compared too, and at any difference that tokenizer takes over.
+"""
 
 from __future__ import annotations
 

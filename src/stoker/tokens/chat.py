@@ -1,4 +1,9 @@
-"""Turns a chat into the ids of its template, and labels that leave out all but the assistant's turns."""
+"""Turns a chat into the ids of its template, and labels that leave out all but the assistant's turns.
+
+A turn is all that the template writes for a message of the role `assistant`, from the end of the generation
+prompt to its end marker and any line break after that. If the template has `{% generation %}` tags, they
+decide instead.
+"""
 
 from __future__ import annotations
 

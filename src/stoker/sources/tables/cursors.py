@@ -1,4 +1,9 @@
-"""Remembers where the reading of a large block stopped, so that its next piece goes on from there."""
+"""Remembers where the reading of a large block stopped, so that its next piece goes on from there.
+
+Some blocks can be read only from their start: compressed Arrow batches over 32 MiB, compressed `.npz` files,
+and Parquet columns in which over 32 MiB pass between two pages that start with a new row. A window takes from
+one place in each, so a sorted file that is a single such block mixes poorly.
+"""
 
 from __future__ import annotations
 

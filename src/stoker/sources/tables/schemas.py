@@ -3,6 +3,9 @@
 A plain type is what table sources deliver: text, bytes and lists have 64-bit offsets, so that they may pass
 2 GiB; dictionaries, views and run-end encoding are decoded; and of extension types only those remain that
 change what a batch holds. So it depends neither on the writer nor on which types libraries have registered.
+
+Files may differ in the width of an integer, a float or a decimal, in the unit of a time, and in whether a
+list has a fixed size. A column of only nulls fits any type. Any other difference is refused.
 """
 
 from __future__ import annotations

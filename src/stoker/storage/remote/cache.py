@@ -4,6 +4,9 @@ Under `stoker-1/<dataset>/`, a file that is one row lies at `<xx>/<file>`. Any o
 that were fetched, at `<file>/<version>-<region>/<start>-<end>`: so a later read hits however its ranges were
 merged, and a rank stores only its own share. An entry is its CRC-32, the length of a label, the label (a
 version), and the bytes.
+
+A server that sends neither `ETag` nor `Last-Modified` shows a change only by size, so a later run reuses
+nothing from it. For a list of URLs, finding the versions takes one `HEAD` request for each file in each run.
 """
 
 from __future__ import annotations

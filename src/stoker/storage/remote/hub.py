@@ -1,4 +1,9 @@
-"""Datasets on Hugging Face's Hub. huggingface_hub finds tokens, commits and files; `UrlClient` reads them."""
+"""Datasets on Hugging Face's Hub. huggingface_hub finds tokens, commits and files; `UrlClient` reads them.
+
+A dataset stays at the commit that its revision had when it was opened, and cached bytes and indexes belong to
+that commit. A slash in a revision is written `%2F`, except in `refs/convert/parquet` and `refs/pr/1`. The
+token does not follow a redirect to the Hub's storage servers.
+"""
 
 from __future__ import annotations
 
