@@ -2,29 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from stoker.batch.deliver import Delivery
 from stoker.core.errors import ConfigError, DataError, describe, printable, quoted
 from stoker.core.keys import Ints
 from stoker.engine.scan import evaluate, scan
+from stoker.executors.snapshot import are_independent
 from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.graph.pipeline import Pipeline
-from stoker.graph.subset import Choice
+from stoker.graph.subset import Choice, Subset
 from stoker.graph.union import Concat, Mix, Union
+from stoker.plan.layout import Layout
 from stoker.protocols.transform import Transform
 from stoker.table.columns import Column, get_column, require_column
 from stoker.table.dense import dense
 from stoker.table.flat import flatten, is_list, is_numeric, simplify, unpacked, validity
 from stoker.table.values import as_arrow, is_picture, picture_array, python_values
 from stoker.transforms.encode import hashable
+from stoker.transforms.functions import PASSED, CountPassed, Keep
 from stoker.transforms.lengths import row_lengths, sequences
 from stoker.transforms.names import Select
+
+Predicate = Callable[[Any], Any]
+
+#: The most filters in one pass. A row's count of those that it has passed must fit a byte.
+_MOST_FILTERS = 32
+_SCALARS = (
+    pa.types.is_primitive,
+    pa.types.is_string,
+    pa.types.is_large_string,
+    pa.types.is_binary,
+    pa.types.is_large_binary,
+)
 
 
 def look_at(node: Node, row: int) -> Any:
@@ -44,17 +61,81 @@ def look_at(node: Node, row: int) -> Any:
     return type(made.rows[0])({n: picture_array(v) if is_picture(v) else v for n, v in made.rows[0].items()})
 
 
+class Filtered(Subset):
+    """The rows of `child` that `test` keeps. It sees them as the rows of `tested`.
+
+    Filters by functions that follow each other share one pass where nothing can tell the difference.
+    """
+
+    def __init__(self, child: Node, tested: Node, test: Transform) -> None:
+        self._tested, self._test = tested, test
+        super().__init__(child, test.name, partial(passing_rows, tested, test), scans=True)
+
+    def _before_layout(self) -> None:
+        self._known.pop("next filter", None)
+        if isinstance(self._tested, Filtered) and "choice" not in self._tested._known:
+            self._tested._known["next filter"] = self
+
+    def _layout(self) -> Layout:
+        if "choice" not in self._known and len(shared := self._sharing_a_pass()) > 1:
+            choices = _rows_passing_each(self._tested, [predicate for _, predicate in shared])
+            for (each, _), choice in zip(shared, choices, strict=True):
+                each._known["choice"] = choice
+        self._known.pop("next filter", None)
+        return super()._layout()
+
+    def _sharing_a_pass(self) -> list[tuple[Filtered, Predicate]]:
+        """Returns this filter and those after it that are being laid out too, as far as they can share."""
+        shared: list[tuple[Filtered, Predicate]] = []
+        each = self if _has_only_scalars(self._tested) else None
+        while each is not None and isinstance(each._test, Keep) and len(shared) < _MOST_FILTERS:
+            # Draws follow a row's number in the filter's own input, which a shared pass does not yet know.
+            if not are_independent([*(predicate for _, predicate in shared), each._test.function]):
+                break
+            shared.append((each, each._test.function))
+            each = each._known.get("next filter")
+        return shared
+
+
+def _has_only_scalars(node: Node) -> bool:
+    """Whether a function that changes its row in place leaves the columns that it was made of as they are."""
+    kinds = [node.types.get(name) for name in node.names or ()]
+    return bool(kinds) and all(kind is not None and any(test(kind) for test in _SCALARS) for kind in kinds)
+
+
 def passing_rows(node: Node, test: Transform) -> Choice:
     """The rows that `test` does not drop, and those that fail before they reach it."""
-    kept, errors = [np.zeros(0, np.int64)], {}
-    for delivery in scan(Step(node, test), frozenset(), "filter()"):
-        kept.append(delivery.batch.slots)
+    errors: dict[int, BaseException] = {}
+    kept = [delivery.batch.slots for delivery in _tested(node, [test], errors)]
+    return Choice(np.sort(np.concatenate([*kept, np.array(list(errors), np.int64)])), errors)
+
+
+def _rows_passing_each(node: Node, predicates: Sequence[Predicate]) -> Iterator[Choice]:
+    """Makes one pass, and yields what each filter chooses among the rows of the one before."""
+    count = len(predicates)
+    tests = [CountPassed(each, number, is_last=number == count - 1) for number, each in enumerate(predicates)]
+    errors: dict[int, BaseException] = {}
+    # A bad row is never delivered, and stays in every choice.
+    passed = np.full(len(node), count, np.uint8)
+    for delivery in _tested(node, tests, errors):
+        if delivery.rows:
+            passed[delivery.batch.slots] = delivery.batch.data[PASSED]
+    for number in range(count):
+        rows = np.flatnonzero(passed > number)
+        yield Choice(rows, errors)
+        passed = passed[rows]
+        errors = dict(zip(rows.searchsorted(list(errors)).tolist(), errors.values(), strict=True))
+
+
+def _tested(node: Node, tests: Sequence[Transform], errors: dict[int, BaseException]) -> Iterator[Delivery]:
+    """Runs a filter's steps over all rows. Those that fail before they reach them are added to `errors`."""
+    for delivery in scan(reduce(Step, tests, node), frozenset(), "filter()"):
         for failure in delivery.failures:
-            if failure.step is test:
+            if any(failure.step is test for test in tests):
                 raise failure.error()
             errors[failure.position] = DataError(failure.record.cause)
             errors[failure.position].__cause__ = failure.cause
-    return Choice(np.sort(np.concatenate([*kept, np.array(list(errors), np.int64)])), dict(errors))
+        yield delivery
 
 
 def column_parts(node: Node, column: str, asker: str) -> Iterator[tuple[Ints, Column]]:

@@ -1,6 +1,7 @@
 """Subsets and combinations, against plain lists."""
 
 import pickle
+import random
 
 import numpy as np
 import pyarrow as pa
@@ -97,6 +98,67 @@ def test_a_row_that_a_filter_cannot_judge_is_left_to_the_loaders_on_error():
 def test_a_predicates_own_error_is_raised_at_once():
     with pytest.raises(stoker.DataError, match=r"row 0: filter\(lambda.*KeyError: 'z'"):
         len(numbered([5]).filter(lambda row: row["z"]))
+
+
+def changes_its_row(row):
+    return row.pop("x") % 3 and not row.clear()
+
+
+def filtered(data, predicates, *, one_by_one):
+    """Returns the dataset after each filter. Asking each for its length makes it take a pass by itself."""
+    stages = []
+    for predicate in predicates:
+        stages.append(data := data.filter(predicate))
+        if one_by_one:
+            len(data)
+    return stages
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_filters_that_follow_each_other_share_a_pass_and_choose_as_they_would_alone(workers):
+    # The second would divide by zero in a row that the first rejects.
+    predicates = [changes_its_row, lambda row: 2 // (row["x"] % 3) == 2, lambda row: len(row["text"]) > 1]
+    source = Numbered([40, 0, 160], bad=[3, 77])
+    shared = filtered(dataset_of(source), predicates, one_by_one=False)
+    len(loader(shared[-1].map(dict), 4, num_workers=workers))
+    assert sum(count for _, count, _ in source.reads) == 200
+    alone = filtered(dataset_of(source), predicates, one_by_one=True)
+    expected = [x for x in range(200) if x not in (3, 77)]
+    for ours, theirs, predicate in zip(shared, alone, predicates, strict=True):
+        expected = [x for x in expected if predicate({"x": x, "text": str(x)})]
+        first, second = (loader(data, 4, on_error="skip", max_error_rate=1) for data in (ours, theirs))
+        assert rows(first) == rows(second) == expected
+        assert len(first.report().errors) == 2
+        assert first.report().errors == second.report().errors
+        assert first.state_dict() == second.state_dict()
+
+
+def test_a_later_filters_error_names_it_and_its_row_and_spares_the_filter_before():
+    def divide(row):
+        return 1 / (row["x"] % 7)
+
+    first = numbered([20]).filter(lambda row: row["x"] > 7)
+    with pytest.raises(stoker.DataError, match=r"row 14: filter\(divide\) raised ZeroDivisionError"):
+        len(first.filter(divide))
+    assert len(first) == 12
+
+
+def test_filters_that_could_tell_a_shared_pass_get_their_own():
+    def chosen(data, *predicates, **options):
+        made = (filtered(data, predicates, one_by_one=way)[-1] for way in (False, True))
+        ours, theirs = (rows(loader(each, 50, **options)) for each in made)
+        return ours, theirs
+
+    ours, theirs = chosen(
+        numbered([99]), lambda row: row["x"] % 2, lambda _: random.random() < 0.5, num_workers=1
+    )
+    assert ours == theirs
+    seen = set()
+    ours, _ = chosen(numbered([5]), lambda row: not seen.add(row["x"]), lambda row: row["x"] + 1 in seen)
+    assert ours == [0, 1, 2, 3]
+    arrays = stoker.from_table({"x": np.arange(3), "pair": np.ones((3, 2))})
+    ours, _ = chosen(arrays, lambda row: not row["pair"].fill(0), lambda row: row["pair"].all())
+    assert ours == [0, 1, 2]
 
 
 def test_a_filter_is_refused_after_anything_random():

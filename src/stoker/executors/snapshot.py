@@ -55,6 +55,28 @@ class Snapshot:
         )
 
 
+def are_independent(functions: Iterable[Any]) -> bool:
+    """Whether it is certain that these functions draw no random numbers and cannot influence each other."""
+    seen: set[int] = set()
+    for function in functions:
+        try:
+            values = _walk(function)
+        except (_OpaqueError, RuntimeError):
+            return False
+        changeable = {id(value) for value in values if _can_change(value)}
+        codes = (value for value in values if type(value) is CodeType)
+        if changeable & seen or any(_uses(code, "STORE_GLOBAL", "STORE_DEREF") for code in codes):
+            return False
+        seen |= changeable
+    return True
+
+
+def _can_change(value: Any) -> bool:
+    """An object or a function changes through its `vars`, which a walk meets as a dict."""
+    is_own_class = issubclass(type(value), type) and not is_installed(value.__module__)
+    return is_own_class or type(value) in (list, set, dict)
+
+
 def _settings() -> list[Any]:
     """What the methods of a row's own values, such as arrays, tensors and images, may depend on."""
     settings = [getattr(sys.modules.get(module), name, None) for module, name in LIBRARY_SETTINGS.items()]
@@ -111,7 +133,7 @@ def _is_trusted(module: Any) -> bool:
 
 
 def _captured(function: FunctionType) -> list[Any]:
-    if _imports(code := function.__code__):
+    if _uses(code := function.__code__, "IMPORT_NAME"):
         raise _OpaqueError
     try:
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
@@ -121,6 +143,7 @@ def _captured(function: FunctionType) -> list[Any]:
     return [code, function.__defaults__, function.__kwdefaults__, vars(function), *cells, *named]
 
 
-def _imports(code: CodeType) -> bool:
+def _uses(code: CodeType, *operations: str) -> bool:
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return dis.opmap["IMPORT_NAME"] in code.co_code[::2] or any(map(_imports, nested))
+    own = code.co_code[::2]
+    return any(dis.opmap[name] in own for name in operations) or any(_uses(c, *operations) for c in nested)

@@ -73,6 +73,9 @@ class Node(ABC):
         return self.layout().rows
 
     def layout(self) -> Layout:
+        if "layout" not in self._known:
+            for node in self.walk(lambda node: "layout" in node._known):
+                node._before_layout()
         return self._work_out("layout", lambda node: node._layout())
 
     def fingerprint(self) -> str:
@@ -111,6 +114,9 @@ class Node(ABC):
         """Refuses bad arguments when the node is made, unless that would take a pass over the data."""
         if self.length_is_known():
             self.layout()
+
+    def _before_layout(self) -> None:  # noqa: B027
+        """Is called on all nodes that are about to be laid out, children first, so they may share work."""
 
     def _layout(self) -> Layout:
         return self.child.layout()

@@ -50,7 +50,7 @@ class Subset(Node):
         return self._known["choice"]
 
     def _layout(self) -> Layout:
-        choice = self._known["choice"] = self._choose()
+        choice = self._known["choice"] = self._known.get("choice") or self._choose()
         whole, rows = self.child.layout(), choice.rows
         if isinstance(rows, int) and whole.listing is None:
             return replace(whole, blocks=np.diff(np.minimum(whole.bounds, rows)))

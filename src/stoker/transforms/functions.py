@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,8 @@ _WEIGH_SECONDS, _LARGE_ROW_BYTES = 0.001, 4096
 _QUICK_ROWS = 8
 #: What a user's function may raise and fail just its row.
 USERS_ERRORS = (Exception, SystemExit)
+#: The column in which `CountPassed` counts. No stored column has such a name.
+PASSED = "\0passed"
 
 
 def name_of(function: object) -> str:
@@ -49,12 +51,17 @@ class Calls(Transform):
         self.function, self.merge = function, merge
 
 
-def call_on_each(function: Callable[[Any], Any], rows: list[Any], context: Context) -> list[Any]:
-    """Returns each row's result. It is None for a row that has failed, or that the function drops."""
-    results: list[Any] = [None] * len(rows)
+def call_on_each(
+    function: Callable[[Any], Any], rows: list[Any], context: Context, indices: Sequence[int] | None = None
+) -> list[Any]:
+    """Returns each row's result. It is None for a row that has failed, or that the function drops.
+
+    If `rows` are only some of the context's, `indices` says which, and the others' results are None too.
+    """
+    results: list[Any] = [None] * len(rows if indices is None else context)
     on_row, weighed, next_look, due = context.on_row, 0, 0, 0.0
     with RowScope(context) as scope:
-        for index, row in enumerate(rows):
+        for index, row in enumerate(rows) if indices is None else zip(indices, rows, strict=True):
             scope.index = index
             if on_row:
                 on_row(context, index)
@@ -149,6 +156,30 @@ class Keep(Calls, RowTransform):
     def apply(self, table: Table, context: Context) -> list[Table]:
         call_on_each(lambda row: () if self.function(row) else None, table.to_python().rows, context)
         return [Table({}, table.slots[context.kept()])]
+
+
+class CountPassed(Calls, RowTransform):
+    """One of several filters in a single pass. It drops no row, but counts the filters that each has passed.
+
+    Its predicate gets only the rows that have passed the `number` filters before it. They are made anew from
+    the columns, which it hands on unless it is the last.
+    """
+
+    def __init__(self, predicate: Callable[[Any], Any], number: int, *, is_last: bool) -> None:
+        super().__init__("filter", predicate)
+        self.number, self.is_last = number, is_last
+
+    def apply(self, table: Table, context: Context) -> list[Table]:
+        columns, predicate = dict(table.to_columns()[0]), self.function
+        passed = np.asarray(columns.pop(PASSED, np.zeros(len(table), np.int32)))
+        asked = np.flatnonzero(passed == self.number)
+        rows = Table(columns, table.slots, table.formats).take(asked if self.number else slice(None))
+        answers = call_on_each(
+            lambda row: bool(predicate(row)), rows.to_python().rows, context, asked.tolist()
+        )
+        counted = {**({} if self.is_last else columns), PASSED: passed + np.array(answers, bool)}
+        formats = {} if self.is_last else table.formats
+        return [Table(context.survivors(counted), table.slots[context.kept()], formats)]
 
 
 class GetItems(RowTransform):
