@@ -60,6 +60,10 @@ def limit_libraries(pools: Any) -> None:
     """Gives each library one thread. OpenMP and tokenizers would otherwise wait for the parent's threads."""
     os.environ.update(ONE_THREAD_EACH)
     pools.limit(limits=1)
+    for pool in pools.lib_controllers:
+        # OpenBLAS has just started all its threads again, which would spin on every core for a while.
+        if shut_down := getattr(pool.dynlib, "blas_thread_shutdown_", None):
+            shut_down()
     pa.set_cpu_count(1)
     for name, setter, count in (("torch", "set_num_threads", 1), ("cv2", "setNumThreads", 0)):
         if function := getattr(sys.modules.get(name), setter, None):
