@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from stoker import queries
 from stoker.core.doubts import Doubt, warn_of
 from stoker.core.errors import ConfigError, quoted
+from stoker.core.names import one_name
 from stoker.graph import subset
 from stoker.graph.chain import Leaf, Numbered, refuse_random
 from stoker.graph.node import Node
@@ -87,7 +87,7 @@ class Dataset(Rows):
 
     def with_row_index(self, name: str = "row") -> Dataset:
         """Adds an int64 column with each row's position in this dataset."""
-        return Dataset(Numbered(self._node, name))
+        return Dataset(Numbered(self._node, one_name("with_row_index()", name)))
 
     def take(self, n_or_indices: int | ArrayLike) -> Dataset:
         """The first `n` rows, or the rows at some indices, in their order."""
@@ -122,13 +122,11 @@ class Dataset(Rows):
         """
         node = self._node
         refuse_random(node, "filter()")
-        tested, test = self._test_of(predicate)
-        return Dataset(
-            subset.Subset(node, test.name, partial(queries.passing_rows, tested, test), scans=True)
-        )
+        return Dataset(queries.Filtered(node, *self._test_of(predicate)))
 
     def unique(self, column: str) -> list[Any]:
         """Reads a column and returns its distinct values, sorted, without nulls. Lists give their items."""
+        one_name("unique()", column)
         return notes.in_category_order(self._node, column, queries.distinct_values(self._node, column))
 
     def stream(self) -> Stream:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
-from stoker.core.errors import ConfigError
+from stoker.core.errors import ConfigError, quoted
 from stoker.core.extras import require_extra
+from stoker.core.names import one_name, several_names
 from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.protocols.transform import Transform
@@ -65,15 +66,11 @@ class Rows:
 
     def select(self, *names: str) -> Self:
         """Keeps these columns, in this order. The others are not read."""
-        if len(names) == 1 and isinstance(names[0], list | tuple):
-            names = tuple(names[0])
-        return self._then(Select(names))
+        return self._then(Select(several_names("select()", *names)))
 
     def drop(self, *names: str) -> Self:
         """Leaves out these columns, which are then not read."""
-        if len(names) == 1 and isinstance(names[0], list | tuple):
-            names = tuple(names[0])
-        return self._then(Drop(names, self._node.names))
+        return self._then(Drop(several_names("drop()", *names), self._node.names))
 
     def rename(self, names: Mapping[str, str]) -> Self:
         """Renames columns: `rename({"jpg": "image"})`."""
@@ -130,6 +127,7 @@ class Rows:
         from stoker.image.label_columns import LabelColumns
         from stoker.image.map_image import MapImage, column_names
 
+        column = column if isinstance(column, str) else several_names("map_image(): column=", column)
         noted = notes.per_box_columns(self._node, boxes) if boxes or masks else ()
         placed = notes.placed_columns(self._node, next(iter(column_names(column)), None))
         labels = LabelColumns(
@@ -220,15 +218,28 @@ class Rows:
 
         An unlisted value is a `DataError`, unless `unknown` gives its code: one for all, or a dict by column.
         """
+        _check_keys("encode()", values)
         return self._then(Encode(values, unknown))
 
     def stack(self, name: str, columns: Sequence[str], dtype: DTypeLike | None = None) -> Self:
         """Replaces numeric columns by one 2-D column: float32 if any is floating, else int64."""
+        name = one_name("stack()'s first argument", name)
+        columns = columns if isinstance(columns, str) else several_names("stack(): columns=", columns)
         return self._then(Stack(name, columns, dtype))
 
     def fill_null(self, value_or_dict: Any) -> Self:
         """Replaces nulls: by column with a dict, or with one value in every column of that value's kind."""
+        _check_keys("fill_null()", value_or_dict)
+        if isinstance(value_or_dict, list | tuple) and self._are_columns(value_or_dict):
+            raise ConfigError(
+                "fill_null() takes the value to fill with, not the columns. To fill only these, pass a dict, "
+                f"as in fill_null({{{quoted(value_or_dict[:1])}: 0}})."
+            )
         return type(self)(notes.before_filling(self._node, value_or_dict))._then(FillNull(value_or_dict))
+
+    def _are_columns(self, values: Sequence[Any]) -> bool:
+        names = self._node.names or ()
+        return bool(values) and all(isinstance(value, str) and value in names for value in values)
 
     def pad(
         self,
@@ -246,15 +257,15 @@ class Rows:
                 number for each.
             side: "left" pads at the start. A row that is too long always loses its end.
         """
-        return self._on_sequences(column, lambda name: Pad(name, length, value, axis, side))
+        return self._on_sequences("pad()", column, lambda name: Pad(name, length, value, axis, side))
 
     def ragged(self, column: str | Sequence[str]) -> Self:
         """Delivers a column of varying length, or each of a list, as `stoker.Ragged(values, offsets)`."""
-        return self._on_sequences(column, MakeRagged)
+        return self._on_sequences("ragged()", column, MakeRagged)
 
-    def _on_sequences(self, columns: Any, step_for: Callable[[str], Transform]) -> Self:
+    def _on_sequences(self, asker: str, columns: Any, step_for: Callable[[str], Transform]) -> Self:
         data = self
-        for name in columns if isinstance(columns, list | tuple) and columns else [columns]:
+        for name in dict.fromkeys(several_names(asker, columns)):
             data = type(self)(notes.before_padding(data._node, name))._then(step_for(name))
         return data
 
@@ -285,3 +296,10 @@ class Rows:
                 'filter() needs a function of a row, or an expression such as pc.field("a") > 0.'
             )
         return node, Keep("filter", predicate)
+
+
+def _check_keys(asker: str, by_column: object) -> None:
+    """Refuses a dict in which one key stands for several columns."""
+    for key in by_column if isinstance(by_column, Mapping) else ():
+        if isinstance(key, tuple | frozenset):
+            one_name(f"Each key of {asker}", key)

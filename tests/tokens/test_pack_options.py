@@ -149,7 +149,7 @@ def test_options_that_make_no_sense_are_refused_at_once():
         (["ids", "labels"], {"pad_value": -100}, '"ids" is uint16, which cannot hold -100'),
         (["weights", "ids"], {}, "list of integers"),
         ("labels", {"style": "transformers"}, "needs tokens too"),
-        ([], {}, "cannot pack"),
+        ([], {}, "was given none"),
     ]:
         with pytest.raises(stoker.ConfigError, match=message):
             data.pack_tokens(column, 4, **options)

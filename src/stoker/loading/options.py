@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stoker.core.errors import ConfigError, quoted
+from stoker.core.names import one_name
 from stoker.core.sizes import parse_bytes
 from stoker.executors.choose import NAMES
 
@@ -96,6 +97,8 @@ class Options:
                 f"group_by={self.group_by!r} must be the name of one column. To group by several, put their "
                 "values into one with .map()."
             )
+        if self.bucket_by is not None:
+            one_name("bucket_by=", self.bucket_by)
         if self.order is not None and not callable(self.order):
             raise ConfigError(
                 "`order` must be a function from an epoch's number to its row numbers. For the same rows in "

@@ -11,6 +11,7 @@ from PIL import Image
 
 from stoker.core.errors import ConfigError, DataError, quoted
 from stoker.core.keys import Ints, derive
+from stoker.core.names import several_names
 from stoker.engine.scan import evaluate
 from stoker.graph.node import Node
 from stoker.graph.pipeline import Pipeline
@@ -43,7 +44,7 @@ def show(
     if not len(tried):
         raise ConfigError(f"show(): {node.describe()} has no rows.")
     numbers = permute(tried, len(node), derive(seed, "show")) if shuffle else tried
-    columns = [columns] if isinstance(columns, str) else columns
+    columns = None if columns is None else several_names("show(): columns=", columns)
     tiler = Tiler(origins_of(node), node.classes, columns, size, decoded_kinds(node))
     pipeline, tiles = Pipeline.of(node), list[Tile]()
     try:

@@ -11,8 +11,6 @@ from stoker.transforms.names import Select
 
 class Drop(Transform):
     def __init__(self, names: tuple[str, ...], before: Names) -> None:
-        if not names or not all(isinstance(name, str) for name in names):
-            raise ConfigError('drop() needs the names of columns, as in drop("path", "id").')
         self.name, self.names, self._is_checked = f"drop({quoted(names, 4)})", names, before is not None
         for name in set(names) - set(before or ()):
             require_column(before, name, self.name)

@@ -104,9 +104,9 @@ def _nans_as_nulls(node: Node, names: Iterable[str]) -> Node:
     return Step(node, NanAsNull(chosen)) if chosen else node
 
 
-def before_padding(node: Node, column: Any) -> Node:
+def before_padding(node: Node, column: str) -> Node:
     """Makes lists of a feature that is a scalar only because every record happens to have one value."""
-    notes = notes_of(node).get(column) if isinstance(column, str) else None
+    notes = notes_of(node).get(column)
     is_scalar = column in node.types and not pa.types.is_nested(node.types[column]) if notes else False
     return Step(node, AsLists(column)) if notes and notes.holds_lists_of_one and is_scalar else node
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stoker.core.errors import ConfigError, quoted
+from stoker.core.names import several_names
 from stoker.protocols.transform import Names, Transform, Types
 from stoker.table.columns import require_column
 from stoker.table.dense import dense
@@ -104,10 +105,10 @@ class PackOptions:
 
 
 def _columns(names: Names, column: Any, style: str | None) -> list[str]:
-    columns = list(column) if isinstance(column, list | tuple) and column else [column]
+    columns = list(several_names(NAME, column))
     taken = (SEGMENT_IDS, POSITIONS, POSITION_IDS) if style else (SEGMENT_IDS, POSITIONS)
     for name in columns:
-        if not isinstance(name, str) or name in taken:
+        if name in taken:
             raise ConfigError(f"{NAME} cannot pack a column named {quoted([name])}. Use .rename() first.")
         require_column(names, name, NAME)
     columns = list(dict.fromkeys(columns))

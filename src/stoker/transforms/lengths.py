@@ -161,13 +161,6 @@ class AsRagged(Format):
         return Ragged(values if values.flags.writeable else values.copy(), offsets)
 
 
-def _require_name(column: object, asker: str) -> None:
-    if not isinstance(column, str):
-        raise ConfigError(
-            f"{asker}() takes a column's name, or a list of names, not {printable(repr(column))}."
-        )
-
-
 class _OnSequences(Transform):
     column: str
 
@@ -190,7 +183,6 @@ class _OnSequences(Transform):
 class Pad(_OnSequences):
     def __init__(self, column: str, length: Any, value: float, axis: Any, side: str = "right") -> None:
         self.name, self.column = f"pad({quoted([column])})", column
-        _require_name(column, "pad")
         several = isinstance(axis, list | tuple)
         axes = tuple(axis) if several else (axis,)
         lengths = tuple(length) if several and isinstance(length, list | tuple) else (length,) * len(axes)
@@ -258,7 +250,6 @@ class Pad(_OnSequences):
 class MakeRagged(_OnSequences):
     def __init__(self, column: str) -> None:
         self.name, self.column, self.writes = f"ragged({quoted([column])})", column, (column,)
-        _require_name(column, "ragged")
 
     def __call__(self, columns: Columns, context: Context) -> Columns:
         columns, column = self._sequences(columns, context)

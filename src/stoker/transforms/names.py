@@ -22,8 +22,6 @@ class Select(Transform):
         return chosen
 
     def names_after(self, before: Names) -> Names:
-        if not self.names or not all(isinstance(name, str) for name in self.names):
-            raise ConfigError('select() needs the names of columns, as in select("image", "label").')
         known, after = set(before or ()), list[str]()
         for name in self.names:
             inside = [] if name in known else [k for k in before or () if k.startswith(f"{name}.")]

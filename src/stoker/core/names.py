@@ -1,0 +1,33 @@
+"""Checks the arguments that name columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from stoker.core.errors import ConfigError, printable
+
+
+def one_name(asker: str, given: object) -> str:
+    """Returns `given`, or refuses it if it is not the name of a column."""
+    if not isinstance(given, str):
+        raise ConfigError(f"{asker} takes the name of one column, not {printable(repr(given))}.")
+    return given
+
+
+def several_names(asker: str, *given: object) -> tuple[str, ...]:
+    """Returns the names in some arguments, each of which is a name or a collection of names.
+
+    A set is sorted, because its own order differs from one process to the next.
+    """
+    names: list[str] = []
+    for argument in given:
+        is_collection = isinstance(argument, Iterable) and not isinstance(argument, str | bytes)
+        members = list(argument) if is_collection else [argument]  # type: ignore[call-overload]
+        if not all(isinstance(member, str) for member in members):
+            raise ConfigError(
+                f"{asker} takes a column's name, or a list of names, not {printable(repr(argument))}."
+            )
+        names += map(str, sorted(members) if isinstance(argument, set | frozenset) else members)
+    if not names:
+        raise ConfigError(f"{asker} takes a column's name, or a list of names, but was given none.")
+    return tuple(names)
