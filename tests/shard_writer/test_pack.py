@@ -249,3 +249,15 @@ def test_format_1_is_still_written_and_read(tmp_path):
     (tmp_path / "stoker.json").write_text(json.dumps({**golden, "version": 2}))
     with pytest.raises(stoker.DataError, match="Upgrade Stoker"):
         stoker.read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["out.parquet", "out.tar", "s-%05d.tar.gz", "out.JSONL.zst", "o.lance", "o.pt"]
+)
+def test_the_name_of_a_file_is_refused_unless_it_is_meant_as_a_folder(tmp_path, name):
+    data = stoker.from_table({"n": [1, 2]})
+    with pytest.raises(stoker.ConfigError, match=r"writes a folder of tar shards.*Name a folder"):
+        pack(data, tmp_path / name)
+    assert not list(tmp_path.iterdir())
+    assert pack(data, f"{tmp_path / name}/").rows == 2
+    assert pack(data, tmp_path / name, overwrite=True).rows == pack(data, tmp_path / "v1.2").rows == 2

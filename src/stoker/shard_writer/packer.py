@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,10 +18,17 @@ from stoker.core.sizes import parse_bytes
 from stoker.dataset import Dataset
 from stoker.loader import Loader
 from stoker.shard_writer.shrink import IMAGE_COLUMNS, Shrink
+from stoker.sources import suffixes
 from stoker.storage import display, is_remote
 from stoker.storage.addresses import address_of
 
 _BATCH = 64
+_FILE_FORMATS = (
+    *(suffixes.PARQUET, suffixes.ARROW, suffixes.TAR, suffixes.TFRECORD, suffixes.RECORDIO, suffixes.HDF5),
+    *(suffixes.CSV, suffixes.JSONL, "txt|json|lance|zarr|np[yz]|bin|zip|7z|gz|bz2|xz|zstd?|pth?|pkl|pickle"),
+    "safetensors|beton|mds|lmdb|mdb|db|sqlite3?|duckdb|orc|avro|xlsx?|mat|nc",
+)
+_FILE_SUFFIX = re.compile(rf"\.(?:{'|'.join(_FILE_FORMATS)}){suffixes.COMPRESSED}", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,8 @@ def pack(
             f"pack writes to a local folder, not to {printable(display(dst))}. Upload the folder afterwards."
         )
     folder, most = Path(address), parse_bytes(shard_size, "shard_size")
+    if not os.fspath(dst).endswith("/"):
+        _refuse_file_name(folder)
     rows = dataset if max_side is None else _shrunk(dataset, max_side)
     encoder = SampleEncoder()
     # One rank, even under torchrun: a pack holds every row.
@@ -93,6 +103,16 @@ def pack(
     return Packed(
         folder, sum(s.rows for s in shards), len(shards), sum(s.size for s in shards), report.skipped
     )
+
+
+def _refuse_file_name(folder: Path) -> None:
+    """Refuses to make a folder whose name says that the user expects a file."""
+    if (suffix := _FILE_SUFFIX.search(folder.name)) and not folder.is_dir():
+        plain = folder.parent / (folder.name[: suffix.start()] or "shards")
+        raise ConfigError(
+            f"pack writes a folder of tar shards, and cannot write the {printable(suffix[0])} file "
+            f"{printable(folder)}. Name a folder, such as {quoted([plain])}."
+        )
 
 
 def _shrunk(dataset: Dataset, max_side: int) -> Dataset:
