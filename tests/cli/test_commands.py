@@ -122,6 +122,21 @@ def test_check_lists_more_bad_rows_than_a_report_keeps_and_counts_nulls(stoker_c
     assert facts["errors"][0]["place"].endswith("line 6002")
 
 
+def test_check_counts_nulls_of_every_type_and_says_what_each_becomes(stoker_command, tmp_path):
+    columns = {
+        "float": [1.0, None, float("nan"), None],
+        "floats": [[1.0, None], [1.0, 2.0], None, [None, None]],
+        "text": ["a", None, "b", "c"],
+        "whole": [1, 2, 3, None],
+    }
+    pq.write_table(pa.table(columns), tmp_path / "t.parquet")
+    nulls = stoker_command("check", tmp_path, "--json").json["nulls"]
+    assert nulls == {"float": 2, "floats": 3, "text": 1, "whole": 1}
+    printed = " ".join(stoker_command("check", tmp_path).out.split())
+    assert '"float" has a null in 2 rows, which is NaN' in printed
+    assert '"whole" has a null in 1 row, which a tensor of its type cannot hold' in printed
+
+
 def test_check_names_a_bad_block_once(stoker_command, tmp_path):
     path = tmp_path / "t.parquet"
     pq.write_table(pa.table({"n": np.arange(3000)}), path, row_group_size=1000, use_dictionary=False)

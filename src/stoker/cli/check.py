@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+import numpy as np
+import pyarrow as pa
 import typer
 
 from stoker.batch.on_error import LocatedFailure
 from stoker.cli.opening import Data
 from stoker.cli.recordings import decoding_whole
-from stoker.cli.survey import leaves, source_of, survey, unfit_count
+from stoker.cli.survey import leaves, source_of, survey
 from stoker.cli.terminal import Json, counted, print_json, progress, say
 from stoker.core.errors import ConfigError, quoted, warn
 from stoker.core.extras import require_extra
@@ -23,7 +25,9 @@ from stoker.image.fused import value_at
 from stoker.image.map_image import MapImage
 from stoker.protocols.transform import Context, Names, Transform, Wanted
 from stoker.reporting.wording import one_line
-from stoker.table.columns import Columns
+from stoker.table.columns import Column, Columns
+from stoker.table.dense import unfit_rows
+from stoker.table.flat import is_list, is_numeric, list_items, simplify, validity
 
 
 class DecodeAll(Transform):
@@ -92,6 +96,7 @@ after many epochs. This finds it now. It changes nothing, and exits with 1 if an
             decoded.append(one.name)
     damage: list[Damage] = []
     nulls: Counter[str] = Counter()
+    effects: dict[str, str] = {}
     done, latest = 0, None
     with progress("Checking", total) as advance:
         for delivery in scan(Step(node, DecodeAll(images)) if images else node, None):
@@ -102,7 +107,10 @@ after many epochs. This finds it now. It changes nothing, and exits with 1 if an
                     damage.append(Damage(failure.position, 1, failure.record.place, failure.record.cause))
                 latest = failure
             for name, column in delivery.batch.to_columns()[0].items():
-                nulls += Counter({inner: unfit_count(leaf) for inner, leaf in leaves(name, column)})
+                for inner, leaf in leaves(name, column):
+                    if count := len(_rows_with_nulls(leaf)):
+                        nulls[inner] += count
+                        effects[inner] = _effect_of_nulls(leaf)
             done += delivery.rows + len(delivery.failures)
             advance(done, done)
 
@@ -111,8 +119,29 @@ after many epochs. This finds it now. It changes nothing, and exits with 1 if an
         errors = list(map(asdict, damage))
         print_json({"rows": total, "bad_rows": bad, "decoded": decoded, "nulls": nulls, "errors": errors})
     else:
-        _print(total, damage, decoded, nulls)
+        _print(total, damage, decoded, nulls, effects)
     raise typer.Exit(1 if bad else 0)
+
+
+def _rows_with_nulls(leaf: Column) -> list[int]:
+    """Returns the rows that are null, or are lists with a null in them."""
+    if isinstance(leaf, list):
+        return [row for row, value in enumerate(leaf) if value is None]
+    if not isinstance(leaf, pa.Array):
+        return []
+    rows = set() if (valid := validity(leaf)) is None else set(np.flatnonzero(~valid).tolist())
+    if is_list(leaf.type):
+        items, offsets = list_items(leaf)
+        rows.update((offsets.searchsorted(_rows_with_nulls(simplify(items)), "right") - 1).tolist())
+    return list(rows)
+
+
+def _effect_of_nulls(leaf: Column) -> str:
+    if not isinstance(leaf, pa.Array) or not is_numeric(leaf.type):
+        return "which is None in a batch. Use .fill_null() for another value."
+    if not unfit_rows(leaf):
+        return "which is NaN in a batch. Use .fill_null() for another value."
+    return "which a tensor of its type cannot hold. Use .fill_null(), or leave it out."
 
 
 def _continues(before: LocatedFailure, failure: LocatedFailure) -> bool:
@@ -120,7 +149,9 @@ def _continues(before: LocatedFailure, failure: LocatedFailure) -> bool:
     return failure.cause is before.cause and failure.position == before.position + 1
 
 
-def _print(total: int, damage: list[Damage], decoded: list[str], nulls: Counter[str]) -> None:
+def _print(
+    total: int, damage: list[Damage], decoded: list[str], nulls: Counter[str], effects: dict[str, str]
+) -> None:
     for one in damage:
         others = f" and the {counted(one.rows - 1, 'row')} after it" if one.rows > 1 else ""
         say(lead=f"{one.place}{others}", style="red", indent=2)
@@ -128,8 +159,7 @@ def _print(total: int, damage: list[Damage], decoded: list[str], nulls: Counter[
     if damage:
         say()
     for name, count in nulls.items():
-        advice = "which a tensor of its type cannot hold. Use .fill_null(), or leave it out."
-        say(f"Column {quoted([name])} has a null in {counted(count, 'row')}, {advice}", indent=2)
+        say(f"Column {quoted([name])} has a null in {counted(count, 'row')}, {effects[name]}", indent=2)
     how = f"Read {counted(total, 'row')}{f' and decoded {quoted(decoded)}' if decoded else ''}"
     if bad := sum(one.rows for one in damage):
         say(lead=f"{how}: {bad:,} bad.", style="bold red", indent=2)

@@ -48,7 +48,7 @@ class Seen:
 
     def note(self, column: Column) -> None:
         for name, leaf in leaves(self.name, column):
-            if unfit_count(leaf):
+            if isinstance(leaf, pa.Array) and is_numeric(leaf.type) and unfit_rows(leaf):
                 self.fills[name] = False if str(leaf.type).rstrip(">[]0123456789").endswith("bool") else 0
             self.lengths.setdefault(name, set()).update(_lengths(leaf))
         values = python_values(take_rows(column, slice(0, _PYTHON_ROWS)))
@@ -75,11 +75,6 @@ def leaves(name: str, column: Column) -> Iterator[tuple[str, Any]]:
             yield from leaves(f"{name}.{inner}", member)
     else:
         yield name, column
-
-
-def unfit_count(leaf: Column) -> int:
-    """Returns the number of rows with a null that a tensor cannot hold."""
-    return len(unfit_rows(leaf)) if isinstance(leaf, pa.Array) and is_numeric(leaf.type) else 0
 
 
 def _lengths(leaf: Column) -> set[int]:
