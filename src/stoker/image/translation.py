@@ -115,7 +115,7 @@ def _foreign(step: Any, given: Input) -> Translation:
         )
     if library:
         raise UntranslatableError(
-            "The kernel has no counterpart of it. It is quickest after the crop or resize."
+            "The kernel has no counterpart of it. Use a step of stoker.image, if one does the same."
         )
     parent = next((kind for kind in type(step).__mro__ if kind.__module__.startswith("torchvision.")), None)
     if parent and parent.__name__ not in ("Lambda", "Transform"):

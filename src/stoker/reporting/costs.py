@@ -52,6 +52,9 @@ class Loop:
     seconds: float
     waited: float
     waited_for_reads: float
+    #: The wait that was left out as start-up, and the part of it in which the first rows were being read.
+    start_up: float = 0.0
+    start_up_reads: float = 0.0
 
     @property
     def own_seconds(self) -> float:
@@ -95,7 +98,7 @@ def steady_loop(stats: Stats, setup: Setup) -> Loop:
     # But a first window that takes longer to read than an epoch to consume is waited for every time.
     filling = min(filling, start_up)
     again = max(filling * stats.steps / setup.plan.steps - seconds, 0) if setup.plan else 0.0
-    return Loop(seconds + again, waited + again, for_reads + again)
+    return Loop(seconds + again, waited + again, for_reads + again, start_up - again, filling - again)
 
 
 def costs_of(stats: Stats, setup: Setup) -> Costs:

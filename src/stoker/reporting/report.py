@@ -11,11 +11,15 @@ from stoker.reporting.costs import Costs, costs_of
 from stoker.reporting.mixing import mixing_warning
 from stoker.reporting.setup import Setup
 from stoker.reporting.trace import Timeline
-from stoker.reporting.verdict import Bottleneck, verdict_on
+from stoker.reporting.verdict import LEAST_STEPS, Bottleneck, verdict_on
 from stoker.reporting.wording import text_of
 from stoker.runtime.stats import RowError, Stats
 
 STALLED = "waiting for storage"
+_TOO_SHORT = (
+    "None yet: so few batches are mostly start-up. Ask for the report on a loop of at least "
+    f"{LEAST_STEPS} batches."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,7 +31,7 @@ class Report:
         seconds: From the request for the first batch until the loop last got one or came back for more.
         wait_fraction: The share of `seconds` that the loop spent waiting for a batch, the first included.
         first_batch_seconds: The wait for the first batch. It is start-up, and left out of `bottleneck`.
-        bottleneck: "storage", "decode", "transform" or "training". None until a batch has been delivered.
+        bottleneck: "storage", "decode", "transform" or "training". None for fewer than four batches.
         stages: The seconds spent in each step, over all threads and workers. A repeated name gets " #2".
         work_per_row: The seconds of one core that each step took for a row. Unlike `stages` it counts a
             read's waiting only as far as that held the loop up, under "waiting for storage".
@@ -72,7 +76,7 @@ class Report:
 
 def report_on(live: Stats, setup: Setup | None) -> Report:
     # Imported late, since it knows every kind of step, and `import stoker` should not load them all.
-    from stoker.reporting.advice import advice_on
+    from stoker.reporting.advice import Advice, advice_on
 
     stats = live.snapshot()
     counts: dict[str, Any] = {
@@ -83,8 +87,8 @@ def report_on(live: Stats, setup: Setup | None) -> Report:
         return Report(**counts)
     seconds = max(stats.latest - stats.started, 1e-9)
     costs = costs_of(stats, setup)
-    verdict = verdict_on(costs)
-    advice = advice_on(verdict, costs, setup)
+    verdict = verdict_on(costs) if stats.steps >= LEAST_STEPS else None
+    advice = advice_on(verdict, costs, setup) if verdict else Advice(_TOO_SHORT)
     warning = setup.plan and mixing_warning(stats.labels, setup.plan.recipe)
     if stats.overlong:
         warning = (
@@ -99,7 +103,7 @@ def report_on(live: Stats, setup: Setup | None) -> Report:
         rows_per_second=stats.rows / seconds,
         wait_fraction=min(stats.waited / seconds, 1.0),
         first_batch_seconds=stats.first_wait,
-        bottleneck=verdict.bottleneck,
+        bottleneck=verdict.bottleneck if verdict else None,
         stages={cost.name: cost.seconds for cost in costs.steps},
         work_per_row=_work_per_row(costs),
         advice=str(advice),

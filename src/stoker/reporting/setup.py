@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stoker.graph.chain import Leaf
+from stoker.graph.chain import Leaf, Step
 from stoker.graph.node import Node
 from stoker.graph.pipeline import Pipeline
 from stoker.loading.options import Options
 from stoker.plan.epoch import EpochPlan
 from stoker.protocols.source import Source
+from stoker.protocols.transform import Transform
+from stoker.streams.inputs import DatasetInputs
 from stoker.streams.nodes import Inlet
 
 Medium = Literal["memory", "disk", "mount", "remote"]
@@ -30,6 +32,14 @@ class Setup:
     #: None for a stream.
     plan: EpochPlan | None
 
+    @property
+    def is_stream(self) -> bool:
+        return self.plan is None
+
+    @property
+    def steps(self) -> list[Transform]:
+        return [node.step for node in self.pipeline.nodes if isinstance(node, Step)]
+
     def node(self, number: int) -> Node | None:
         return self.pipeline.nodes[number] if number >= 0 else None
 
@@ -42,6 +52,9 @@ def medium_of(node: Node | None, name: str) -> Medium:
     """Returns the kind of storage that a node reads from. "mount" is a file system that is not a disk's."""
     from stoker.caching.node import Cache
 
+    if isinstance(node, Inlet) and isinstance(node.inputs, DatasetInputs):
+        leaves = (each for each in node.inputs.node.walk() if isinstance(each, Leaf))
+        return medium_of(next(leaves), name)
     if isinstance(node, Inlet) and (location := node.inputs.location(0)):
         place = location
     elif isinstance(node, Leaf | Cache):

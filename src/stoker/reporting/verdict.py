@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stoker.reporting.costs import Cost, Costs
+from stoker.runtime.stats import EARLY_STEPS
 
 Bottleneck = Literal["storage", "decode", "transform", "training"]
 
+#: The first batches are start-up, during which workers begin and steps make their first calls.
+LEAST_STEPS = EARLY_STEPS + 1
 #: A loop that waits less than this share of its time has little to gain from a faster loader.
 TOLERABLE_WAIT = 0.1
 #: Reads run far ahead of the steps, so the loop hardly ever waits for one unless they cannot keep up. Even
@@ -41,6 +44,12 @@ def verdict_on(costs: Costs) -> Verdict:
     if costs.stall > _STARVED * loop.waited or costs.as_work(costs.stall) > work[stage]:
         return Verdict("storage", max(costs.steps, key=lambda cost: cost.stall))
     return Verdict(stage, max((c for c in costs.steps if c.stage == stage), key=lambda cost: cost.work))
+
+
+def start_up_matters(costs: Costs) -> bool:
+    """Tells whether the loop lost much of its time to start-up, and more than to all later waits."""
+    loop = costs.loop
+    return loop.start_up > max(TOLERABLE_WAIT * (loop.seconds + loop.start_up), loop.waited)
 
 
 def gain_without_stalls(costs: Costs) -> float:

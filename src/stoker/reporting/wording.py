@@ -48,7 +48,7 @@ def _paragraph(text: str, indent: str = "") -> str:
 
 
 def text_of(report: Report) -> str:
-    if report.bottleneck is None and not report.skipped:
+    if not report.seconds and not report.skipped:
         return report.advice
     lines = [
         _paragraph(
