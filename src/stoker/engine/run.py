@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 #: Between two loops, what has been read ahead is kept this long. It is enough to save a checkpoint.
 IDLE_SECONDS = 3.0
+#: That time is counted in this many waits. A process that is suspended, however long, so uses up only one.
+_IDLE_WAITS = 6
 #: The loader is well ahead once this many groups in a row were ready before the loop asked.
 _WELL_AHEAD = 16
 
@@ -43,13 +45,16 @@ class Run:
         self._thread = threading.Thread(target=self._schedule, name="stoker-plan", daemon=True)
 
     def _schedule(self) -> None:
+        empty_waits = 0
         try:
             while not self._resources.stopped:
                 self._resources.priority.adopt()
                 try:
-                    self._scheduler.inbox.get(timeout=IDLE_SECONDS)()
+                    self._scheduler.inbox.get(timeout=IDLE_SECONDS / _IDLE_WAITS)()
+                    empty_waits = 0
                 except Empty:
-                    self._on_idle(self)
+                    if (empty_waits := empty_waits + 1) >= _IDLE_WAITS:
+                        self._on_idle(self)
                 self._scheduler.advance()
         except BaseException as error:
             self._waiter.error = error
