@@ -46,7 +46,7 @@ def read_images(
     `classes=train.classes` fixes the numbering, and `classes=False` reads any tree without labels.
     A `metadata.csv`, `.jsonl` or `.parquet` in Hugging Face's layout adds its columns.
 
-    Its `file_name` names each image, and the table is held in memory. A column of it that is called `image`,
+    That table names each image in `file_name`, and is held in memory. A column of it that is called `image`,
     `path` or `label` becomes `metadata_image` and so on where the folder gives one of that name. Pass
     `columns=["image", "path", "label"]` to read the images alone.
 
