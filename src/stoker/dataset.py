@@ -90,7 +90,11 @@ class Dataset(Rows):
         return Dataset(Numbered(self._node, one_name("with_row_index()", name)))
 
     def take(self, n_or_indices: int | ArrayLike) -> Dataset:
-        """The first `n` rows, or the rows at some indices, in their order."""
+        """The first `n` rows, or the rows at some indices, in their order.
+
+        In a block format, indices in random order are quick to shuffle. Delivering them unshuffled reads
+        every block once for each window.
+        """
         return Dataset(subset.take(self._node, n_or_indices))
 
     def split(
@@ -111,6 +115,10 @@ class Dataset(Rows):
         """Makes a row of every `length` consecutive rows, `stride` apart. Each column gains a first axis.
 
         No sequence crosses a change in the column `by`. Rows at the end that fill no sequence are left out.
+
+        A row that is bad or dropped takes the sequences that hold it with it. The steps before this one run
+        in the training process, and may run more than once for a row, so put `cache()` after a costly one.
+        Random steps and `pad` must come after it.
         """
         return Dataset(sequences(self._node, length, stride, by))
 
@@ -119,6 +127,10 @@ class Dataset(Rows):
 
         It runs once over every row when a length is first needed, so `len` is exact and batches are full.
         To drop rows as they come, return None from `map`.
+
+        It is refused after a random step. A row that fails before it reaches the predicate stays in the
+        dataset, where the loader's `on_error` decides about it. An expression names a member of a struct as
+        `pc.field("a.b")`.
         """
         node = self._node
         refuse_random(node, "filter()")
@@ -143,6 +155,12 @@ class Dataset(Rows):
         Dropped rows are remembered and errors are not. Ranks and later runs share the cache, and a change to
         the data or to the steps before it starts a new one.
 
+        Rows may hold stored columns, plain Python values, arrays, tensors, PIL images and containers of
+        those. Nothing is pickled, and any other object is refused. A `map_batches` before it is given only
+        the missing rows, so a row's result must not depend on the others. If the disk is full or the cache is
+        damaged, the missing rows are computed again. Ray workers write to `path` on their own machines, so it
+        must be shared with the training machine.
+
         Args:
             path: The folder that caches go in. By default, one in the user's cache folder.
             key: Stands for the objects that the steps' functions have captured, where those cannot be
@@ -165,6 +183,10 @@ class Dataset(Rows):
 
         It adds `segment_ids`, which numbers a row's documents from 1 and is 0 for padding, and `positions`,
         which counts from 0 in each. Every document's length is read once, when a length is first needed.
+
+        The packing is the same in every epoch and on every rank. A document that cannot be read in that first
+        pass gets a row to itself, so `on_error="skip"` loses no other. Documents that are all just over half
+        a row cannot share one, and "best_fit" then leaves nearly half of each row as padding.
 
         Args:
             column: The tokens, or several columns that are packed alike: `["input_ids", "labels"]`.

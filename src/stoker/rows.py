@@ -80,6 +80,11 @@ class Rows:
         """Replaces each row by `fn(row)`, or with `merge` adds that to it. None drops the row.
 
         Python floats become float32, unless the input column of that name was float64.
+
+        A batch's types follow from its own rows alone. A key that some rows lack is None for them, or NaN
+        among floats, and integers beside floats become floats. `fn` may be called twice for a row: when rows
+        outgrow the memory reserved for them, when they differ in their keys or types, and when a worker is
+        replaced.
         """
         return self._then(Map("map", fn, merge))
 
@@ -151,6 +156,9 @@ class Rows:
     ) -> Self:
         """Decodes a column of sounds to float32 samples, and applies the steps. Needs the `audio` extra.
 
+        If the first step is a crop, only that part is decoded. A segment that starts after its recording, or
+        ends more than half a second after it, is a bad row.
+
         Args:
             steps: Those of `stoker.audio`, or functions of an array.
             sample_rate: Every sound is resampled to this rate.
@@ -179,6 +187,12 @@ class Rows:
         """Decodes a clip of each video, as frames x channels x height x width. Needs the `video` extra.
 
         A video that is too short repeats its last frame.
+
+        Only MP4 has an index of all frames. In other files above 1 MiB whose frame rate varies, "center" and
+        "uniform" go by time. Files without reliable timestamps, such as AVI with B-frames, are decoded from
+        their start. A function or a `cache()` before this step needs the whole file, unless the rows come
+        from `read_videos`. With `load_files`, begin the template with the store's address, so that many clips
+        are fetched at once.
 
         Args:
             steps: Those that `map_image` takes. All frames of a clip get the same draws.
@@ -276,6 +290,10 @@ class Rows:
 
         A column of chat messages goes through the tokenizer's chat template instead, and also gives `labels`,
         which are -100 outside the assistant's turns. The `tokens` extra makes most tokenizers much faster.
+
+        Truncation and padding that are set on the tokenizer do not apply. Chats need one of Transformers'
+        fast tokenizers, and a column `tools` is passed to the template. In Parquet, store tools and the
+        arguments of calls as JSON text, since Parquet gives each nested object the keys of all the others.
 
         Args:
             tokenizer: One of Transformers, `tokenizers` or tiktoken.

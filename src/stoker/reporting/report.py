@@ -26,6 +26,10 @@ _TOO_SHORT = (
 class Report:
     """Where an epoch's time went, what limited it, and what to do about that. Print it.
 
+    On a GPU, a step returns before its kernels have run, so `wait_fraction` can overstate what a faster
+    loader would gain. Decoding of remote Lance data counts as storage. Only Linux says how long a thread
+    stood in line for a core, so elsewhere block reads on a crowded machine lean towards "storage".
+
     Attributes:
         rows: The rows delivered on this rank.
         seconds: From the request for the first batch until the loop last got one or came back for more.

@@ -1,4 +1,10 @@
-"""Names the bottleneck, and works out what removing it would gain."""
+"""Names the bottleneck, and works out what removing it would gain.
+
+Storage is blamed only for time that the loop lost, so a slow store that keeps up costs nothing. Start-up is
+left out, unless the first window takes longer to read than the epoch takes to train on. The gain is an
+estimate from this epoch's times with the advised step's work taken away, and never exceeds what the training
+step allows.
+"""
 
 from __future__ import annotations
 

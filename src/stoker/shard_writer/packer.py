@@ -58,6 +58,12 @@ def pack(
 ) -> Packed:
     """Writes a dataset as WebDataset shards, which `stoker.read` opens with the same columns and classes.
 
+    The folder holds `shard-000000.tar` and so on, an `.idx` beside each shard, and `stoker.json`, which lists
+    the shards, columns and classes. Keys are running numbers. `image` is stored under the extension of its
+    content and `label` as `cls`. Other columns become `name.png`, `.bin`, `.txt`, `.cls`, `.npy` or `.json`,
+    and a null has no member. The same data and options give the same bytes. `max_side` writes JPEG and WebP
+    at quality 95, and leaves other columns, masks among them, at their size.
+
     Args:
         dst: A local folder. The shards appear in it only once all are written.
         shard_size: The most that a shard holds, in bytes or as in `"1GiB"`.
