@@ -126,7 +126,7 @@ def _sampled_sizes(listing: Listing) -> list[int]:
 
     def size(index: int) -> int:
         try:
-            return listing.file(index).size
+            return listing.file(index, for_ranges=False).size
         except (FileNotFoundError, PermissionError) as error:
             failures.append(error)
         except OSError as error:

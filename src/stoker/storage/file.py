@@ -225,14 +225,19 @@ def _start_of(version: _Version) -> bytes:
     return version.file.read(0, _START_BYTES)
 
 
-def open_file(path: str | os.PathLike[str], options: StorageOptions, name: str | None = None) -> File:
-    """The file at exactly this path or URL, as it is now. FileNotFoundError if there is none."""
+def open_file(
+    path: str | os.PathLike[str], options: StorageOptions, name: str | None = None, *, for_ranges: bool = True
+) -> File:
+    """The file at exactly this path or URL, as it is now. FileNotFoundError if there is none.
+
+    Where only its size and version are wanted, `for_ranges=False` gets them by a cheaper request.
+    """
     address, inode = address_of(path), None
     with at_location(address):
         if is_remote(address):
             from stoker.storage.remote.host import host_of
 
-            size, version = host_of(address, options).stat(address)
+            size, version = host_of(address, options).stat(address, for_ranges=for_ranges)
         else:
             size, version, inode = local.describe_file(address)
     return File(name or posixpath.basename(plain_path(address)), address, size, version, options, inode)

@@ -75,12 +75,12 @@ class Listing:
             list(map(self.address, indices)), self.options, list(map(self._stamp, indices))
         )
 
-    def file(self, index: int) -> File:
+    def file(self, index: int, *, for_ranges: bool = True) -> File:
         if self._has_archives and (found := locate(self.address(index), self.options)) and found[1]:
             return found[0].member(found[1], self.name(index))
         if stamp := self._stamp(index):
             return File(self.name(index), self.address(index), *stamp, self.options)
-        return open_file(self.address(index), self.options, self.name(index))
+        return open_file(self.address(index), self.options, self.name(index), for_ranges=for_ranges)
 
     def files(self) -> list[File]:
         """Every file with its size and version."""
@@ -91,7 +91,7 @@ class Listing:
 
         def key(index: int) -> str:
             try:
-                return self.file(index).cache_key
+                return self.file(index, for_ranges=False).cache_key
             except OSError:
                 return self.location(index)
 

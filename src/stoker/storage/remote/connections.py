@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import ssl
+import threading
 import urllib.request
 from collections.abc import Mapping
 from typing import Any
@@ -14,13 +15,18 @@ from stoker.core.errors import ConfigError
 
 #: How many servers keep their connections, and how many each keeps.
 _SERVERS, _CONNECTIONS = 4, 64
+_lock = threading.Lock()
 
 
 def pool_for(origin: str, options: Mapping[str, Any]) -> tuple[Any, bool]:
     """The pool for `scheme://host:port`, and whether a request's target must be the whole URL."""
     proxy = _proxy_for(origin, options.get("proxy_url"), options.get("proxy_excludes"))
     unchecked = str(options.get("allow_invalid_certificates")).lower() == "true"
-    manager = _manager(options.get("root_certificate"), unchecked, proxy)
+    secure = origin.startswith("https:") or (proxy or "").lower().startswith("https:")
+    # Loading the certificates takes some 40 ms, which each of many first requests would spend at once.
+    with _lock:
+        context = _tls_context(options.get("root_certificate"), unchecked) if secure else None
+        manager = _manager(context, proxy)
     return manager.connection_from_url(origin), bool(proxy) and origin.startswith("http:")
 
 
@@ -40,14 +46,13 @@ def _proxy_for(origin: str, given: str | None, excluded: str | None) -> str | No
 
 
 @functools.lru_cache(maxsize=4)
-def _manager(authority: str | bytes | None, unchecked: bool, proxy: str | None) -> Any:
+def _manager(context: ssl.SSLContext | None, proxy: str | None) -> Any:
     try:
         import urllib3
     except ImportError:
         raise ConfigError('Remote data needs the cloud extra: pip install "stoker[cloud]"') from None
-    options: dict[str, Any] = {"num_pools": _SERVERS, "maxsize": _CONNECTIONS}
-    options["ssl_context"] = _tls_context(authority, unchecked)
-    if unchecked:
+    options: dict[str, Any] = {"num_pools": _SERVERS, "maxsize": _CONNECTIONS, "ssl_context": context}
+    if context and context.verify_mode == ssl.CERT_NONE:
         options["cert_reqs"] = "CERT_NONE"
     if not proxy:
         return urllib3.PoolManager(**options)
@@ -67,5 +72,11 @@ def _tls_context(authority: str | bytes | None, unchecked: bool) -> ssl.SSLConte
     return context
 
 
-# A child must not send requests over its parent's connections. Closing its copies of them does no harm.
-os.register_at_fork(after_in_child=close_connections)
+def _forget_parent() -> None:
+    """A child must not send requests over its parent's connections. Closing its copies does no harm."""
+    global _lock
+    _lock = threading.Lock()
+    close_connections()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
