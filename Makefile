@@ -21,7 +21,9 @@ ISOLATED = $(shell for how in -n -rn; do \
 demo: $(VENV)/.stoker
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)") $(ARGS)
 
+# Tests start many interpreters. Under PYTHONDONTWRITEBYTECODE, each would spend half a second compiling Stoker.
 test: lint
+	$(BIN)/python -m compileall -q src benchmarks
 	$(if $(ISOLATED),$(ISOLATED) $(LOOPBACK)) $(BIN)/python -m pytest -n $(JOBS) $(ARGS)
 
 lint: $(VENV)/.group-test
