@@ -1,0 +1,1 @@
+"""Long runs in which things go wrong. `python -m benchmarks.soak` runs them all."""
