@@ -18,6 +18,8 @@ from tests.pretrained import downloaded
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: tests/examples/test_task_pages.py runs these, with smaller settings.
+TASKS = {"classify.md", "detect.md", "pretrain.md", "finetune.md", "tables.md"}
 #: An example that cannot run here has `<!-- not run: the reason -->` on the line above it.
 EXAMPLE = re.compile(r"^(?:<!-- not run: (?P<reason>\w.*?) -->\n)?```python\n(?P<code>(?s:.*?))^```", re.M)
 FENCED = re.compile(r"^```.*?^```", re.M | re.S)
@@ -95,7 +97,7 @@ load_state_dict(state)
 
 
 def each_page(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def text_of(page):
@@ -129,7 +131,6 @@ def named_data(tmp_path_factory):
     at("labels.csv").write_text("id,label\n0,1\n1,0\n")
     at("train.csv").write_text("zip,price\n02134,1.5\n10001,2.5\n")
     at("reviews.csv").write_text("text,stars\nA fine film,5\nToo long,2\n")
-    at("chats.json").write_text('[{"text": "one"}]')
     at("squad.json").write_text('{"version": 2, "data": [{"title": "one"}]}')
     at("book.txt").write_text("It was a dark night.\n")
     at("corpus/0.jsonl").write_text('{"text": "one"}\n{"text": "two"}\n')
@@ -138,8 +139,6 @@ def named_data(tmp_path_factory):
         pq.write_table(pa.table({"input_ids": [[11, 12, 13], [21, 22]] * 2000}), at(f"{name}/0.parquet"))
     pq.write_table(pa.table({"price": [1.5, 2.5]}), at("sales/year=2024/part-0.parquet"))
     pq.write_table(pa.table({"image": [photo], "mask": [at("mask.png").read_bytes()]}), at("scenes.parquet"))
-    turns = '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
-    at("chats.jsonl").write_text(f'{{"messages": {turns}}}\n')
     np.arange(4096, dtype=np.uint16).tofile(at("train.bin"))
     at("records/0.bin").write_bytes(bytes(3073 * 4))
     np.save(at("features/0.npy"), random.random((4, 3)))
@@ -188,7 +187,7 @@ def run(tree, page, names):
                 assert next(iter(value), None) is not None, f"{page.name}:{statement.lineno} gives no row"
 
 
-@each_page([page for page in PAGES if "```python" in text_of(page)])
+@each_page([page for page in PAGES if "```python" in text_of(page) and page.name not in TASKS])
 def test_a_pages_examples_run_in_order(page, named_data, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(named_data, tmp_path / "scratch"))
     text, names = text_of(page), {"__name__": "__main__"}
@@ -225,8 +224,10 @@ def test_relative_links_resolve(page):
     assert broken == []
 
 
-def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in text_of(PAGES[0])] == []
+def test_the_readme_leads_to_the_manuals_index_and_that_to_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert "(docs/README.md)" in text_of(PAGES[0])
+    assert [page.name for page in PAGES[1:] if page != index and f"({page.name})" not in text_of(index)] == []
 
 
 def exported(module):

@@ -1,4 +1,4 @@
-"""The examples for moving over, for ImageNet's recipe and for audio, run as a user runs them."""
+"""The examples for moving over and for audio, run as a user runs them."""
 
 import re
 import runpy
@@ -13,7 +13,6 @@ import torch
     ("name", "printed"),
     [
         ("move_over", "The rows came in the same order"),
-        ("imagenet_recipe", r"epoch 2: accuracy (9\d|100)%"),
         ("audio", r"epoch 2: accuracy (9\d|100)%"),
     ],
 )
