@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
@@ -33,6 +34,8 @@ struct Column {
   std::vector<Piece> pieces;
   size_t width = 0;  // the bytes of a row, or of an item where there are offsets
   bool varies = false;
+  // Where there are offsets: the items of each row, if all have the same number, and else -1.
+  int64_t even_items = -1;
 };
 
 size_t row_width(const py::array& array) {
@@ -50,48 +53,132 @@ struct Choice {
   size_t count;
 };
 
-template <size_t Width>
-void copy_narrow(const std::vector<Piece>& pieces, Choice rows, char* __restrict out) {
+constexpr size_t kCacheLine = 64;
+
+// What all columns need to know of the chosen rows.
+struct Survey {
+  // The index at which each stretch of neighbouring rows starts, and the count of rows.
+  std::vector<size_t> runs;
+  // The first and last slot that is chosen of each piece that has any.
+  struct Reach {
+    size_t piece;
+    int64_t first, last;
+  };
+  std::vector<Reach> reaches;
+  // Whether most rows within those reaches are chosen.
+  bool is_dense;
+
+  Survey(Choice rows, size_t pieces) {
+    std::vector<Reach> all(pieces, {0, INT64_MAX, -1});
+    for (size_t i = 0; i < rows.count; ++i) {
+      if (!i || rows.piece[i] != rows.piece[i - 1] || rows.slot[i] != rows.slot[i - 1] + 1) runs.push_back(i);
+      Reach& reach = all[rows.piece[i]];
+      reach = {size_t(rows.piece[i]), std::min(reach.first, rows.slot[i]), std::max(reach.last, rows.slot[i])};
+    }
+    runs.push_back(rows.count);
+    size_t covered = 0;
+    for (const Reach& reach : all)
+      if (reach.last >= 0) reaches.push_back(reach), covered += reach.last - reach.first + 1;
+    is_dense = covered <= 2 * rows.count;
+  }
+};
+
+// Asks for the memory that a column will be copied from, a line at a time, while the one before is copied.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(const Column& column, const Survey& survey)
+      : column_(&column), reach_(survey.reaches.data()), end_(reach_ + survey.reaches.size()) {}
+
+  void next_line() {
+    if (at_ >= stop_) {
+      if (reach_ == end_) return;
+      const uintptr_t data = uintptr_t(column_->pieces[reach_->piece].data);
+      at_ = data + reach_->first * column_->width, stop_ = data + (reach_->last + 1) * column_->width;
+      ++reach_;
+    }
+    __builtin_prefetch(reinterpret_cast<const void*>(at_), 0, 2);
+    at_ += kCacheLine;
+  }
+
+ private:
+  const Column* column_ = nullptr;
+  const Survey::Reach *reach_ = nullptr, *end_ = nullptr;
+  uintptr_t at_ = 0, stop_ = 0;
+};
+
+// Writes 16 aligned bytes past the cache, which spares reading what they overwrite.
+inline void stream(char* to, const char* from) {
+#ifdef __SSE2__
+  _mm_stream_si128(reinterpret_cast<__m128i*>(to), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+#else
+  std::memcpy(to, from, 16);
+#endif
+}
+
+// Other threads see what was streamed only after this.
+inline void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
+// A result of this size, over all columns, would not stay in the cache until it is used.
+constexpr size_t kLeastStreamed = 4 << 20;
+
+template <typename T, typename Row>
+void each_narrow(size_t count, char* out, bool streams, Prefetcher ahead, Row row) {
+  constexpr size_t kInLine = kCacheLine / sizeof(T), kInStore = 16 / sizeof(T);
+  size_t i = 0;
+  for (; streams && i + kInLine <= count; i += kInLine) {
+    ahead.next_line(), ahead.next_line();
+    for (size_t first = i; first < i + kInLine; first += kInStore) {
+      T values[kInStore];
+      for (size_t at = 0; at < kInStore; ++at) std::memcpy(&values[at], row(first + at), sizeof(T));
+      stream(out + first * sizeof(T), reinterpret_cast<const char*>(values));
+    }
+  }
+  for (; i < count; ++i) std::memcpy(out + i * sizeof(T), row(i), sizeof(T));
+}
+
+template <typename T>
+void copy_narrow(const std::vector<Piece>& pieces, Choice rows, char* out, bool streams, Prefetcher ahead) {
   const Piece* from = pieces.data();
   if (pieces.size() == 1) {
     const char* data = from->data;
-    for (size_t i = 0; i < rows.count; ++i) std::memcpy(out + i * Width, data + rows.slot[i] * Width, Width);
-    return;
+    return each_narrow<T>(rows.count, out, streams, ahead, [=](size_t i) { return data + rows.slot[i] * sizeof(T); });
   }
-  for (size_t i = 0; i < rows.count; ++i)
-    std::memcpy(out + i * Width, from[rows.piece[i]].data + rows.slot[i] * Width, Width);
+  each_narrow<T>(rows.count, out, streams, ahead,
+                 [=](size_t i) { return from[rows.piece[i]].data + rows.slot[i] * sizeof(T); });
 }
 
-// Random reads from memory wait for it one after another, unless they are announced.
-constexpr size_t kAhead = 8;
+// Random reads from memory wait for it one after another, unless about this many bytes are announced.
+constexpr size_t kBytesAhead = 4096, kMostAnnounced = 512;
 
-template <typename Copy>
-void each_wide(const Column& column, Choice rows, char* out, Copy copy) {
-  const size_t width = column.width, announced = std::min<size_t>(width, 512);
-  auto row = [&](size_t i) { return column.pieces[rows.piece[i]].data + rows.slot[i] * width; };
-  for (size_t i = 0; i < rows.count; ++i) {
-    if (i + kAhead < rows.count)
-      for (size_t byte = 0; byte < announced; byte += 64) __builtin_prefetch(row(i + kAhead) + byte);
-    copy(out + i * width, row(i), width);
+template <typename Row, typename Copy>
+void each_wide(size_t count, size_t width, char* out, Row row, Copy copy) {
+  const size_t announced = std::min(width, kMostAnnounced), ahead = kBytesAhead / std::max(announced, 2 * kCacheLine);
+  for (size_t i = 0; i < count; ++i) {
+    if (i + ahead < count) {
+      const char* next = row(i + ahead);
+      for (size_t byte = 0; byte < announced; byte += kCacheLine) __builtin_prefetch(next + byte);
+    }
+    copy(out + i * width, row(i));
   }
 }
 
-void copy_wide(const Column& column, Choice rows, char* out) {
-#ifdef __SSE2__
-  // A result too large for the cache is written past it, which spares reading what it overwrites.
-  if (column.width % 16 == 0 && uintptr_t(out) % 16 == 0 && column.width * rows.count >= (4 << 20)) {
-    each_wide(column, rows, out, [](char* to, const char* from, size_t width) {
-      for (size_t byte = 0; byte < width; byte += 16)
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to + byte),
-                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + byte)));
-    });
-    return _mm_sfence();
-  }
-#endif
-  each_wide(column, rows, out, [](char* to, const char* from, size_t width) { std::memcpy(to, from, width); });
+// Copies rows of one size. A column with offsets must have `even_items`.
+void copy_wide(const Column& column, Choice rows, char* out, bool streams) {
+  const size_t width = column.width * (column.varies ? column.even_items : 1);
+  const Piece* from = column.pieces.data();
+  const auto row = [=](size_t i) { return from[rows.piece[i]].data + rows.slot[i] * width; };
+  if (!streams || width % 16)
+    return each_wide(rows.count, width, out, row, [=](char* to, const char* own) { std::memcpy(to, own, width); });
+  each_wide(rows.count, width, out, row, [=](char* to, const char* own) {
+    for (size_t byte = 0; byte < width; byte += 16) stream(to + byte, own + byte);
+  });
 }
 
-// `runs` holds the index at which each stretch of neighbouring rows starts, and the count of rows.
 void copy_runs(const Column& column, Choice rows, const std::vector<size_t>& runs, char* out) {
   for (size_t run = 0; run + 1 < runs.size(); ++run) {
     const Piece& piece = column.pieces[rows.piece[runs[run]]];
@@ -103,17 +190,27 @@ void copy_runs(const Column& column, Choice rows, const std::vector<size_t>& run
   }
 }
 
-void copy_column(const Column& column, Choice rows, const std::vector<size_t>& runs, char* out) {
-  if (column.varies || runs.size() <= rows.count / 8 + 2) return copy_runs(column, rows, runs, out);
-  switch (column.width) {
-    case 0: return;
-    case 1: return copy_narrow<1>(column.pieces, rows, out);
-    case 2: return copy_narrow<2>(column.pieces, rows, out);
-    case 4: return copy_narrow<4>(column.pieces, rows, out);
-    case 8: return copy_narrow<8>(column.pieces, rows, out);
-    case 16: return copy_narrow<16>(column.pieces, rows, out);
-    default: return copy_wide(column, rows, out);
+void copy_column(const Column& column, Choice rows, const Survey& survey, char* out, bool streams, Prefetcher ahead) {
+  if (!column.width || !column.even_items) return;
+  if ((column.varies && column.even_items < 0) || survey.runs.size() <= rows.count / 8 + 2)
+    return copy_runs(column, rows, survey.runs, out);
+  streams = streams && uintptr_t(out) % 16 == 0;
+  switch (column.varies ? 0 : column.width) {
+    case 1: return copy_narrow<uint8_t>(column.pieces, rows, out, false, ahead);
+    case 2: return copy_narrow<uint16_t>(column.pieces, rows, out, streams, ahead);
+    case 4: return copy_narrow<uint32_t>(column.pieces, rows, out, streams, ahead);
+    case 8: return copy_narrow<uint64_t>(column.pieces, rows, out, streams, ahead);
+    case 16: return copy_narrow<std::array<char, 16>>(column.pieces, rows, out, streams, ahead);
+    default: return copy_wide(column, rows, out, streams);
   }
+}
+
+// Returns the items of each row, if the offsets start at 0 and all rows have the same number, and else -1.
+int64_t even_items(const int64_t* offsets, int64_t rows) {
+  const int64_t items = rows ? offsets[1] : -1;
+  bool is_even = !offsets[0];
+  for (int64_t row = 0; row < rows && is_even; ++row) is_even = offsets[row + 1] - offsets[row] == items;
+  return is_even ? items : -1;
 }
 
 class Gatherer {
@@ -135,6 +232,8 @@ class Gatherer {
         if (offsets[at].size() != sizes_[at] + 1 || piece.offsets[0] < 0 || end[-1] > values[at].shape(0) ||
             !std::is_sorted(piece.offsets, end))
           throw std::invalid_argument("a column's offsets are damaged");
+        const int64_t items = even_items(piece.offsets, sizes_[at]);
+        column.even_items = !at || items == column.even_items ? items : -1;
         owners_.push_back(offsets[at]);
       } else if (values[at].shape(0) != sizes_[at]) {
         throw std::invalid_argument("a column has the wrong number of rows");
@@ -160,24 +259,30 @@ class Gatherer {
     const Choice rows = checked(piece, slot);
     if (outs.size() != columns_.size()) throw std::invalid_argument("each column needs an array to fill");
     std::vector<char*> targets;
+    size_t bytes = 0;
     for (size_t at = 0; at < outs.size(); ++at) {
       const Column& column = columns_[at];
-      int64_t count = column.varies ? 0 : int64_t(rows.count);
-      for (size_t i = 0; column.varies && i < rows.count; ++i) count += items(column, rows, i);
+      const bool is_uneven = column.varies && column.even_items < 0;
+      int64_t count = is_uneven ? 0 : int64_t(rows.count) * (column.varies ? column.even_items : 1);
+      for (size_t i = 0; is_uneven && i < rows.count; ++i) count += items(column, rows, i);
       if (row_width(outs[at]) != column.width || outs[at].shape(0) != count)
         throw std::invalid_argument("an array to fill has the wrong shape");
       targets.push_back(static_cast<char*>(outs[at].mutable_data()));
+      bytes += count * column.width;
     }
     stoker::WithoutGil unlocked;
-    std::vector<size_t> runs;
-    for (size_t i = 0; i < rows.count; ++i)
-      if (!i || rows.piece[i] != rows.piece[i - 1] || rows.slot[i] != rows.slot[i - 1] + 1) runs.push_back(i);
-    runs.push_back(rows.count);
-    for (size_t at = 0; at < columns_.size(); ++at) copy_column(columns_[at], rows, runs, targets[at]);
+    const Survey survey(rows, sizes_.size());
+    for (size_t at = 0; at < columns_.size(); ++at) {
+      const bool looks_ahead = survey.is_dense && at + 1 < columns_.size() && !columns_[at + 1].varies;
+      const Prefetcher ahead = looks_ahead ? Prefetcher(columns_[at + 1], survey) : Prefetcher();
+      copy_column(columns_[at], rows, survey, targets[at], bytes >= kLeastStreamed, ahead);
+    }
+    finish_streaming();
   }
 
  private:
   static int64_t items(const Column& column, Choice rows, size_t i) {
+    if (column.even_items >= 0) return column.even_items;
     const int64_t* offsets = column.pieces[rows.piece[i]].offsets + rows.slot[i];
     return offsets[1] - offsets[0];
   }

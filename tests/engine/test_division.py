@@ -1,6 +1,7 @@
 import bisect
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from stoker.core.buffers import BufferPool
 from stoker.fetch import division
 from stoker.fetch.gather import Pieces
+from stoker.table.flat import Flat
 
 
 @pytest.mark.parametrize("native", [True, False])
@@ -49,3 +51,20 @@ def test_a_gather_larger_than_the_processors_cache_gives_numpys_rows(width):
     piece, slot = random.integers(0, 3, 10_000), random.integers(0, 4000, 10_000)
     taken = Pieces([{("x",): part} for part in parts], [4000] * 3).take(piece, slot, BufferPool(0))
     assert np.array_equal(taken["x",], parts[piece, slot])
+
+
+@pytest.mark.parametrize("lengths", [(3, 3), (4, 4), (0, 0), (4, 2)])
+@pytest.mark.parametrize("count", [7, 150_001])
+def test_a_gather_of_narrow_columns_and_even_lists_gives_numpys_rows(count, lengths):
+    random, size = np.random.default_rng(0), 40_000
+    numbers = {(kind,): random.random(2 * size) * 100 for kind in ("u1", "i2", "f4", "i8", "c16")}
+    numbers = {path: column.astype(path[0]) for path, column in numbers.items()}
+    offsets = np.cumsum([0, *np.repeat(lengths, size)])
+    items = np.arange(offsets[-1], dtype=np.int32)
+    columns = {**numbers, ("lists",): Flat(items, offsets)}
+    parts = [{path: one[at : at + size] for path, one in columns.items()} for at in (0, size)]
+    rows = random.integers(0, 2 * size, count)
+    taken = Pieces(parts, [size, size]).take(rows // size, rows % size, BufferPool(0))
+    assert all(np.array_equal(taken[path], column[rows]) for path, column in numbers.items())
+    expected = pa.LargeListArray.from_arrays(offsets, items).take(rows)
+    assert taken[("lists",)].arrow() == expected
