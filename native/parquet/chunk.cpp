@@ -104,43 +104,53 @@ Bytes contents(const Page& page, bool snappy, std::vector<uint8_t>& room) {
 
 class Decoder {
  public:
-  Decoder(const Chunk& chunk, Scratch& scratch) : chunk_(chunk), scratch_(scratch) {}
+  Decoder(const Column& column, Scratch& scratch) : column_(column), scratch_(scratch) {}
 
   template <typename T>
   size_t run() {
-    for (Bytes in = chunk_.stored; done_ < chunk_.count;) {
-      const Page page = next_page(in);
-      if (page.type == kDictionaryPage) {
-        require(!dictionary_.at && (page.encoding == kPlain || page.encoding == kPlainDictionary));
-        dictionary_ = contents(page, chunk_.snappy, scratch_.dictionary).take(page.count * sizeof(T));
-      } else {
-        data_page<T>(page);
-      }
-    }
-    if (chunk_.offsets) {
-      require(rows_ == chunk_.rows && rows_ && chunk_.offsets[0] == 0);
-      chunk_.offsets[rows_] = done_;
-    }
+    for (const Chunk& chunk : column_.chunks) decode_chunk<T>(chunk);
+    require(done_ == column_.count && rows_ == column_.rows);
+    if (column_.offsets) column_.offsets[rows_] = done_;
     return nulls_;
   }
 
  private:
   template <typename T>
-  void data_page(Page page) {
+  void decode_chunk(const Chunk& chunk) {
+    require(chunk.values <= column_.count - done_ && chunk.rows <= column_.rows - rows_);
+    require(column_.offsets ? chunk.rows > 0 : chunk.values == chunk.rows);
+    const size_t first_value = done_, first_row = rows_;
+    dictionary_ = {};
+    for (Bytes in = chunk.stored; done_ < first_value + chunk.values;) {
+      const Page page = next_page(in);
+      if (page.type == kDictionaryPage) {
+        require(!dictionary_.at && (page.encoding == kPlain || page.encoding == kPlainDictionary));
+        dictionary_ = contents(page, chunk.snappy, scratch_.dictionary).take(page.count * sizeof(T));
+      } else {
+        require(size_t(page.count) <= first_value + chunk.values - done_);
+        data_page<T>(page, chunk.snappy);
+      }
+    }
+    if (!column_.offsets) rows_ = done_;
+    require(rows_ == first_row + chunk.rows);
+    require(!column_.offsets || size_t(column_.offsets[first_row]) == first_value);
+  }
+
+  template <typename T>
+  void data_page(Page page, bool snappy) {
     const size_t count = page.count;
     const bool plain = page.encoding == kPlain;
-    require(count <= chunk_.count - done_);
     require(plain || page.encoding == kPlainDictionary || page.encoding == kRleDictionary);
-    Bytes body = contents(page, chunk_.snappy, scratch_.page);
+    Bytes body = contents(page, snappy, scratch_.page);
     if (page.type == kDataPage) {
-      require((!chunk_.offsets || page.levels_are_rle[0]) && (!chunk_.max_definition || page.levels_are_rle[1]));
-      if (chunk_.offsets) page.repetitions = body.take(body.number(4));
-      if (chunk_.max_definition) page.definitions = body.take(body.number(4));
+      require((!column_.offsets || page.levels_are_rle[0]) && (!column_.max_definition || page.levels_are_rle[1]));
+      if (column_.offsets) page.repetitions = body.take(body.number(4));
+      if (column_.max_definition) page.definitions = body.take(body.number(4));
     }
-    if (chunk_.offsets) find_lists(page.repetitions, count);
-    size_t present = chunk_.max_definition ? count - find_nulls(page.definitions, count) : count;
+    if (column_.offsets) find_lists(page.repetitions, count);
+    size_t present = column_.max_definition ? count - find_nulls(page.definitions, count) : count;
 
-    T* const out = reinterpret_cast<T*>(chunk_.values) + done_;
+    T* const out = reinterpret_cast<T*>(column_.values) + done_;
     if (plain) {
       std::memcpy(out, body.take(present * sizeof(T)).at, present * sizeof(T));
     } else if (present) {
@@ -149,7 +159,7 @@ class Decoder {
     // Moves the values to their rows, from the last one back, until no null is left before them.
     for (size_t row = count; row > present;) {
       --row;
-      const bool valid = chunk_.validity[(done_ + row) / 8] >> (done_ + row) % 8 & 1;
+      const bool valid = column_.validity[(done_ + row) / 8] >> (done_ + row) % 8 & 1;
       present -= valid;
       out[row] = valid ? out[present] : 0;
     }
@@ -160,8 +170,8 @@ class Decoder {
   void find_lists(Bytes levels, size_t count) {
     size_t at = done_;
     const auto start_row = [&](size_t value) {
-      require(rows_ < chunk_.rows);
-      chunk_.offsets[rows_++] = value;
+      require(rows_ < column_.rows);
+      column_.offsets[rows_++] = value;
     };
     walk_runs(
         levels, 1, count,
@@ -178,13 +188,13 @@ class Decoder {
 
   // Returns the nulls of this page.
   size_t find_nulls(Bytes levels, size_t count) {
-    const unsigned top = chunk_.max_definition, width = 32 - __builtin_clz(top);
+    const unsigned top = column_.max_definition, width = 32 - __builtin_clz(top);
     const size_t before = nulls_;
     size_t at = done_;
     const auto mark = [&](size_t row) {
-      require(!chunk_.offsets);
-      if (!nulls_++) std::memset(chunk_.validity, 255, (chunk_.rows + 7) / 8);
-      chunk_.validity[row / 8] &= ~(1u << row % 8);
+      require(!column_.offsets);
+      if (!nulls_++) std::memset(column_.validity, 255, (column_.rows + 7) / 8);
+      column_.validity[row / 8] &= ~(1u << row % 8);
     };
     walk_runs(
         levels, width, count,
@@ -204,7 +214,7 @@ class Decoder {
     return nulls_ - before;
   }
 
-  const Chunk& chunk_;
+  const Column& column_;
   Scratch& scratch_;
   Bytes dictionary_{};
   size_t done_ = 0, rows_ = 0, nulls_ = 0;
@@ -239,10 +249,10 @@ std::pair<size_t, bool> count_rows(Bytes body, bool snappy, unsigned width, size
   return {rows, starts_a_row};
 }
 
-size_t decode(const Chunk& chunk, Scratch& scratch) {
-  require(chunk.offsets || (chunk.count == chunk.rows && chunk.max_definition <= 1));
-  Decoder decoder(chunk, scratch);
-  return chunk.width == 4 ? decoder.run<uint32_t>() : decoder.run<uint64_t>();
+size_t decode(const Column& column, Scratch& scratch) {
+  require(column.offsets || column.max_definition <= 1);
+  Decoder decoder(column, scratch);
+  return column.width == 4 ? decoder.run<uint32_t>() : decoder.run<uint64_t>();
 }
 
 }  // namespace stoker::parquet

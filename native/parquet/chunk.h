@@ -9,14 +9,21 @@
 
 namespace stoker::parquet {
 
+// What one row group holds of a column.
 struct Chunk {
   Bytes stored;
   bool snappy;
+  size_t values, rows;
+};
+
+// The chunks of one or more row groups, which are decoded end to end.
+struct Column {
+  std::vector<Chunk> chunks;
   // Of a value: 4 or 8 bytes.
   unsigned width;
   unsigned max_definition;
   size_t rows;
-  // Room for exactly the chunk's values, nulls included.
+  // Room for exactly the chunks' values, nulls included.
   uint8_t* values;
   size_t count;
   // For a list, room for `rows + 1` offsets; else null.
@@ -32,7 +39,7 @@ struct Scratch {
 
 // Returns the number of nulls. Throws Unreadable for damage, other encodings, and lists that are null, are
 // empty or hold nulls.
-size_t decode(const Chunk& chunk, Scratch& scratch);
+size_t decode(const Column& column, Scratch& scratch);
 
 // See src/stoker/_parquet.pyi for these two.
 std::array<int64_t, 8> read_page_header(Bytes in);

@@ -84,34 +84,41 @@ std::vector<std::array<int64_t, 6>> find_chunks(std::string_view row_group) {
   return chunks;
 }
 
-using Request = std::tuple<py::buffer, bool, unsigned, unsigned, bool, py::buffer, py::buffer>;
+// Whether Snappy compressed a chunk, its values and its rows, and its start and length in the stored bytes.
+using Place = std::tuple<bool, size_t, size_t, size_t, size_t>;
+using Request = std::tuple<py::buffer, std::vector<Place>, unsigned, unsigned, bool, py::buffer, py::buffer>;
 
-std::vector<int64_t> decode_chunks(size_t rows, const std::vector<Request>& requests) {
+std::vector<int64_t> decode_columns(size_t rows, const std::vector<Request>& requests) {
   std::vector<py::buffer_info> held;
   const auto bytes_of = [&](const py::buffer& buffer, bool written) {
     const py::buffer_info& info = held.emplace_back(buffer.request(written));
     const bool aligned = !written || reinterpret_cast<uintptr_t>(info.ptr) % 8 == 0;
-    if (info.ndim != 1 || info.strides[0] != 1 || !aligned) throw py::value_error("expected aligned bytes");
-    return std::pair(static_cast<uint8_t*>(info.ptr), static_cast<size_t>(info.size));
+    if (info.ndim != 1 || info.strides[0] != info.itemsize || !aligned) throw py::value_error("expected aligned bytes");
+    return std::pair(static_cast<uint8_t*>(info.ptr), static_cast<size_t>(info.size * info.itemsize));
   };
-  std::vector<Chunk> chunks;
-  for (const auto& [stored, snappy, width, max_definition, is_list, values, shape] : requests) {
+  std::vector<Column> columns;
+  for (const auto& [stored, places, width, max_definition, is_list, values, shape] : requests) {
     const auto [from, size] = bytes_of(stored, false);
     const auto [out, out_size] = bytes_of(values, true);
     const auto [extra, extra_size] = bytes_of(shape, true);
     if ((width != 4 && width != 8) || rows >> 40 || extra_size < (is_list ? 8 * (rows + 1) : (rows + 7) / 8)) {
-      throw py::value_error("a buffer does not fit its chunk");
+      throw py::value_error("a buffer does not fit its column");
     }
-    chunks.push_back({{from, from + size}, snappy, width, max_definition, rows, out, out_size / width,
-                      is_list ? reinterpret_cast<int64_t*>(extra) : nullptr, is_list ? nullptr : extra});
+    std::vector<Chunk> chunks;
+    for (const auto& [snappy, count, own_rows, start, length] : places) {
+      if (start > size || length > size - start) throw py::value_error("a chunk lies outside its bytes");
+      chunks.push_back({{from + start, from + start + length}, snappy, count, own_rows});
+    }
+    columns.push_back({std::move(chunks), width, max_definition, rows, out, out_size / width,
+                       is_list ? reinterpret_cast<int64_t*>(extra) : nullptr, is_list ? nullptr : extra});
   }
   stoker::WithoutGil unlocked;
   // Kept between calls, since fresh pages cost more than decoding into them; unless a page was huge.
   thread_local Scratch scratch;
   std::vector<int64_t> nulls;
-  for (const Chunk& chunk : chunks) {
+  for (const Column& column : columns) {
     try {
-      nulls.push_back(decode(chunk, scratch));
+      nulls.push_back(decode(column, scratch));
     } catch (const Unreadable&) {
       nulls.push_back(-1);
     }
@@ -133,5 +140,5 @@ PYBIND11_MODULE(_parquet, module) {
     stoker::WithoutGil unlocked;
     return count_rows(bytes, snappy, width, values);
   });
-  module.def("decode_chunks", &decode_chunks);
+  module.def("decode_columns", &decode_columns);
 }

@@ -22,10 +22,15 @@ def count_rows(body: Any, snappy: bool, width: int, values: int) -> tuple[int, b
     `body` may be only the start of the page. It raises ValueError if that lacks some repetition levels.
     """
 
-def decode_chunks(rows: int, chunks: Sequence[tuple[Any, bool, int, int, bool, Any, Any]]) -> list[int]:
-    """Returns each chunk's number of nulls, or -1 if it is declined or damaged.
+_Place = tuple[bool, int, int, int, int]
 
-    A chunk is: its stored bytes, whether Snappy compressed them, the width of a value, the highest definition
+def decode_columns(
+    rows: int, columns: Sequence[tuple[Any, Sequence[_Place], int, int, bool, Any, Any]]
+) -> list[int]:
+    """Returns each column's number of nulls, or -1 if it is declined or damaged.
+
+    A column is: stored bytes, the places of its chunks in them, the width of a value, the highest definition
     level, whether it is a list, a buffer for exactly its values, and one for the int64 offsets of a list or
-    else for the validity bitmap.
+    else for the validity bitmap. A place is: whether Snappy compressed the chunk, its values, its rows, its
+    start and its length. The chunks are decoded end to end.
     """

@@ -14,6 +14,13 @@ def bounds_of(sizes: Ints) -> Ints:
     return bounds
 
 
+def index_of(numbers: Ints, start: int = 0) -> Ints | slice:
+    """Returns `numbers - start` as an index. Consecutive numbers give a slice, which copies nothing."""
+    if len(numbers) and numbers[-1] - numbers[0] == len(numbers) - 1 and (numbers[1:] > numbers[:-1]).all():
+        return slice(first := int(numbers[0]) - start, first + len(numbers))
+    return numbers - start
+
+
 def expand(starts: Ints, sizes: Ints) -> Ints:
     """Returns the numbers in several ranges, one range after another."""
     bounds = bounds_of(sizes)

@@ -9,6 +9,7 @@ import numpy as np
 
 from stoker.core.buffers import read_buffers
 from stoker.core.keys import Ints
+from stoker.core.ranges import index_of
 from stoker.fetch.division import divide, take_turns
 from stoker.fetch.gather import Piece, Pieces, columns_of, piece_of
 from stoker.graph.chain import Leaf
@@ -42,7 +43,7 @@ class WindowBuffer:
     def __init__(self, leaf: Leaf, rows: Ints, zero_copy: bool = False) -> None:
         self.leaf = leaf
         bounds = leaf.layout().bounds
-        joined = leaf.source.joined_blocks(leaf.columns) if zero_copy else None
+        joined = leaf.source.joined_blocks(leaf.columns, in_order=zero_copy)
         division = divide(rows, bounds if joined is None else bounds[joined])
         self._piece, self._slot = division.piece, division.slot
         # Narrow values picked at random from a whole window would each miss the cache. Put in the order of
@@ -99,27 +100,27 @@ class WindowBuffer:
             self._table = Pieces(*zip(*(entry or good[0] for entry in self._pieces), strict=True))
         self._pieces = []
 
-    def take(self, uses: Ints) -> tuple[Piece, dict[int, Exception]]:
+    def take(self, uses: Ints | slice) -> tuple[Piece, dict[int, Exception]]:
         """Returns the good ones among some rows, and the errors of the others by their index in `uses`."""
         faults: dict[int, Exception] = {}
         if self._faults:
+            uses = np.arange(uses.start, uses.stop) if isinstance(uses, slice) else uses
             faults = {at: self._faults[use] for at, use in enumerate(uses.tolist()) if use in self._faults}
-            uses = np.delete(uses, list(faults))
+            uses = index_of(np.delete(uses, list(faults)))
         if self._table is None:
             return {}, faults
-        are_neighbours = len(uses) and uses[-1] - uses[0] == len(uses) - 1
-        if are_neighbours and uses[-1] < (self.zero_copy_until(uses[0]) or 0):
-            start = int(self._slot[uses[0]])
-            if view := self._table.view(int(self._piece[uses[0]]), slice(start, start + len(uses))):
-                return view, faults
-        return self._table.take(self._piece[uses], self._slot[uses], read_buffers), faults
+        piece, slot = self._piece[uses], self._slot[uses]
+        in_one_view = isinstance(uses, slice) and uses.stop <= (self.zero_copy_until(uses.start) or 0)
+        if in_one_view and (view := self._table.view(int(piece[0]), slice(int(slot[0]), int(slot[-1]) + 1))):
+            return view, faults
+        return self._table.take(piece, slot, read_buffers), faults
 
     def tail(self, start: int) -> WindowBuffer:
         """Returns a copy of the rows from `start` on, so that the rest can be freed."""
         count = len(self._slot) - start
         tail = copy.copy(self)
         tail._viewed = np.zeros_like(self._viewed)
-        piece, faults = tail.take(np.arange(start, start + count))
+        piece, faults = tail.take(slice(start, start + count))
         good = np.ones(count, bool)
         good[list(faults)] = False
         tail._piece, tail._slot = np.zeros(count, np.int64), np.cumsum(good) - 1

@@ -112,8 +112,12 @@ class Source(ABC):
         """The length of every row of a column of lists, where an index tells it without reading the rows."""
         return None
 
-    def joined_blocks(self, columns: Sequence[str]) -> Ints | None:
-        """For reading in order: the first of each run of blocks that may be read as one, and the end."""
+    def joined_blocks(self, columns: Sequence[str], *, in_order: bool) -> Ints | None:
+        """Returns the first of each run of blocks that may be read as one, and the end.
+
+        `read` is then given a run's first block, and rows that count from its start. With `in_order`, the
+        rows are neighbours, and batches will be views of them.
+        """
         return None
 
     def release(self) -> None:  # noqa: B027

@@ -101,8 +101,8 @@ class ConvertedSource(Source):
     def block_row_bytes(self) -> NDArray[np.float64] | None:
         return self.inner.block_row_bytes()
 
-    def joined_blocks(self, columns: Sequence[str]) -> Ints | None:
-        return self.inner.joined_blocks(self._stored(columns))
+    def joined_blocks(self, columns: Sequence[str], *, in_order: bool) -> Ints | None:
+        return self.inner.joined_blocks(self._stored(columns), in_order=in_order)
 
     def release(self) -> None:
         self.inner.release()

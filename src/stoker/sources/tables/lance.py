@@ -276,9 +276,9 @@ class LanceSource(TableSource):
     def grain(self) -> Grain:
         return self._grain_of_ranges()
 
-    def joined_blocks(self, columns: Sequence[str]) -> Ints | None:
+    def joined_blocks(self, columns: Sequence[str], *, in_order: bool) -> Ints | None:
         """Where flat vectors are most of a row, since those are read into recycled memory."""
-        flat = [name for name in columns if name in self._flat]
+        flat = [name for name in columns if in_order and name in self._flat]
         return (
             self._joined if flat and self.bytes_per_row(flat) >= 0.85 * self.bytes_per_row(columns) else None
         )

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow import types
 
 from stoker.core.buffers import read_buffers
 from stoker.core.native import native_module
 from stoker.sources.tables.schemas import conform, plain_type
-from stoker.storage.binary import Bytes
 from stoker.table.columns import Column, Columns
 
 #: None where it was not built. pyarrow then does all of its work.
@@ -37,6 +37,24 @@ class NumericColumn:
     stored: pa.DataType
     max_definition: int
     is_list: bool
+    #: The type of the array that the kernel fills, and whether that array is the column, if it has no nulls.
+    dtype: np.dtype[Any]
+    is_plain: bool
+
+
+class Chunk(NamedTuple):
+    """What one row group holds of one leaf."""
+
+    codec: int
+    values: int
+    uncompressed_size: int
+    start: int
+    length: int
+
+
+#: A column's description, some stored bytes, and for each row group its rows, its chunk and where that lies
+#: in those bytes.
+Request = tuple[NumericColumn, Any, Sequence[tuple[int, Chunk, int]]]
 
 
 def numbers_of(
@@ -52,43 +70,41 @@ def numbers_of(
     if types.is_integer(item) or types.is_floating(item) or types.is_timestamp(item) or types.is_date32(item):
         stored = item if item.byte_width == stored.byte_width else stored
         if stored == item or types.is_integer(item):
-            return NumericColumn(plain, item, stored, max_definition, is_list)
+            is_plain = plain.id in PLAIN_DTYPES and stored.id == plain.id
+            dtype = np.dtype(PLAIN_DTYPES[plain.id] if is_plain else f"i{stored.byte_width}")
+            return NumericColumn(plain, item, stored, max_definition, is_list, dtype, is_plain)
     return None
 
 
-def decode_numbers(rows: int, chunks: Mapping[str, tuple[NumericColumn, int, int, Any]]) -> Columns:
-    """From each column's description, codec, number of values and stored bytes. It may leave some out."""
-    sizes = {
-        name: (count * numbers.stored.byte_width, 8 * (rows + 1) if numbers.is_list else (rows + 7) // 8)
-        for name, (numbers, codec, count, _) in chunks.items()
-        if codec in (_UNCOMPRESSED, _SNAPPY) and rows <= count <= _MOST_VALUES
-    }
-    requests = {}
-    for name in sizes:
-        numbers, codec, _, data = chunks[name]
-        kind = codec == _SNAPPY, numbers.stored.byte_width, numbers.max_definition, numbers.is_list
-        requests[name] = data, *kind, *_buffers(*sizes[name])
-    nulls = kernel.decode_chunks(rows, list(requests.values())) if requests else []
-    arrays = (
-        (name, _array(chunks[name][0], rows, count, *request[-2:]))
-        for (name, request), count in zip(requests.items(), nulls, strict=True)
-        if count >= 0
-    )
-    return {name: array for name, array in arrays if array is not None}
+def decode_numbers(rows: int, columns: Mapping[str, Request]) -> Columns:
+    """Decodes each column's chunks, which hold `rows` rows, into one array. It may leave some columns out."""
+    requests, empty = {}, read_buffers.empty
+    for name, (numbers, data, chunks) in columns.items():
+        places, count = [], 0
+        for own_rows, (codec, values, _, _, length), start in chunks:
+            if codec in (_UNCOMPRESSED, _SNAPPY):
+                places.append((codec == _SNAPPY, values, own_rows, start, length))
+                count += values
+        if len(places) == len(chunks) and rows <= count <= _MOST_VALUES:
+            # The values come from recycled memory, since Arrow's allocator would hand out fresh pages.
+            layout = empty((rows + 1,), np.int64) if numbers.is_list else np.empty((rows + 7) // 8, np.uint8)
+            kind = numbers.dtype.itemsize, numbers.max_definition, numbers.is_list
+            requests[name] = data, places, *kind, empty((count,), numbers.dtype), layout
+    found = Columns()
+    nulls_of = kernel.decode_columns(rows, list(requests.values())) if requests else []
+    for (name, request), nulls in zip(requests.items(), nulls_of, strict=True):
+        numbers = columns[name][0]
+        if not nulls and numbers.is_plain:
+            found[name] = request[-2]
+        elif nulls >= 0 and (array := _array(numbers, rows, nulls, *request[-2:])) is not None:
+            found[name] = array
+    return found
 
 
-def _buffers(data: int, layout: int) -> tuple[Bytes, Bytes]:
-    """From recycled memory. Arrow's allocator would hand out fresh pages."""
-    start = -(-data // 64) * 64
-    memory = read_buffers.empty((start + layout,), np.uint8)
-    return memory[:data], memory[start:]
-
-
-def _array(numbers: NumericColumn, rows: int, nulls: int, data: Bytes, layout: Bytes) -> Column | None:
-    if not nulls and (dtype := PLAIN_DTYPES.get(numbers.plain.id)) and numbers.stored.id == numbers.plain.id:
-        return data.view(dtype)
-    values, shape = pa.py_buffer(data), pa.py_buffer(layout)
-    count = values.size // numbers.stored.byte_width
+def _array(
+    numbers: NumericColumn, rows: int, nulls: int, data: NDArray[Any], layout: NDArray[Any]
+) -> Column | None:
+    values, shape, count = pa.py_buffer(data), pa.py_buffer(layout), len(data)
     array = pa.Array.from_buffers(numbers.stored, count, [shape if nulls else None, values], nulls)
     if numbers.stored != numbers.item:
         array = array.cast(numbers.item, safe=False)
@@ -97,6 +113,6 @@ def _array(numbers: NumericColumn, rows: int, nulls: int, data: Bytes, layout: B
     if types.is_large_list(numbers.plain):
         return pa.Array.from_buffers(numbers.plain, rows, [None, shape], children=[array])
     fixed = getattr(numbers.plain, "storage_type", numbers.plain)
-    if (np.diff(np.frombuffer(shape, np.int64)) != fixed.list_size).any():
+    if (np.diff(layout) != fixed.list_size).any():
         return None
     return conform(pa.Array.from_buffers(fixed, rows, [None], children=[array]), numbers.plain)

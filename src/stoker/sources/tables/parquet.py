@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from stoker.core.buffers import read_buffers
 from stoker.core.errors import ConfigError
 from stoker.core.keys import Ints, digest
+from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Grain, Stored
 from stoker.sources.file_sets import file_set_doubts
 from stoker.sources.suffixes import PARQUET, is_bare, with_extension
 from stoker.sources.tables import int96
 from stoker.sources.tables.arrays import chained, chunks_of, dictionary_of, evenly_spaced, pick, whole
 from stoker.sources.tables.cursors import Step, step_rows
-from stoker.sources.tables.files import DamageError, FileTableSource, decoding, files_with_data
+from stoker.sources.tables.files import DamageError, FileTableSource, decoding, files_with_data, locate
 from stoker.sources.tables.hive import partitions_of
 from stoker.sources.tables.huggingface import features_of
 from stoker.sources.tables.logs import refuse_table_with_log
@@ -29,6 +30,7 @@ from stoker.sources.tables.pandas_index import named_ranges
 from stoker.sources.tables.parquet_footers import FORMAT, MAGIC, Footer, read_footers
 from stoker.sources.tables.parquet_groups import RowGroup
 from stoker.sources.tables.parquet_parts import PartReader, covered_rows, joined
+from stoker.sources.tables.parquet_small import SMALL_BYTES, decode_together, read_each, runs_of_small
 from stoker.sources.tables.schemas import conform, plain_type, unify
 from stoker.sources.tables.sizes import SAMPLE_STEP, column_sizes
 from stoker.storage import File, Paths, StorageOptions, call_name, list_files
@@ -75,20 +77,19 @@ class ParquetSource(FileTableSource):
         columns: Sequence[str] | None,
         types: Mapping[str, Any],
     ):
-        kept = [number for number, footer in enumerate(footers) if footer.rows.any()] or [0]
+        kept = [number for number, footer in enumerate(footers) if any(footer.rows)] or [0]
         self._footers = [footers[number] for number in kept]
-        super().__init__(
-            name, [files[number] for number in kept], [int(one.rows.sum()) for one in self._footers]
-        )
+        super().__init__(name, [files[number] for number in kept], [sum(one.rows) for one in self._footers])
         self._partitions = partitions_of([file.name for file in self._files])
-        self.stored_names = {name for footer in self._footers for name in footer.columns.leaves}
+        distinct = {id(footer.columns): footer.columns for footer in self._footers}
+        self.stored_names = {name for one in distinct.values() for name in one.leaves}
         schemas = []
         for file, footer, keys in zip(self._files, self._footers, self._partitions.keys, strict=True):
             schema = footer.columns.schema
             for key in keys:
                 if key not in footer.columns.leaves:
                     schema = schema.append(pa.field(key, self._partitions.types[key]))
-            for key in self.stored_names.intersection(named_ranges(footer.pandas, footer.rows.sum())):
+            for key in self.stored_names.intersection(named_ranges(footer.pandas, sum(footer.rows))):
                 if key not in schema.names:
                     schema = schema.append(pa.field(key, pa.int64()))
             schemas.append((file.location, schema))
@@ -100,10 +101,14 @@ class ParquetSource(FileTableSource):
         self._units = {name: int96.unit_for(given) for name, given in types.items()}
         self.pandas_metadata = [footer.pandas for footer in self._footers]
 
-        groups = [np.flatnonzero(footer.rows) for footer in self._footers]
-        self._file_of = np.repeat(np.arange(len(groups)), [len(some) for some in groups])
-        self._group_of = np.concatenate(groups)
-        self.blocks = np.concatenate([footer.rows[footer.rows > 0] for footer in self._footers])
+        groups = [
+            (file, group, rows)
+            for file, footer in enumerate(self._footers)
+            for group, rows in enumerate(footer.rows)
+            if rows
+        ]
+        self._file_of, self._group_of, self.blocks = np.array(groups, np.int64).reshape(-1, 3).T.copy()
+        self._block_starts = bounds_of(self.blocks)
         self.fingerprint = digest(
             "parquet", [footer.digest for footer in self._footers], self._partitions.keys
         )
@@ -131,6 +136,10 @@ class ParquetSource(FileTableSource):
         self._set_sizes(column_sizes(self.features, stored, encoded, len(self.blocks), sampler, self._files))
 
     def block_row_bytes(self) -> NDArray[np.float64] | None:
+        return self._block_row_bytes
+
+    @cached_property
+    def _block_row_bytes(self) -> NDArray[np.float64] | None:
         stored = {name: np.zeros(len(self.blocks)) for name in self._varying}
         for block, count in enumerate(self.blocks.tolist() if stored else ()):
             group = self._group(block)
@@ -142,6 +151,23 @@ class ParquetSource(FileTableSource):
                         count * self._partitions.size(name) if is_key else group.decoded_bytes(name)[0]
                     )
         return self._relative_row_bytes(stored)
+
+    def joined_blocks(self, columns: Sequence[str], *, in_order: bool) -> Ints | None:
+        """Small row groups on a disk are read together. Remote ones are better read side by side."""
+        return self._runs
+
+    @cached_property
+    def _runs(self) -> Ints | None:
+        factors = self._block_row_bytes
+        is_small = self.blocks * self.row_bytes * (1 if factors is None else factors) <= SMALL_BYTES
+        if is_small.sum() < 2:
+            return None
+        numbers: dict[int, int] = {}
+        kinds = [
+            -1 if file.remote or one.columns.int96 else numbers.setdefault(id(one.columns), len(numbers))
+            for file, one in zip(self._files, self._footers, strict=True)
+        ]
+        return runs_of_small(np.where(is_small, np.array(kinds)[self._file_of], -1))
 
     def grain(self) -> Grain:
         return self._grain
@@ -181,6 +207,32 @@ class ParquetSource(FileTableSource):
         return RowGroup(self._files[file], self._footers[file], int(self._group_of[block]), int96_unit)
 
     def read(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
+        if rows[-1] < self.blocks[block]:
+            return self._read_block(block, rows, columns)
+        rows = rows + self._block_starts[block]
+        blocks, counts = np.unique(locate(self._block_starts, rows), return_counts=True)
+        rows -= np.repeat(self._block_starts[blocks], counts)
+        # If this fails, reading each block alone finds the one to blame, and words the error.
+        with suppress(Exception):
+            return self._read_together(blocks, counts, rows, columns)
+        return read_each(self._read_block, _by_block(blocks, counts, rows), columns)
+
+    def _read_together(self, blocks: Ints, counts: Ints, rows: Ints, columns: Sequence[str]) -> Stored:
+        """Reads `counts` rows of each of some small blocks. Each of `rows` counts from its block's start."""
+        groups = [self._group(block) for block in blocks.tolist()]
+        names = [name for name in columns if name in groups[0].columns.leaves]
+        picks = rows + np.repeat(bounds_of(self.blocks[blocks])[:-1], counts)
+        decoded = self._conformed(decode_together(groups, names)) if names else {}
+        found = {name: pick(column, picks) for name, column in decoded.items()}
+        for name in columns:
+            if name not in found:
+                parts = [self._unstored(*part, name) for part in _by_block(blocks, counts, rows)]
+                found[name] = conform(pa.concat_arrays(parts), self._types[name])
+        group_of = np.repeat(np.arange(len(blocks)), counts)
+        found = {name: found[name] for name in columns}
+        return self.features.deliver(found, lambda row: groups[group_of[row]].file, fresh=True)
+
+    def _read_block(self, block: int, rows: Ints, columns: Sequence[str]) -> Stored:
         group = self._group(block)
         names = [name for name in columns if name in group.columns.leaves]
         found, fresh = self._decode(block, rows, names) if names else ({}, False)
@@ -202,8 +254,8 @@ class ParquetSource(FileTableSource):
         footer = self._footers[file := int(self._file_of[block])]
         if name in self._partitions.keys[file]:
             return self._partitions.column(file, name, len(rows))
-        index = named_ranges(footer.pandas, footer.rows.sum())[name]
-        return arrow_numbers(index.start + index.step * (footer.rows[: self._group_of[block]].sum() + rows))
+        index = named_ranges(footer.pandas, sum(footer.rows))[name]
+        return arrow_numbers(index.start + index.step * (sum(footer.rows[: self._group_of[block]]) + rows))
 
     def _decode(
         self, block: int, rows: Ints, names: Sequence[str], int96_unit: str | None = None
@@ -258,6 +310,10 @@ class ParquetSource(FileTableSource):
 
     def _conformed(self, columns: Columns) -> Columns:
         return {name: _conformed(column, self._types[name]) for name, column in columns.items()}
+
+
+def _by_block(blocks: Ints, counts: Ints, rows: Ints) -> list[tuple[int, Ints]]:
+    return list(zip(blocks.tolist(), np.split(rows, np.cumsum(counts)[:-1]), strict=True))
 
 
 def _in_parts(rows: Ints, count: int, row_bytes: float) -> list[Ints]:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from stoker.core.keys import Ints, digest
+from stoker.core.keys import digest
 from stoker.sources.tables import native, parquet_thrift
 from stoker.sources.tables.files import check_row_count, decoding
+from stoker.sources.tables.native import Chunk
 from stoker.sources.wrong_files import explaining_wrong_file
 from stoker.storage import File, Index, cached_index, parallel_map
 
@@ -20,6 +21,11 @@ FORMAT = "Parquet data"
 MAGIC = b"PAR1"
 FOOTER_VERSION = 1
 _MOST_FOOTER_BYTES = 1 << 30
+#: Compressing a smaller piece of a footer saves little, and takes longer than reading a small file.
+_LEAST_PACKED_BYTES = 2 << 10
+#: If one of the first few local footers is read within this time, a second thread would only add waits for
+#: the GIL.
+_TIMED_FILES, _QUICK_SECONDS = 8, 0.0002
 _TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY")
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 0}
 
@@ -35,16 +41,6 @@ class LeafColumn:
     repetition: int
     #: The number of its physical type in parquet.thrift.
     type: int
-
-
-class Chunk(NamedTuple):
-    """What one row group holds of one leaf."""
-
-    codec: int
-    values: int
-    uncompressed_size: int
-    start: int
-    length: int
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ def _restore_columns(schema: bytes, *others: Any) -> FileColumns:
 class Footer:
     columns: FileColumns
     #: The rows of each row group.
-    rows: Ints
+    rows: Sequence[int]
     digest: str
     #: What lies before and after the list of row groups, then each row group, so a read parses only its own.
     pieces: Sequence[bytes]
@@ -82,17 +78,17 @@ class Footer:
         """Returns the Thrift struct that describes a row group."""
         return _unpack(self.pieces[2 + group])
 
-    def metadata(self, row_group: bytes) -> Any:
-        """pyarrow's FileMetaData for a file of this row group alone."""
-        # In Thrift's compact protocol, this byte starts a list of one struct.
-        return _parse(_unpack(self.pieces[0]) + b"\x1c" + row_group + _unpack(self.pieces[1])).metadata
+    def metadata(self, *row_groups: bytes) -> Any:
+        """Returns pyarrow's FileMetaData for a file of these row groups alone."""
+        listed = parquet_thrift.list_of_structs(row_groups)
+        return _parse(_unpack(self.pieces[0]) + listed + _unpack(self.pieces[1])).metadata
 
     def chunks(self, group: int) -> list[Chunk]:
         """One for each leaf."""
         chunks = []
         for codec, values, size, length, data, dictionary in walker().find_chunks(self.row_group(group)):
             start = dictionary if 0 < dictionary < data else data
-            if min(values, size, length, start) < 0:
+            if values | size | length | start < 0:
                 raise ValueError("a column has no place or size")
             chunks.append(Chunk(codec, values, size, start, length))
         if len(chunks) != sum(map(len, self.columns.leaves.values())):
@@ -106,11 +102,15 @@ def walker() -> Any:
 
 
 def _pack(data: bytes) -> bytes:
+    """Returns the size of `data` and its compressed bytes, or else a size of 0 and its own bytes."""
+    if len(data) < _LEAST_PACKED_BYTES:
+        return bytes(4) + data
     return len(data).to_bytes(4, "little") + pa.compress(data, "zstd", asbytes=True)
 
 
 def _unpack(packed: bytes) -> bytes:
-    return pa.decompress(packed[4:], int.from_bytes(packed[:4], "little"), "zstd", asbytes=True)
+    size = int.from_bytes(packed[:4], "little")
+    return pa.decompress(packed[4:], size, "zstd", asbytes=True) if size else packed[4:]
 
 
 def open_reader(
@@ -140,6 +140,7 @@ def _parse(footer: bytes) -> Any:
 
 def read_footers(files: Sequence[File]) -> list[Footer]:
     shared: dict[object, FileColumns] = {}
+    endings: dict[str, bytes] = {}
 
     def read(file: File) -> Footer:
         with explaining_wrong_file(file, must_be_plain=True), decoding(file.location, FORMAT):
@@ -148,11 +149,18 @@ def read_footers(files: Sequence[File]) -> list[Footer]:
                 if file.remote
                 else build_index(file)
             )
-            footer = _footer(index, shared)
-        check_row_count(file, int(footer.rows.sum()))
+            footer = _footer(index, shared, endings)
+        check_row_count(file, sum(footer.rows))
         return footer
 
-    return parallel_map(read, files, 32 if files[0].remote else 2)
+    if files[0].remote:
+        return parallel_map(read, files, 32)
+    footers, quickest = [], _QUICK_SECONDS
+    for file in files[:_TIMED_FILES]:
+        started = time.perf_counter()
+        footers.append(read(file))
+        quickest = min(quickest, time.perf_counter() - started)
+    return footers + parallel_map(read, files[_TIMED_FILES:], 1 if quickest < _QUICK_SECONDS else 2)
 
 
 def build_index(file: File) -> Index:
@@ -169,7 +177,8 @@ def build_index(file: File) -> Index:
     return {"footer": tail[-size - 8 : -8], "digest": digest(mark, tail)}
 
 
-def _footer(index: Index, shared: dict[object, FileColumns]) -> Footer:
+def _footer(index: Index, shared: dict[object, FileColumns], endings: dict[str, bytes]) -> Footer:
+    """Files that end alike share their columns through `shared`, and their last piece through `endings`."""
     data = index["footer"]
     schema_end, start, bounds, rows = walker().find_row_groups(data)
     pieces = [data[:start], data[bounds[-1] :], *(data[a:b] for a, b in pairwise(bounds))]
@@ -182,8 +191,9 @@ def _footer(index: Index, shared: dict[object, FileColumns]) -> Footer:
     pandas = b""
     if b'"kind": "range", "name": "' in pieces[1]:
         pandas = _parse(pieces[0] + b"\x0c" + pieces[1]).metadata.metadata.get(b"pandas", b"")
-    packed = [_pack(piece) for piece in pieces]
-    return Footer(shared[key], np.array(rows, np.int64), index["digest"], packed, pandas)
+    ending = endings.get(key) or endings.setdefault(key, _pack(pieces[1]))
+    packed = [_pack(pieces[0]), ending, *map(_pack, pieces[2:])]
+    return Footer(shared[key], rows, index["digest"], packed, pandas)
 
 
 def _shared_columns(reader: Any, shared: dict[object, FileColumns]) -> FileColumns:

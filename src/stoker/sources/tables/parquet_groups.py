@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from stoker.sources.tables import native
 from stoker.sources.tables.cursors import Step
-from stoker.sources.tables.parquet_footers import Chunk, Footer, open_reader
+from stoker.sources.tables.native import Chunk
+from stoker.sources.tables.parquet_footers import Footer, open_reader
 from stoker.sources.tables.parquet_pages import Selection
 from stoker.sources.tables.parquet_thrift import describe_row_group, find_ranges
 from stoker.storage import File
@@ -28,17 +29,20 @@ class RowGroup:
     def __init__(self, file: File, footer: Footer, number: int, int96_unit: str | None = None) -> None:
         self._int96_unit = int96_unit
         self.file, self.columns = file, footer.columns
-        self.place = f"{file.location}, row group {number}"
-        self._footer, self._number = footer, number
-        self.rows = int(footer.rows[number])
+        self.footer, self._number = footer, number
+        self.rows = footer.rows[number]
+
+    @property
+    def place(self) -> str:
+        return f"{self.file.location}, row group {self._number}"
 
     @cached_property
     def _metadata(self) -> Any:
-        return self._footer.metadata(self._footer.row_group(self._number))
+        return self.footer.metadata(self.footer.row_group(self._number))
 
     @cached_property
     def chunks(self) -> list[Chunk]:
-        return self._footer.chunks(self._number)
+        return self.footer.chunks(self._number)
 
     def decoded_bytes(self, name: str) -> tuple[int, bool]:
         """A column's size by the footer, and whether that is all: encoded text may be much larger."""
@@ -54,9 +58,8 @@ class RowGroup:
 
     def decode(self, names: Sequence[str]) -> Columns:
         found: Columns = {}
-        for some in self.in_batches(
-            names, lambda name: sum(self.chunks[n].length for n in self._leaves([name]))
-        ):
+        chunks, leaves = self.chunks, self.columns.leaves
+        for some in self.in_batches(names, lambda name: sum([chunks[n.number].length for n in leaves[name]])):
             found |= self._decode_together(some)
         return found
 
@@ -82,12 +85,12 @@ class RowGroup:
                 )
                 chunks[leaf.number], at = (leaf.type, *chunk), at + chunk.length
             if native.kernel and name in self.columns.numbers:
-                request = self.columns.numbers[name], chunk.codec, chunk.values, data[chunk.start : at]
+                request = self.columns.numbers[name], data, [(rows[name], chunk, chunk.start)]
                 found |= native.decode_numbers(rows[name], {name: request})
         if rest := [name for name in pages if name not in found]:
             # pyarrow reads only whole chunks, so it is shown a file in which these pages are all there is.
             leaves = [chunks.get(number, (0,) * 6) for number in range(len(self.chunks))]
-            metadata = self._footer.metadata(describe_row_group(leaves, max(rows.values())))
+            metadata = self.footer.metadata(describe_row_group(leaves, max(rows.values())))
             reader = open_reader(pa.BufferReader(pa.py_buffer(data)), metadata, 0, self._int96_unit)
             for name in rest:
                 found[name] = reader.read_row_group(0, self._leaves([name]), use_threads=False).column(0)
@@ -97,7 +100,7 @@ class RowGroup:
 
     def ranges(self, names: Sequence[str]) -> dict[str, tuple[object, object]]:
         """Returns the least and the greatest stored value of those plain columns that have statistics."""
-        found = find_ranges(self._footer.row_group(self._number))
+        found = find_ranges(self.footer.row_group(self._number))
         ranges = dict[str, tuple[object, object]]()
         for name in names:
             leaves = self.columns.leaves.get(name, [])
@@ -115,7 +118,7 @@ class RowGroup:
                 chunk = self.chunks[self.columns.leaves[name][0].number]
                 source.seek(chunk.start)
                 data = source.read_buffer(chunk.length)
-                numbers[name] = self.columns.numbers[name], chunk.codec, chunk.values, data
+                numbers[name] = self.columns.numbers[name], data, [(self.rows, chunk, 0)]
         found = native.decode_numbers(self.rows, numbers)
         rest = [name for name in names if name not in found]
         return found | self._decode_in_pyarrow(source, rest) if rest else found

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from stoker.sources.tables.parquet_footers import Chunk, LeafColumn, walker
+from stoker.sources.tables.native import Chunk
+from stoker.sources.tables.parquet_footers import LeafColumn, walker
 from stoker.storage import File
 from stoker.storage.binary import Bytes
 

@@ -7,6 +7,7 @@ pyarrow cannot stand in: its description of a column chunk aborts the process on
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 # The types of Thrift's compact protocol.
@@ -154,14 +155,22 @@ def find_ranges(row_group: bytes) -> list[tuple[bytes, bytes] | None]:
 
 def describe_row_group(chunks: Sequence[Sequence[int]], rows: int) -> bytes:
     """Returns a RowGroup struct. Each chunk is its physical type, followed by the fields of a `Chunk`."""
-    parts = [_field(1, _LIST), bytes([0xF0 | _STRUCT]), _varint(len(chunks))]
-    for kind, codec, values, size, start, length in chunks:
-        parts += [_field(2, _I64, start), _field(3, _STRUCT), _field(1, _I32, kind)]
-        # The lists of encodings and of the path's names are required, but may be empty.
-        parts += [_field(2, _LIST), bytes([_I32]), _field(3, _LIST), bytes([_BINARY]), _field(4, _I32, codec)]
-        parts += [_field(n, _I64, value) for n, value in ((5, values), (6, size), (7, length), (9, start))]
-        parts.append(bytes(2))
-    return b"".join([*parts, _field(2, _I64, 0), _field(3, _I64, rows), bytes(1)])
+    listed = list_of_structs([_describe_chunk(*chunk) for chunk in chunks])
+    return b"".join([_field(1, _LIST), listed, _field(2, _I64, 0), _field(3, _I64, rows), bytes(1)])
+
+
+def list_of_structs(structs: Sequence[bytes]) -> bytes:
+    return b"".join([bytes([0xF0 | _STRUCT]), _varint(len(structs)), *structs])
+
+
+# Most chunks are the same placeholder, for a column that is not read.
+@lru_cache(maxsize=16)
+def _describe_chunk(kind: int, codec: int, values: int, size: int, start: int, length: int) -> bytes:
+    parts = [_field(2, _I64, start), _field(3, _STRUCT), _field(1, _I32, kind)]
+    # The lists of encodings and of the path's names are required, but may be empty.
+    parts += [_field(2, _LIST), bytes([_I32]), _field(3, _LIST), bytes([_BINARY]), _field(4, _I32, codec)]
+    parts += [_field(n, _I64, value) for n, value in ((5, values), (6, size), (7, length), (9, start))]
+    return b"".join([*parts, bytes(2)])
 
 
 def _field(number: int, kind: int, value: int | None = None) -> bytes:
