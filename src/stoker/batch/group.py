@@ -17,6 +17,7 @@ from stoker.batch.on_error import LocatedFailure
 from stoker.core.buffers import Allowance
 from stoker.core.clock import Timing, timed
 from stoker.core.keys import Ints
+from stoker.core.ranges import index_of
 from stoker.executors.threads import finished
 from stoker.fetch.blocks import BlockReader
 from stoker.fetch.span import Span
@@ -106,7 +107,7 @@ class Group:
     def look_up(self, name: str) -> Ints:
         values = np.empty_like(self.positions)
         for span, positions, slots in self._by_span(np.arange(len(values))):
-            values[slots] = getattr(span, name)[positions - span.start]
+            values[index_of(slots)] = getattr(span, name)[index_of(positions, span.start)]
         return values
 
     async def read_span(self, start: int, rows: Ints, ids: Ints) -> Span:

@@ -9,6 +9,7 @@ import numpy as np
 
 from stoker.core.clock import Timing
 from stoker.core.keys import Ints
+from stoker.core.ranges import index_of
 from stoker.fetch.gather import columns_of
 from stoker.fetch.window import WindowBuffer
 from stoker.graph.chain import Leaf
@@ -74,16 +75,17 @@ class Span:
     def load(self, task: Task, positions: Ints, slots: Ints, timings: list[Timing]) -> None:
         """Gives a task the rows at some of this span's positions, which are its rows at `slots`."""
         for number, reached in self.routes.items():
-            at, own = positions - self.start, slots
+            at, own = index_of(positions, self.start), slots
             if len(reached.rows) < self.stop - self.start:
                 at = reached.positions.searchsorted(positions)
                 found = reached.positions.take(at, mode="clip") == positions
-                at, own = at[found], slots[found]
+                at, own = index_of(at[found]), slots[found]
             if not len(own):
                 continue
             if number not in self.held:
-                answered = np.zeros(len(at), bool) if reached.answered is None else reached.answered[at]
-                self.pipeline.nodes[number].load(task, reached.rows[at], own, answered, timings)
+                answered = np.zeros(len(own), bool) if reached.answered is None else reached.answered[at]
+                # A view would keep the whole span's numbers alive.
+                self.pipeline.nodes[number].load(task, reached.rows[at].copy(), own, answered.copy(), timings)
                 continue
             piece, faults = self.held[number].take(at)
             task.failures += [Failure(int(own[index]), number, error) for index, error in faults.items()]
