@@ -1,7 +1,7 @@
 """Every benchmark, in the order in which they run and are shown."""
 
 from benchmarks.harness.workload import Study, Workload
-from benchmarks.studies import gil, hand_written, plan, shards, shuffle, size, start, training
+from benchmarks.studies import gil, hand_written, plan, shards, shuffle, size, small_files, start, training
 from benchmarks.workloads import (
     arrays,
     corpus,
@@ -30,6 +30,7 @@ BENCHMARKS: dict[str, Workload | Study] = {
         *functions.WORKLOADS,
         *tokens.WORKLOADS,
         *corpus.WORKLOADS,
+        small_files.STUDY,
         shards.STUDY,
         start.STUDY,
         training.STUDY,
