@@ -9,8 +9,8 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal, cast
 
 from numpy.typing import ArrayLike
@@ -35,6 +35,7 @@ from stoker.loading.progress import Loop, Progress
 from stoker.loading.recipe import identity_of, recipe_for
 from stoker.loading.sorted_data import poor_shuffle
 from stoker.loading.stream_loops import StreamLoops
+from stoker.loading.view import LoaderView
 from stoker.plan import state as states
 from stoker.plan.batches import Batching
 from stoker.plan.cut_plan import plan_for
@@ -387,79 +388,3 @@ class Loader:
         self._engine_is_for = (os.getpid(), neighbours())
         weakref.finalize(self, engine.close)
         return engine
-
-
-@dataclass(frozen=True)
-class LoaderView:
-    """What a framework's adapter may ask of a loader, beyond its public methods."""
-
-    loader: Loader
-
-    @property
-    def options(self) -> Options:
-        return self.loader._options
-
-    @property
-    def rank(self) -> int:
-        return self.loader._stream.order.rank if self.loader._stream else self.loader._planning()[1]
-
-    @property
-    def stats(self) -> Stats:
-        """The counts of the current or last loop."""
-        loop = (self.loader._stream or self.loader._progress).reported
-        return loop.stats if loop else Stats()
-
-    @property
-    def restored_epoch(self) -> int | None:
-        """The epoch of the state that was loaded, until the next loop begins."""
-        if self.loader._stream:
-            return self.loader._stream.restored_loop
-        progress = self.loader._progress
-        return progress.upcoming.epoch if progress.restored else None
-
-    def next_loop(self) -> tuple[int, int]:
-        """Returns the epoch that the next loop will be, and the number of its steps."""
-        if self.loader._stream:
-            start = self.loader._stream.next_loop()
-            return start.loop, len(self.loader) - start.steps_done
-        loop = self.loader._progress.next_loop(*self.loader._planning())
-        return loop.number, loop.steps_left
-
-    def steps_left_after_resize(self) -> int | None:
-        """Returns the steps left of a restored epoch, if it was saved under another batching."""
-        if self.loader._stream:
-            return None
-        (recipe, rank, batching), saved = self.loader._planning(), self.loader._progress.upcoming
-        if recipe.steps or not saved.legs or saved.legs[-1].batching == batching:
-            return None
-        if saved.ends_its_pass(recipe, rank):
-            return 0
-        return plan_for(recipe, saved.epoch, saved.continued(batching), rank).steps
-
-    def state_for_later(self) -> Callable[[], dict[str, Any]]:
-        """Returns what gives the state of this moment. Only calling that takes the other ranks."""
-        if stream := self.loader._stream:
-            return partial(stream.state_dict, stream.progress())
-        return partial(dict, self.loader.state_dict())
-
-    def check_for(self, framework: str, *, trains: bool) -> None:
-        """Refuses options that would lose rows or hang under a framework that counts the steps itself."""
-        stream, options = self.loader._stream, self.options
-        world_size = stream.order.world_size if stream else self.loader._planning()[2].world_size
-        if not stream and self.loader._recipe.steps_vary and not options.steps:
-            option = "max_tokens" if options.max_tokens else "group_by"
-            raise ConfigError(
-                f"With `{option}`, this loader's epochs differ in their number of batches, but {framework} "
-                "counts them only once, and would leave some out. Pass the loader `steps`, which fixes that "
-                f"number and loses no row: steps={len(self.loader)} is about one pass."
-            )
-        if trains and stream and not options.steps:
-            warn(
-                f"{framework} fetches a batch ahead from a loader that has no length, so a checkpoint from "
-                "the middle of an epoch would leave that batch out. Pass the loader `steps`."
-            )
-        if trains and not options.equal_steps and world_size > 1:
-            raise ConfigError(
-                f"With equal_steps=False, {framework} cannot train on several ranks: one that has a step "
-                "more would wait for the others for ever. Leave it out for training."
-            )

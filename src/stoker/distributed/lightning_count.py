@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from stoker.core.errors import ConfigError, warn
 
 if TYPE_CHECKING:
-    from stoker.loader import LoaderView
+    from stoker.loading.view import LoaderView
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _COUNTS = ("ready", "started", "processed", "completed")

@@ -29,7 +29,8 @@ from stoker.integrations.trainer_arguments import (
 )
 from stoker.integrations.trainer_feed import EvaluationFeed, ModelInputs, TrainerFeed
 from stoker.integrations.trainer_packing import is_packed, needs_packed_inputs
-from stoker.loader import Loader, LoaderView
+from stoker.loader import Loader
+from stoker.loading.view import LoaderView
 from stoker.streaming import Stream
 
 #: The file in each checkpoint folder.

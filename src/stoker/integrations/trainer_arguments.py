@@ -6,7 +6,8 @@ from typing import Any
 
 from stoker.core.errors import ConfigError, quoted, warn
 from stoker.dataset import Dataset
-from stoker.loader import Loader, LoaderView
+from stoker.loader import Loader
+from stoker.loading.view import LoaderView
 
 _STRATEGIES = ("random", "sequential", "group_by_length")
 

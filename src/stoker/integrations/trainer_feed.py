@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from stoker.core.errors import ConfigError, quoted
 from stoker.integrations.trainer_packing import packed_inputs, warn_if_documents_mix
-from stoker.loader import Loader, LoaderView
+from stoker.loader import Loader
+from stoker.loading.view import LoaderView
 
 
 @dataclass(frozen=True)
