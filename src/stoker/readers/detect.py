@@ -87,8 +87,7 @@ def read(path: Paths, **options: Any) -> Dataset:
     copy of a dataset from Hugging Face's Hub, `name` and `split` choose among those that its README declares.
     """
     if choice := declared_by_readme(path, options):
-        own = {option: value for option, value in options.items() if option not in ("name", "split")}
-        path, options = choice.path, {**choice.options, **own}
+        path, options = choice.path, choice.with_options(options)
     kind, chosen = detect(path, **options)
     found = _BY_NAME[kind]
     reader = getattr(importlib.import_module(f"stoker.readers.{found.module}"), f"read_{found.name}")
@@ -103,12 +102,15 @@ def read(path: Paths, **options: Any) -> Dataset:
     return with_doubts(dataset, choice.doubts) if choice else dataset
 
 
+def storage_among(options: Mapping[str, Any]) -> StorageOptions:
+    """Picks the options for remote data out of all that a reader was given."""
+    return StorageOptions(options.get("storage_options"), options.get("cache_dir"), options.get("cache_size"))
+
+
 def declared_by_readme(path: Paths, options: Mapping[str, Any]) -> Choice | None:
     """In a copy of a dataset from Hugging Face's Hub, returns the files and options of a config's split."""
     name, split = options.get("name"), options.get("split")
-    storage = StorageOptions(
-        options.get("storage_options"), options.get("cache_dir"), options.get("cache_size")
-    )
+    storage = storage_among(options)
     choice = chosen_by_card(call_name("read", path), path, name, split, storage)
     # A folder of images has classes and labels of its own, which a list of its files would lose.
     return None if choice and choice.holds_images and name is None and split is None else choice
@@ -125,9 +127,7 @@ def detect(path: Paths, **options: Any) -> tuple[str, Paths]:
     """
     if isinstance(path, str | os.PathLike) and (found := array_folders.format_by_path(path)):
         return found, path
-    storage = StorageOptions(
-        options.get("storage_options"), options.get("cache_dir"), options.get("cache_size")
-    )
+    storage = storage_among(options)
     images = 0
 
     def keep(name: str) -> bool:

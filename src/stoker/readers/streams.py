@@ -10,7 +10,7 @@ from stoker.core.doubts import warn_of
 from stoker.core.errors import ConfigError, quoted
 from stoker.graph.chain import Leaf
 from stoker.readers import shards, tables, text
-from stoker.readers.detect import declared_by_readme, detect
+from stoker.readers.detect import declared_by_readme, detect, storage_among
 from stoker.sources.conventions.cards import without_card
 from stoker.sources.file_sets import file_set_doubts
 from stoker.sources.indexed import files_with
@@ -20,7 +20,7 @@ from stoker.sources.tables.parquet import parquet_files
 from stoker.storage import Paths, StorageOptions, call_name, list_files
 from stoker.storage.options import at_one_commit
 from stoker.streaming import Stream
-from stoker.streams.inputs import IterableInputs
+from stoker.streams.iterables import IterableInputs
 from stoker.streams.nodes import Inlet
 
 #: A stream takes the options of its format's reader.
@@ -49,11 +49,8 @@ def stream(path: Paths, **options: Any) -> Stream:
     """
     call = call_name("stream", path)
     if choice := declared_by_readme(path, options):
-        own = {option: value for option, value in options.items() if option not in ("name", "split")}
-        path, options = choice.path, {**choice.options, **own}
-    storage = StorageOptions(
-        options.get("storage_options"), options.get("cache_dir"), options.get("cache_size")
-    )
+        path, options = choice.path, choice.with_options(options)
+    storage = storage_among(options)
     kind, path = detect(path, **options)
     if kind == "files" and len(list_files(path, storage, text.TEXT_FILES[0])):
         kind = "text"

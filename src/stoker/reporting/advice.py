@@ -20,7 +20,8 @@ from stoker.reporting.verdict import MOST_GAIN, Verdict, gain_with_work, gain_wi
 from stoker.reporting.wording import format_seconds
 from stoker.sources.folder import FolderSource
 from stoker.sources.recordings import RecordingsSource
-from stoker.streams.inputs import DatasetInputs, IterableInputs
+from stoker.streams.inputs import DatasetInputs
+from stoker.streams.iterables import IterableInputs
 from stoker.streams.nodes import Inlet
 from stoker.tokens.tokenize import Tokenize
 from stoker.transforms.recordings import MapRecordings

@@ -21,9 +21,10 @@ from stoker.plan.interleave import Interleave
 from stoker.plan.shares import whole_pass
 from stoker.protocols.inputs import Block, Parsed, Reader, Visit
 from stoker.streams.chunks import Chunk, ChunkMaker, Made
-from stoker.streams.inputs import BLOCK_ROWS, fault_of
+from stoker.streams.inputs import fault_of
+from stoker.streams.iterables import BLOCK_ROWS
 from stoker.streams.nodes import Inlet, Joined
-from stoker.streams.position import InPart, Order, Position
+from stoker.streams.position import JoinPosition, Order, PartPosition, Position
 from stoker.streams.program import Part, Tree
 from stoker.streams.windows import WindowMaker
 from stoker.streams.work import Ahead, Work
@@ -174,12 +175,12 @@ class _PartCursor(Cursor):
                 self._first = 0
         number, shares = self._stream.parts[self._index]
         share = (chunk.share[0]._replace(row=row), *chunk.share[1:])
-        self._stream.parts[self._index] = InPart(number, (share, *shares[1:]))
+        self._stream.parts[self._index] = PartPosition(number, (share, *shares[1:]))
 
     def restart(self) -> None:
         self._pass_failures(math.inf)
         number, shares = self._stream.parts[self._index]
-        self._stream.parts[self._index] = InPart(number + 1, shares[1:])
+        self._stream.parts[self._index] = PartPosition(number + 1, shares[1:])
         self._tasks, self._has_ended = None, False
 
     def was_empty(self) -> bool:
@@ -264,7 +265,7 @@ class _Mix(Cursor):
 
     def _by_part(self, count: int) -> Iterator[tuple[Cursor, Ints]]:
         if len(self._turns) < count:
-            drawn = self._joins[self._index][1]
+            drawn = self._joins[self._index].reached
             self._turns = self._interleave.locate(np.arange(drawn, drawn + max(count, 4096)))[0]
         turns = self._turns[:count]
         return ((self._children[part], np.flatnonzero(turns == part)) for part in sorted(set(turns.tolist())))
@@ -278,10 +279,8 @@ class _Mix(Cursor):
     def take(self, slots: Ints, picks: Picks) -> None:
         for child, draws in self._by_part(len(slots)):
             child.take(slots[draws], picks)
-        self._turns, self._joins[self._index] = (
-            self._turns[len(slots) :],
-            (0, self._joins[self._index][1] + len(slots)),
-        )
+        self._turns = self._turns[len(slots) :]
+        self._joins[self._index] = JoinPosition(0, self._joins[self._index].reached + len(slots))
 
     def restart(self) -> None:
         if not self._policy.is_endless and self.was_empty():
@@ -306,7 +305,7 @@ class _Concat(Cursor):
 
     def available(self, most: int) -> int:
         count = 0
-        for part in range(self._joins[self._index][1], len(self._children)):
+        for part in range(self._joins[self._index].reached, len(self._children)):
             if (count := count + self._children[part].available(most - count)) == most:
                 break
         return count
@@ -316,13 +315,13 @@ class _Concat(Cursor):
         while len(slots):
             if count := self._children[part].available(len(slots)):
                 self._children[part].take(slots[:count], picks)
-                self._joins[self._index] = number, part
+                self._joins[self._index] = JoinPosition(number, part)
             slots, part = slots[count:], part + 1
 
     def restart(self) -> None:
         for child in self._children:
             child.restart()
-        self._joins[self._index] = self._joins[self._index][0] + 1, 0
+        self._joins[self._index] = JoinPosition(self._joins[self._index].pass_number + 1, 0)
 
     def was_empty(self) -> bool:
         return all(child.was_empty() for child in self._children)

@@ -19,21 +19,33 @@ _WINDOW_BYTES, _MOST_WINDOW_BYTES, _WINDOW_ROWS = 16 << 20, 128 << 20, 4096
 _UNKNOWN_ROWS = 1024
 
 
-class InPart(NamedTuple):
+class PartPosition(NamedTuple):
+    """Where a rank stands in one part's inputs."""
+
     pass_number: int = 0
     #: What is left of the rank's shares of that pass and of the next ones. Later passes are dealt afresh.
     shares: tuple[Share, ...] = ()
 
 
+class JoinPosition(NamedTuple):
+    """Where a rank stands in a concat or a mix. Of two positions, the smaller is the earlier."""
+
+    #: The pass of a concat. It stays 0 for a mix, whose parts each count their own passes.
+    pass_number: int
+    #: For a concat, the index of the part that is being read. For a mix, the number of rows drawn so far.
+    reached: int
+
+
 class Position(NamedTuple):
-    parts: tuple[InPart, ...]
-    #: For each concat, its pass and the part that it has reached; for each mix, 0 and the rows it has drawn.
-    joins: tuple[tuple[int, int], ...]
+    """Where a rank stands in a whole stream, with an entry for each of its `Tree`'s parts and joins."""
+
+    parts: tuple[PartPosition, ...]
+    joins: tuple[JoinPosition, ...]
 
     @staticmethod
     def at_start(tree: Tree, pass_number: int = 0) -> Position:
-        joins = tuple((0 if join.interleave else pass_number, 0) for join in tree.joins)
-        return Position((InPart(pass_number),) * len(tree.parts), joins)
+        joins = tuple(JoinPosition(0 if join.interleave else pass_number, 0) for join in tree.joins)
+        return Position((PartPosition(pass_number),) * len(tree.parts), joins)
 
 
 @dataclass(frozen=True)
@@ -97,7 +109,7 @@ def dealt_again(tree: Tree, old: Order, positions: Sequence[Position], new: Orde
                 for stretch in (rank.shares[ahead] if ahead < len(rank.shares) else fresh)
             ]
             shares.append(deal(lanes, unread, new.world_size)[new.rank])
-        parts.append(InPart(first, tuple(shares)))
-    return Position(
-        tuple(parts), tuple(map(min, zip(*(position.joins for position in positions), strict=True)))
-    )
+        parts.append(PartPosition(first, tuple(shares)))
+    # A join goes on from the rank that is furthest behind, so that it passes over no part with rows left.
+    joins = zip(*(position.joins for position in positions), strict=True)
+    return Position(tuple(parts), tuple(min(of_ranks) for of_ranks in joins))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.core.errors import ConfigError
 from stoker.plan.shares import Unread
-from stoker.streams.position import InPart, Order, Position, dealt_again
+from stoker.streams.position import JoinPosition, Order, PartPosition, Position, dealt_again
 from stoker.streams.program import Tree
 
 VERSION = 1
@@ -138,10 +138,11 @@ def _check_identity(state: Mapping[str, Any], identity: Mapping[str, Any]) -> No
 
 def _progress(rank: Mapping[str, Any], tree: Tree) -> Progress:
     parts = tuple(
-        InPart(_count(part["pass"]), tuple(tuple(map(_unread, share)) for share in part["unread"]))
+        PartPosition(_count(part["pass"]), tuple(tuple(map(_unread, share)) for share in part["unread"]))
         for part, _ in zip(rank["parts"], tree.parts, strict=True)
     )
-    joins = tuple((_count(a), _count(b)) for (a, b), _ in zip(rank["joins"], tree.joins, strict=True))
+    saved = zip(rank["joins"], tree.joins, strict=True)
+    joins = tuple(JoinPosition(_count(number), _count(reached)) for (number, reached), _ in saved)
     return Progress(
         _count(rank["loop"]), _count(rank["steps_done"]), bool(rank["ended"]), Position(parts, joins)
     )

@@ -41,34 +41,35 @@ class Tokenize(Transform):
         self.name, self.column = f"tokenize({quoted([column])})", column
         self._encoder = encoder_of(tokenizer)
         self._accelerator = Accelerator(self._encoder)
-        #: None where only the rows will tell, as after a function.
-        self._is_chat = _holds_chats(column, node.types[column]) if column in node.types else None
-        if (
-            self._is_chat is None
-            and getattr(tokenizer, "chat_template", None)
-            and _holds_objects(node, column)
-        ):
-            self._is_chat = True
-        #: Why texts or chats cannot be taken, if they cannot.
-        self._refusals: dict[bool, str] = {}
+        #: Whether the column holds chats or texts. It is None where only the rows will tell.
+        self._is_chat = _is_known_as_chat(node, column, tokenizer)
+        #: What texts need: the ids that go before and after each. And what chats need.
         self._ends: tuple[list[int], ...] = ()
         self._template: ChatTemplate | None = None
-        if self._is_chat is not True:
-            try:
-                self._ends = (self._end(tokenizer, "bos", bos), self._end(tokenizer, "eos", eos))
-            except ConfigError as error:
-                self._refusals[False] = str(error)
+        #: Why these arguments cannot take texts, or chats. It is raised if such a row comes.
+        self._text_refusal = self._chat_refusal = ""
+        if not self._is_chat:
+            self._prepare_for_texts(tokenizer, bos, eos)
         if self._is_chat is not False:
-            try:
-                self._template = self._chat_template(tokenizer, bos, eos)
-            except ConfigError as error:
-                self._refusals[True] = str(error)
+            self._prepare_for_chats(tokenizer, bos, eos)
         if not self._ends and self._template is None:
-            raise ConfigError(self._refusals[bool(self._is_chat)])
+            raise ConfigError(self._chat_refusal if self._is_chat else self._text_refusal)
         if self._template is None:
             self._is_chat = False
         self.writes = (INPUT_IDS,) if self._is_chat is False else (INPUT_IDS, LABELS)
         self.user_code = self._encoder.is_python or bool(self._is_chat)
+
+    def _prepare_for_texts(self, tokenizer: Any, bos: Any, eos: Any) -> None:
+        try:
+            self._ends = (self._end(tokenizer, "bos", bos), self._end(tokenizer, "eos", eos))
+        except ConfigError as error:
+            self._text_refusal = str(error)
+
+    def _prepare_for_chats(self, tokenizer: Any, bos: Any, eos: Any) -> None:
+        try:
+            self._template = self._chat_template(tokenizer, bos, eos)
+        except ConfigError as error:
+            self._chat_refusal = str(error)
 
     def _end(self, tokenizer: Any, option: str, value: Any) -> list[int]:
         """Returns the id that `bos` or `eos` stands for, or none."""
@@ -112,8 +113,8 @@ class Tokenize(Transform):
             )
         else:
             raise _not_text(self.column, "structs" if isinstance(column, dict) else "numbers")
-        if is_chat in self._refusals:
-            raise ConfigError(self._refusals[is_chat])
+        if refusal := self._chat_refusal if is_chat else self._text_refusal:
+            raise ConfigError(refusal)
         made = self._chats(column, columns.get(_TOOLS), context) if is_chat else self._texts(column, context)
         context.formats.pop(self.column, None)
         return context.survivors(pruned(with_column(columns, self.column, None))) | made
@@ -187,6 +188,13 @@ class Tokenize(Transform):
         template = self._template and self._template.key
         settings = {"column": self.column, "tokenizer": self._encoder.key, "ends": self._ends}
         return "Tokenize", settings | {"template": template}
+
+
+def _is_known_as_chat(node: Node, column: str, tokenizer: Any) -> bool | None:
+    """Returns True for a column of chats, False for one of texts, and None if its type is not known yet."""
+    if column in node.types:
+        return _holds_chats(column, node.types[column])
+    return True if getattr(tokenizer, "chat_template", None) and _holds_objects(node, column) else None
 
 
 def _holds_chats(column: str, stored: pa.DataType) -> bool:

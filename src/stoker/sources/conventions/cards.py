@@ -43,6 +43,11 @@ class Choice:
     doubts: tuple[Doubt, ...] = ()
     holds_images: bool = False
 
+    def with_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the README's options, overridden by the user's. `name` and `split` have done their work."""
+        own = {option: value for option, value in given.items() if option not in ("name", "split")}
+        return {**self.options, **own}
+
 
 @dataclass(frozen=True)
 class _Config:
