@@ -3,7 +3,8 @@ option(STOKER_PNG "Decode PNG with zlib where its headers are found" ON)
 
 pybind11_add_module(_image NO_EXTRAS
   module.cpp program.cpp geometry.cpp taps.cpp resample.cpp canvas.cpp effect_loops.cpp
-  loops.cpp loops_avx2.cpp loops_neon.cpp jpeg_header.cpp jpeg.cpp huffman.cpp png.cpp)
+  loops.cpp loops_avx2.cpp loops_avx512.cpp loops_neon.cpp
+  jpeg_header.cpp jpeg.cpp huffman.cpp scan_index.cpp png.cpp)
 if(NOT MSVC)
   # A fused multiply-add rounds once, so it would give other bytes on processors that have it.
   target_compile_options(_image PRIVATE -ffp-contract=off -Wall -Wextra)

@@ -184,7 +184,9 @@ bool HuffmanDecoder::start(const jpeg_decompress_struct& jpeg, Rect wanted, int 
     blocks_[b] = {&dc_[dc], &ac_[ac], jpeg.MCU_membership[b], is_one_pixel(component)};
   }
   wanted_ = wanted;
+  rows_ = jpeg.MCU_rows_in_scan;
   columns_ = jpeg.MCUs_per_row;
+  key_.reset();
   row_ = column_ = restarts_ = 0;
   interval_ = jpeg.restart_interval;
   next_ = jpeg.src->next_input_byte;
@@ -195,13 +197,58 @@ bool HuffmanDecoder::start(const jpeg_decompress_struct& jpeg, Rect wanted, int 
 
 void HuffmanDecoder::begin_interval() {
   std::fill_n(predictions_, MAX_COMPS_IN_SCAN, 0);
-  filled_ = position_ = 0;
+  filled_ = position_ = dropped_ = 0;
   at_marker_ = false;
   left_in_interval_ = interval_;
-  // How far it is to the next wanted MCU.
+  interval_wanted_ = !interval_ || interval_has_wanted();
+}
+
+bool HuffmanDecoder::interval_has_wanted() const {
   int row = std::max(row_ + (column_ >= wanted_.left + wanted_.width), wanted_.top);
   int column = row == row_ ? std::max(column_, wanted_.left) : wanted_.left;
-  interval_wanted_ = !interval_ || (row - row_) * columns_ + column - column_ < interval_;
+  return (row - row_) * columns_ + column - column_ < interval_;
+}
+
+void HuffmanDecoder::find_marks(Bytes file, ScanIndex& index) {
+  int64_t skipped = int64_t(wanted_.top + wanted_.height) * columns_ - int64_t(wanted_.height) * wanted_.width;
+  if (interval_ || skipped * block_count_ < kFewestSkippedBlocks) return;
+  int interval = kBlocksBetweenMarks / block_count_;
+  if (!(key_ = index.find(file, rows_ * columns_ / interval + 1, marks_))) return;
+  found_marks_ = marks_.size();
+  interval_ = interval;
+}
+
+void HuffmanDecoder::keep_marks(ScanIndex& index) const {
+  if (key_ && marks_.size() > found_marks_) index.extend(*key_, marks_);
+}
+
+// Begins an interval between two marks. It is skipped if it has no wanted MCU and the next mark is known.
+bool HuffmanDecoder::pass_mark() {
+  size_t number = (row_ * columns_ + column_) / interval_;
+  bool has_skipped = !interval_wanted_;
+  left_in_interval_ = interval_;
+  interval_wanted_ = number + 1 >= marks_.size() || interval_has_wanted();
+  if (number == marks_.size()) {
+    size_t position = 8 * dropped_ + position_;
+    int first = predictions_[0], second = predictions_[1], third = predictions_[2];
+    Mark mark{position, first, second, third};
+    // The marks end where one does not fit, as in a damaged or a huge file.
+    if (mark.position == position && mark.first == first && mark.second == second && mark.third == third)
+      marks_.push_back(mark);
+  } else if (has_skipped && interval_wanted_) {
+    Mark mark = marks_[number];
+    while (mark.position > 8 * (dropped_ + filled_)) {
+      if (at_marker_) return false;
+      position_ = 8 * filled_;
+      unstuff();
+    }
+    if (mark.position < 8 * dropped_) return false;
+    position_ = mark.position - 8 * dropped_;
+    predictions_[0] = mark.first;
+    predictions_[1] = mark.second;
+    predictions_[2] = mark.third;
+  }
+  return true;
 }
 
 bool HuffmanDecoder::restart() {
@@ -218,6 +265,7 @@ void HuffmanDecoder::unstuff() {
   size_t done = position_ / 8;
   std::memmove(data_, data_ + done, filled_ -= done);
   position_ %= 8;
+  dropped_ += done;
   while (filled_ < kWindowBytes && !at_marker_) {
     size_t room = std::min<size_t>(kWindowBytes - filled_, end_ - next_);
     auto* found = static_cast<const uint8_t*>(std::memchr(next_, 0xFF, room));
@@ -265,7 +313,7 @@ bool HuffmanDecoder::take_with_bmi2(JBLOCKROW* blocks) {
 
 bool HuffmanDecoder::decode(JBLOCKROW* blocks) {
   if (row_ >= wanted_.top + wanted_.height) return true;
-  if (interval_ && !left_in_interval_ && !restart()) return false;
+  if (interval_ && !left_in_interval_ && !(key_ ? pass_mark() : restart())) return false;
   left_in_interval_ -= interval_ != 0;
   bool wanted = row_ >= wanted_.top && column_ >= wanted_.left && column_ < wanted_.left + wanted_.width;
   if (++column_ == columns_) {

@@ -2,7 +2,8 @@
 //
 // libjpeg-turbo's own decoder branches several times on every symbol, and the processor cannot guess those
 // branches. This one takes two symbols at a time and branches only at the end of a block. For blocks outside
-// the crop it finds the length alone, and it jumps over restart intervals that miss the crop.
+// the crop it finds the length alone, and it jumps over intervals that miss the crop: those between restart
+// markers, or between the marks that an earlier decoding has left in a ScanIndex.
 #pragma once
 
 #include <cstdio>
@@ -10,6 +11,7 @@
 #include <jpeglib.h>
 
 #include "pixels.h"
+#include "scan_index.h"
 
 namespace stoker {
 
@@ -59,6 +61,10 @@ class HuffmanDecoder {
  public:
   // Call after jpeg_start_decompress. Only the MCUs in `wanted` get their coefficients.
   bool start(const jpeg_decompress_struct& jpeg, Rect wanted, int shrink);
+  // Call after `start`, to use and extend the file's marks. It does nothing where they would not pay.
+  void find_marks(Bytes file, ScanIndex& index);
+  // Call after the last MCU that is wanted.
+  void keep_marks(ScanIndex& index) const;
   // Takes the next MCU into zeroed `blocks`. False where the data is irregular in any way.
   bool decode(JBLOCKROW* blocks);
 
@@ -73,6 +79,13 @@ class HuffmanDecoder {
   static constexpr size_t kMostMcuBytes = D_MAX_BLOCKS_IN_MCU * 248 + 32;
   static constexpr size_t kWindowBytes = 16 << 10;
 
+  // Closer marks take more memory, and further ones leave more blocks to pass through before the crop.
+  static constexpr int kBlocksBetweenMarks = 36;
+  // Skipping fewer blocks than this saves less time than the look-up takes.
+  static constexpr int kFewestSkippedBlocks = 256;
+
+  bool interval_has_wanted() const;
+  bool pass_mark();
   bool restart();
   void begin_interval();
   void unstuff();
@@ -84,13 +97,18 @@ class HuffmanDecoder {
   int block_count_ = 0;
   unsigned predictions_[MAX_COMPS_IN_SCAN];
   Rect wanted_{};
-  int columns_ = 0, row_ = 0, column_ = 0;
+  int rows_ = 0, columns_ = 0, row_ = 0, column_ = 0;
   int interval_ = 0, left_in_interval_ = 0, restarts_ = 0;
   bool interval_wanted_ = true, at_marker_ = false;
+
+  std::optional<uint64_t> key_;  // of the file, where it has marks
+  std::vector<Mark> marks_;      // one at the start of each interval, as far as they are known
+  size_t found_marks_ = 0;
 
   const uint8_t *next_ = nullptr, *end_ = nullptr;   // in the file
   uint8_t data_[kWindowBytes + kMostMcuBytes] = {};  // some of the interval, without its stuffed zeros
   size_t filled_ = 0, position_ = 0;                 // in bytes; in bits
+  size_t dropped_ = 0;                               // the bytes of the scan that came before `data_`
 };
 
 }  // namespace stoker

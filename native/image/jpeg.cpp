@@ -72,8 +72,8 @@ struct JpegDecoder::State {
     jpeg.src->bytes_in_buffer = end - jpeg.src->next_input_byte;
   }
 
-  // `rect` is in the pixels that libjpeg will make.
-  void take_over_huffman(Rect rect, int shrink) {
+  // `rect` is in the pixels that libjpeg will make. False where libjpeg keeps its own decoder.
+  bool take_over_huffman(Rect rect, int shrink) {
     bool grey = jpeg.num_components == 1;
     int across = grey ? 1 : jpeg.max_h_samp_factor, down = grey ? 1 : jpeg.max_v_samp_factor;
     int mcu_width = across * DCTSIZE / shrink, mcu_height = down * DCTSIZE / shrink;
@@ -81,7 +81,7 @@ struct JpegDecoder::State {
     int top = std::max(rect.top - context, 0) / mcu_height, left = rect.left / mcu_width;
     int bottom = (rect.top + rect.height - 1 + context) / mcu_height,
         right = (rect.left + rect.width - 1) / mcu_width;
-    if (!huffman.start(jpeg, {top, left, bottom - top + 1, right - left + 1}, shrink)) return;
+    if (!huffman.start(jpeg, {top, left, bottom - top + 1, right - left + 1}, shrink)) return false;
     reinterpret_cast<EntropyMethods*>(jpeg.entropy)->decode_mcu = [](j_decompress_ptr j,
                                                                      JBLOCKROW* blocks) -> boolean {
       State& state = of(j->client_data);
@@ -89,9 +89,10 @@ struct JpegDecoder::State {
       state.irregular = true;
       std::longjmp(state.escape, 1);
     };
+    return true;
   }
 
-  bool read(Bytes file, Size stored, int shrink, Rect rect, Scratch& memory, Pixels& pixels) {
+  bool read(Bytes file, Size stored, int shrink, Rect rect, ScanIndex& index, Scratch& memory, Pixels& pixels) {
     open(file);
     if (int(jpeg.image_height) != stored.height || int(jpeg.image_width) != stored.width) return false;
     jpeg.scale_num = 1;
@@ -107,8 +108,9 @@ struct JpegDecoder::State {
     JDIMENSION left = std::max(rect.left - margin, 0);
     JDIMENSION width = std::min<JDIMENSION>(rect.left + rect.width + margin, jpeg.output_width) - left;
     jpeg_crop_scanline(&jpeg, &left, &width);
-    if (own_huffman && !irregular && !jpeg_has_multiple_scans(&jpeg))
-      take_over_huffman({rect.top, int(left), rect.height, int(width)}, shrink);
+    bool taken_over = own_huffman && !irregular && !jpeg_has_multiple_scans(&jpeg) &&
+                      take_over_huffman({rect.top, int(left), rect.height, int(width)}, shrink);
+    if (taken_over) huffman.find_marks(file, index);
 
     int channels = jpeg.output_components;
     ptrdiff_t pitch = round_up(size_t(width) * channels, 32);
@@ -124,6 +126,7 @@ struct JpegDecoder::State {
       if (!got) return false;
       done += got;
     }
+    if (taken_over) huffman.keep_marks(index);
     pixels = {data + (rect.left - left) * channels, {rect.height, rect.width}, channels, pitch, channels, 1};
     return true;
   }
@@ -131,14 +134,15 @@ struct JpegDecoder::State {
 
 JpegDecoder::JpegDecoder() : state_(new State) {}
 
-bool JpegDecoder::decode(Bytes file, Size stored, int shrink, Rect rect, Scratch& memory, Pixels& pixels) {
+bool JpegDecoder::decode(Bytes file, Size stored, int shrink, Rect rect, ScanIndex& index, Scratch& memory,
+                         Pixels& pixels) {
   state_->irregular = false;
   // Irregular data gets a second try with libjpeg's own decoder, which makes of it what Pillow's would.
   if (setjmp(state_->escape)) {
     if (!state_->irregular) return false;
     if (setjmp(state_->escape)) return false;
   }
-  return state_->read(file, stored, shrink, rect, memory, pixels);
+  return state_->read(file, stored, shrink, rect, index, memory, pixels);
 }
 
 bool JpegDecoder::skim(Bytes file, int rows) {
@@ -160,7 +164,7 @@ namespace stoker {
 struct JpegDecoder::State {};
 std::string jpeg_library() { return ""; }
 JpegDecoder::JpegDecoder() = default;
-bool JpegDecoder::decode(Bytes, Size, int, Rect, Scratch&, Pixels&) { return false; }
+bool JpegDecoder::decode(Bytes, Size, int, Rect, ScanIndex&, Scratch&, Pixels&) { return false; }
 bool JpegDecoder::skim(Bytes, int) { return false; }
 void JpegDecoder::trim() {}
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "pixels.h"
+#include "scan_index.h"
 
 namespace stoker {
 
@@ -17,7 +18,7 @@ class JpegDecoder {
 
   // `rect` is a part of the image after shrinking by 1, 2, 4 or 8. The pixels are grey or RGB, and lie in
   // `memory`. False where the file is declined.
-  bool decode(Bytes file, Size stored, int shrink, Rect rect, Scratch& memory, Pixels& pixels);
+  bool decode(Bytes file, Size stored, int shrink, Rect rect, ScanIndex& index, Scratch& memory, Pixels& pixels);
   // For benchmarks: libjpeg-turbo's Huffman decoding of the first `rows` rows, and nothing else.
   bool skim(Bytes file, int rows);
   void trim();

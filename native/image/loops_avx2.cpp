@@ -122,22 +122,12 @@ AVX2 void to_float(const uint8_t* in, size_t n, float scale, float shift, float*
 }
 
 const Loops loops{"AVX2", blend_rows, blend_columns, to_columns, to_rows, to_float, &avx2::effect_loops};
-const Loops wider{"AVX-512", blend_rows, blend_columns, to_columns, to_rows, to_float, &avx512::effect_loops};
 
 }  // namespace
-
-// VBMI looks a level up in a table in two instructions. The processors that lack it are also those that lower
-// their clock for wide vectors.
-const Loops* avx512_loops() {
-  bool present = __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bw") &&
-                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return present ? &wider : nullptr;
-}
 
 const Loops* avx2_loops() { return __builtin_cpu_supports("avx2") ? &loops : nullptr; }
 
 }  // namespace stoker
 #else
-const stoker::Loops* stoker::avx512_loops() { return nullptr; }
 const stoker::Loops* stoker::avx2_loops() { return nullptr; }
 #endif

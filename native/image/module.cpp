@@ -306,6 +306,8 @@ PYBIND11_MODULE(_image, module) {
       .def(py::init(&make_program))
       .def("measure", &measure)
       .def("run", &run)
+      .def("limit_index", [](Program& program, size_t bytes) { program.index->set_limit(bytes); })
+      .def_property_readonly("index_bytes", [](const Program& program) { return program.index->bytes(); })
       .def("skim", [](const Program& program, Images& images, const Keys& keys) {
         const uint64_t* key = keys_of(keys, images);
         return declined_by(images, [&](size_t row) { return program.skim(images.rows[row], key[row]); });

@@ -95,10 +95,10 @@ bool decode(const Program& program, const Image& image, Window& window, Workspac
   if (image.kind == Image::Kind::pixels) {
     pixels = image.pixels.part(window.rect);
   } else {
-    bool decoded =
-        image.kind == Image::Kind::jpeg
-            ? work.jpeg.decode(image.file, image.header.size, window.shrink, window.rect, work.decoded, pixels)
-            : work.png.decode(image.file, window.rect, work.decoded, pixels);
+    bool decoded = image.kind == Image::Kind::jpeg
+                       ? work.jpeg.decode(image.file, image.header.size, window.shrink, window.rect,
+                                          *program.index, work.decoded, pixels)
+                       : work.png.decode(image.file, window.rect, work.decoded, pixels);
     if (!decoded) return false;
     if (pixels.channels == 3 && program.channels == 1) pixels = to_grey(pixels, work.grey);
   }

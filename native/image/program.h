@@ -5,6 +5,7 @@
 
 #include "header.h"
 #include "resample.h"
+#include "scan_index.h"
 
 namespace stoker {
 
@@ -43,6 +44,7 @@ struct Program {
   bool exif = true;
   int64_t max_pixels = 0;
   const Loops* loops = &plain_loops;
+  std::shared_ptr<ScanIndex> index = std::make_shared<ScanIndex>();
 
   // Gives the size of each output, or zeros.
   void measure(Image& image, uint64_t key, Size* sizes) const;

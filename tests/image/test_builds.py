@@ -14,7 +14,8 @@ from stoker.image import kernel
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "native" / "image"
-RESAMPLER = ["geometry", "taps", "resample", "loops", "loops_avx2", "loops_neon", "effect_loops", "canvas"]
+LOOPS = ["loops", "loops_avx2", "loops_avx512", "loops_neon", "effect_loops"]
+RESAMPLER = ["geometry", "taps", "resample", *LOOPS, "canvas"]
 
 
 def require(*programs):

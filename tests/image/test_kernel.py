@@ -50,10 +50,11 @@ JPEGS = {
 }
 
 
-def natively(values, steps, channels=3, conversion=None, instructions=None):
+def natively(values, steps, channels=3, conversion=None, instructions=None, index_bytes=1 << 40):
     """Each row's result, or None where it was declined: nothing falls back to Pillow here."""
     stage = replace(stage_of(steps), conversion=conversion) if conversion else stage_of(steps)
     program = stage.alone.compiled(channels, instructions or kernel.native.INSTRUCTIONS[0])
+    program.limit_index(index_bytes)
     images, keys = kernel.images_of(values, channels), keys_for(1, np.arange(len(values)))
     outs = [np.empty((1, channels, *size), stage.dtype) for size in program.measure(images, keys)[0]]
     declined = program.run(images, keys, [outs])
@@ -127,6 +128,19 @@ def test_noise_with_full_blocks_and_long_codes_decodes_exactly():
     noise = np.random.default_rng(0).integers(0, 2, (128, 160, 3), np.uint8) * 255
     assert_crops_are_exact(encoded(noise, quality=100, subsampling=0))
     assert_crops_are_exact(encoded(noise[:80, :80], quality=100, subsampling=0, optimize=True))
+
+
+@pytest.mark.parametrize("kind", ["4:4:4", "4:2:2", "4:2:0", "own tables", "grey"])
+def test_marks_from_earlier_crops_change_no_pixel_even_among_damaged_twins(kind):
+    rng, picture = np.random.default_rng(len(kind)), scene(330, 410)
+    clean = encoded(picture[..., 0]) if kind == "grey" else encoded(picture, **JPEGS[kind])
+    twins = [bytearray(clean) for _ in range(5)]
+    for twin in twins:
+        twin[rng.integers(700, len(clean) - 99)] ^= 1 << rng.integers(8)
+    files = [clean, *map(bytes, twins)] * 8
+    for steps in ([image.RandomCrop((40, 70))], [image.RandomResizedCrop(8, (0.02, 0.6))]):
+        for marked, plain in zip(natively(files, steps), natively(files, steps, index_bytes=0), strict=True):
+            np.testing.assert_array_equal(marked, plain)
 
 
 def written_by_cjpeg(*options):

@@ -1,11 +1,14 @@
 """From a folder to batches, as a user goes."""
 
+import gc
+
 import pytest
 import torch
 from torchvision import datasets, transforms
 
 import stoker
 from stoker import image
+from stoker.image import kernel
 from tests.image.samples import encoded, scene
 
 
@@ -59,3 +62,18 @@ def test_images_of_different_sizes_are_refused_naming_a_resize(folder):
 def test_decoded_pixels_of_any_size_go_through_a_second_map_image(folder):
     photos, resize, crop = stoker.read(folder), image.Resize(40), image.CenterCrop(32)
     assert torch.equal(epoch(photos.map_image(resize).map_image(crop)), epoch(photos.map_image(resize, crop)))
+
+
+@pytest.mark.skipif(not (kernel.native and kernel.native.JPEG_LIBRARY), reason="needs the JPEG kernel")
+def test_marks_in_jpegs_are_kept_within_their_share_of_the_budget():
+    photo = encoded(scene(400, 600), subsampling=0, quality=20)
+    files = stoker.from_table({"image": [photo + b"%d" % row for row in range(150)]})
+
+    def index_bytes(memory):
+        gc.collect()
+        crops = files.map_image(image.CenterCrop(8))
+        with stoker.Loader(crops, 10, memory=memory, num_workers=0) as loader:
+            assert all((batch["image"] == batch["image"][0]).all() for batch in loader)
+        return crops._node.step._call.program(3).index_bytes
+
+    assert index_bytes(2 << 20) <= (2 << 20) / 16 < index_bytes(1 << 30)

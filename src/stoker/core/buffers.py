@@ -29,8 +29,10 @@ class BufferPool:
     """
 
     def __init__(self, most_idle_bytes: int, memory: int | None = None) -> None:
-        #: The decoders that sources keep open for the run that owns this pool, within a share of its memory.
-        self.cursors = OpenCursors(most_idle_bytes if memory is None else memory)
+        #: The budget of the run that owns this pool.
+        self.memory = most_idle_bytes if memory is None else memory
+        #: The decoders that sources keep open for that run, within a share of its memory.
+        self.cursors = OpenCursors(self.memory)
         #: Idle memory is kept up to the first. More is kept while it and what is lent fit in the second, and
         #: are not much more than was ever lent at once.
         self.most_idle_bytes, self.most_bytes = most_idle_bytes, 0

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.core.buffers import Empty
+from stoker.core.buffers import Empty, read_buffers
 from stoker.core.errors import ConfigError, quoted
 from stoker.core.keys import Keys
 from stoker.image import kernel
@@ -38,6 +38,9 @@ if TYPE_CHECKING:
 Allocate = Callable[[int, tuple[int, ...], np.dtype[Any]], Array]
 #: A stage inside a `RandomApply` runs only if, for each of these, that draw of the row is below that chance.
 Gates = tuple[tuple[int, float], ...]
+#: The share of the budget for the kernel's marks in JPEG files (native/image/scan_index.h). It comes out of
+#: what admission leaves free. A photo of ImageNet's size takes about 2 kB.
+_INDEX_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,7 @@ class KernelCall:
         channels = CHANNELS[self.outputs[0].decoder.mode]
         if (program := self.program(channels)) is None:
             return [[None] * len(keys) for _ in self.outputs], range(len(keys))
+        program.limit_index(int(_INDEX_SHARE * read_buffers.pool.memory))
         images = kernel.images_of(column, channels)
         results: list[Any] = []
         outs = []
