@@ -22,12 +22,12 @@ def annotated(settings: Settings) -> Data:
     rows = settings.rows(1200, 400)
     if settings.coco:
         path, source = (
-            made(settings, "coco", _write_real, settings.coco, rows),
+            made(settings, "photos-coco", _write_real, settings.coco, rows),
             "COCO images with their boxes",
         )
     else:
         files, label = photos.originals(settings, ORIGINALS)
-        path = made(settings, "coco", _write_generated, files, rows)
+        path = made(settings, "photos-coco", _write_generated, files, rows)
         source = f"{label}, resized to 640, with generated boxes"
     return Data(path, rows, f"{rows:,} JPEG files, from {source}", settings.cores)
 
@@ -63,7 +63,7 @@ def _write(folder: Path, samples: list[Sample], rows: int) -> None:
     images, annotations = [], []
     for row in range(rows):
         jpeg, objects = samples[row % ORIGINALS % len(samples)]
-        (folder / "images" / f"{row:06}.jpg").write_bytes(jpeg)
+        (folder / "images" / f"{row:06}.jpg").write_bytes(photos.numbered(jpeg, row))
         images.append({"id": row, "file_name": f"{row:06}.jpg"})
         annotations += [
             {"image_id": row, "bbox": one["bbox"], "category_id": one["category_id"]} for one in objects

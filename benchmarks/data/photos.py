@@ -30,7 +30,7 @@ def _layout(
     settings: Settings, name: str, write: Callable[..., None], rows: int, label: str, copies: int = 4
 ) -> Data:
     files, source = originals(settings, rows // copies)
-    path = made(settings, name, write, files, rows)
+    path = made(settings, f"photos-{name}", write, files, rows)
     return Data(path, rows, f"{rows:,} {label}, from {source}", settings.cores)
 
 
@@ -82,11 +82,17 @@ def files_and_shards(settings: Settings) -> Data:
     return _layout(settings, "stored", _write_both, settings.rows(3000, 128), "JPEGs, as files and in shards")
 
 
+def numbered(jpeg: bytes, row: int) -> bytes:
+    """Returns a copy with a comment of its own, so that what a loader learns of one copy helps no other."""
+    after_first_segment = 4 + int.from_bytes(jpeg[4:6], "big")
+    return jpeg[:after_first_segment] + b"\xff\xfe\x00\x0a%08d" % row + jpeg[after_first_segment:]
+
+
 def _write_classes(folder: Path, contents: list[bytes], rows: int) -> None:
     for row in range(rows):
         label = row % len(contents)
         (folder / f"{label:04}").mkdir(parents=True, exist_ok=True)
-        (folder / f"{label:04}" / f"{row:06}.jpg").write_bytes(contents[label])
+        (folder / f"{label:04}" / f"{row:06}.jpg").write_bytes(numbered(contents[label], row))
 
 
 def _write_copies(folder: Path, files: list[Path], rows: int) -> None:
@@ -110,7 +116,7 @@ def _write_saved(folder: Path, files: list[Path], rows: int) -> None:
     import datasets
 
     contents, labels = [file.read_bytes() for file in files], [row % len(files) for row in range(rows)]
-    columns = {"image": [contents[label] for label in labels], "label": labels}
+    columns = {"image": [numbered(contents[label], row) for row, label in enumerate(labels)], "label": labels}
     datasets.Dataset.from_dict(columns).save_to_disk(folder)
 
 

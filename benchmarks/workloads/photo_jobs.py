@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from benchmarks.harness.agreement import alike, as_array, equal
-from benchmarks.harness.workload import Batch, Check, Data, Epochs
+from benchmarks.harness.workload import Batch, Check, Contender, Data, Epochs
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -47,6 +48,16 @@ def tensor_transform(job: str):
 
 def named(loader: Iterable, *names: str) -> Epochs:
     return Epochs(lambda: (dict(zip(names, batch, strict=True)) for batch in loader))
+
+
+def first_epochs(open_loader: Callable[[Data], Any]) -> Contender:
+    """Opens the data anew for each epoch, so that no JPEG has marks from an earlier one."""
+
+    def epoch(data: Data) -> Iterator[Batch]:
+        with open_loader(data) as loader:
+            yield from loader
+
+    return Contender("Stoker, first epoch", lambda data: Epochs(partial(epoch, data)))
 
 
 def torch_loader(dataset, batch_size: int | None, data: Data, **options):

@@ -16,6 +16,7 @@ from benchmarks.harness.workload import Contender, Data, Epochs, Target, Unavail
 from benchmarks.workloads import dali
 from benchmarks.workloads.photo_jobs import (
     SAME_PIXELS,
+    first_epochs,
     named,
     pillow_transform,
     same_photos,
@@ -229,6 +230,7 @@ WORKLOADS = (
         photos.class_folders_and_a_tar,
         (
             STOKER,
+            first_epochs(stoker_folder),
             DATA_LOADER,
             peer(TENSORS, partial(torch_folder, tensors=True), "torchvision"),
             peer("DALI", dali.augment, dali.MODULE),

@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks.data import photos
 from benchmarks.harness.workload import Contender, Data, Epochs, Target, Workload, peer
 from benchmarks.workloads import dali
-from benchmarks.workloads.photo_jobs import MEAN, STD, named, same_photos, torch_loader
+from benchmarks.workloads.photo_jobs import MEAN, STD, first_epochs, named, same_photos, torch_loader
 
 PILLOW, TENSORS, OWN_CLASS = "DataLoader", "DataLoader, torchvision.io", "DataLoader, own class"
 BY_IMPORT, BY_HAND, COMPOSED = (
@@ -216,6 +216,7 @@ WORKLOADS = (
         photos.class_folders,
         (
             Contender("Stoker", stoker_recipe),
+            first_epochs(stoker_recipe),
             Contender(BY_IMPORT, partial(folder_recipe, by_import=True), ("stoker", "torchvision")),
             Contender(BY_HAND, partial(own_recipe, by_import=True), ("stoker", "torchvision")),
             Contender(COMPOSED, composed_recipe),
