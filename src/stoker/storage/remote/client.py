@@ -9,7 +9,7 @@ from __future__ import annotations
 import errno
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,7 +26,7 @@ _REGION_CODES = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Response:
     #: The size of the whole file, or None where the server does not tell it.
     size: int | None
@@ -38,8 +38,8 @@ class Response:
 class Client(Protocol):
     def head(self, address: str) -> Response: ...
 
-    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Response]:
-        """Returns a function that requests the whole file, or its bytes from `span[0]` up to `span[1]`."""
+    def get(self, address: str, span: tuple[int, int] | None) -> Response:
+        """Requests the whole file, or its bytes from `span[0]` up to `span[1]`."""
 
 
 class Transient(Exception):

@@ -115,28 +115,19 @@ class Host:
 
     def fetch(self, address: str, span: tuple[int, int] | None, consume: Callable[[Response], T]) -> T:
         """Returns `consume` of the reply. Where the body breaks off, it is called again with a new reply."""
-        return self.prepare(address, span, consume)()
+        return self.retrying(partial(self._fetch_once, address, span, consume), address)
 
-    def prepare(
-        self, address: str, span: tuple[int, int] | None, consume: Callable[[Response], T]
-    ) -> Callable[[], T]:
-        """`fetch`, to be called later. URLs are parsed far quicker together than each on its own thread."""
-        first = [self._client(address, span).getter(address, span)]
-
-        def attempt() -> T:
-            get = first.pop() if first else self._client(address, span).getter(address, span)
-            began = time.perf_counter()
-            try:
-                reply = get()
-            except Unparsed:
-                reply = self._fallback().getter(address, span)()
-            in_flight.note_reply(time.perf_counter() - began)
-            result = consume(reply)
-            if self._origin in self._last_read:
-                self._last_read[self._origin] = address
-            return result
-
-        return partial(self.retrying, attempt, address)
+    def _fetch_once(self, address: str, span: tuple[int, int] | None, consume: Callable[[Response], T]) -> T:
+        began = time.perf_counter()
+        try:
+            reply = self._client(address, span).get(address, span)
+        except Unparsed:
+            reply = self._fallback().get(address, span)
+        in_flight.note_reply(time.perf_counter() - began)
+        result = consume(reply)
+        if self._origin in self._last_read:
+            self._last_read[self._origin] = address
+        return result
 
     def retrying(self, attempt: Callable[[], T], address: str | None = None) -> T:
         """Calls `attempt` until it succeeds or its failure is final. `address` is the file that it reads."""
@@ -174,7 +165,7 @@ class Host:
         if not good or good == failing:
             return True
         try:
-            for _ in self._client(good, (0, 1)).getter(good, (0, 1))().chunks:
+            for _ in self._client(good, (0, 1)).get(good, (0, 1)).chunks:
                 pass
         except Transient:
             return True

@@ -96,13 +96,13 @@ class HubClient:
         return f"{self.endpoint}/datasets/{place.repository}/resolve/{self.commit(place)}/{path}"
 
     def head(self, address: str) -> Response:
-        return self._versioned(address, partial(self._urls.head, address))
+        return self._versioned(address, self._urls.head(address))
 
-    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Response]:
-        return partial(self._versioned, address, self._urls.getter(address, span))
+    def get(self, address: str, span: tuple[int, int] | None) -> Response:
+        return self._versioned(address, self._urls.get(address, span))
 
-    def _versioned(self, address: str, request: Callable[[], Response]) -> Response:
-        return replace(request(), version=self.commit(place_of(split_url(address)[1])))
+    def _versioned(self, address: str, reply: Response) -> Response:
+        return replace(reply, version=self.commit(place_of(split_url(address)[1])))
 
     def pages(self, folder: str, after: str | None) -> Iterator[list[Entry]]:
         """Everything under a folder, however deep, as one page."""

@@ -135,13 +135,14 @@ class InFlight:
                 call.left -= 1
                 if not call.left:
                     call.done.set()
+            limit, threads = self.limit, len(self._threads)
             # The limit wavers, and threads are not started and ended for that.
-            needed = self.limit * 9 // 8 if request else self._unfinished
-            if len(self._threads) > needed:
+            if threads > (limit * 9 // 8 if request else self._unfinished):
                 self._threads.discard(threading.current_thread())
                 return False
             # The limit may have grown since the requests came.
-            self._recruit()
+            if threads < limit:
+                self._recruit()
         return True
 
 

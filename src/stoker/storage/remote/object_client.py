@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 from stoker.core.errors import ConfigError, DataError, printable, quoted
@@ -58,7 +58,7 @@ class ObjectClient:
     """One bucket or server. It tries each request once."""
 
     def __init__(self, origin: str, settings: StoreSettings) -> None:
-        self._origin, self._settings = origin, settings
+        self._origin, self._root, self._settings = origin, f"{origin}/", settings
         self._store = self._new_store(retries=0)
 
     def _new_store(self, retries: int) -> Any:
@@ -97,16 +97,16 @@ class ObjectClient:
     def head(self, address: str) -> Response:
         # The reply to a HEAD has no body that could explain a failure, and some gateways give a length of 0.
         with contextlib.suppress(DataError):
-            _, size, version = _entry(self._request(self._store.head, _key(address)))
+            _, size, version = _entry(self._request(self._store.head, self._key(address)))
             if size:
                 return Response(size, version, iter(()))
-        return self._get(_key(address), None)
+        return self.get(address, None)
 
     def signed_url(self, address: str) -> str:
         """A URL by which another client can fetch an object of S3."""
         import obstore
 
-        url = _guarded(obstore.sign, self._store, "GET", _key(address), _SIGNED_FOR)
+        url = _guarded(obstore.sign, self._store, "GET", self._key(address), _SIGNED_FOR)
         settings = self._settings
         if settings.anonymous:
             return url.partition("?")[0]
@@ -114,11 +114,8 @@ class ObjectClient:
             return signed_with_headers(url, settings.s3_headers, secret_of)
         return url
 
-    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Response]:
-        return partial(self._get, _key(address), span)
-
-    def _get(self, key: str, span: tuple[int, int] | None) -> Response:
-        result = self._request(self._store.get, key, options={"range": span} if span else None)
+    def get(self, address: str, span: tuple[int, int] | None) -> Response:
+        result = self._request(self._store.get, self._key(address), options={"range": span} if span else None)
         _, size, version = _entry(result.meta)
         return Response(size, version, _chunks(result, span[1] - span[0] if span else size))
 
@@ -143,9 +140,11 @@ class ObjectClient:
             raise runtime.refusal(self._origin)
         return _guarded(call, *arguments, **named)
 
-
-def _key(address: str) -> str:
-    return plain_path(address)[1:]
+    def _key(self, address: str) -> str:
+        # Parsing a URL takes a tenth of a request's CPU time, and most need none.
+        if address.startswith(self._root) and not ("%" in address or "#" in address or "?" in address):
+            return address[len(self._root) :]
+        return plain_path(address)[1:]
 
 
 def _entry(meta: Any) -> Entry:

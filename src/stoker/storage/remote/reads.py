@@ -29,6 +29,8 @@ from stoker.storage.shortages import patiently
 
 #: A file's size and version.
 Stamp = tuple[int, str]
+#: A file's bytes, in the bytes-like pieces in which they came.
+Body = tuple[Any, ...]
 
 _downloads: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -84,7 +86,7 @@ def read_files(
     addresses: Sequence[str], stamps: Sequence[Stamp | None], options: StorageOptions
 ) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
     """Fetches whole files, all at once. A stamp is what a listing said of the file, if there was one."""
-    bodies: list[list[Bytes]] = [[] for _ in addresses]
+    bodies: list[Body] = [()] * len(addresses)
     try:
         return _read_files(addresses, stamps, options, bodies)
     finally:
@@ -96,7 +98,7 @@ def _read_files(
     addresses: Sequence[str],
     stamps: Sequence[Stamp | None],
     options: StorageOptions,
-    bodies: list[list[Bytes]],
+    bodies: list[Body],
 ) -> tuple[pa.LargeBinaryArray, dict[int, Exception]]:
     cache = cache_for(options)
     # Bodies arrive on other threads, and count against the task of this one.
@@ -108,38 +110,39 @@ def _read_files(
     for at, address in enumerate(addresses):
         entry = cache.read_whole(key_of(address), stamps[at]) if cache else None
         if entry:
-            bodies[at] = [entry.data]
+            bodies[at] = (entry.data,)
             if entry.current:
                 continue
             unconfirmed[at] = (len(entry.data), entry.version)
         pending.append(at)
 
-    requests = {}
+    hosts = {}
     for at in pending:
         try:
-            host = patiently(partial(host_of, addresses[at], options))
-            requests[at] = host, host.prepare(addresses[at], None, partial(_whole, stamps[at], reserve))
+            hosts[at] = patiently(partial(host_of, addresses[at], options))
         except (OSError, DataError, BadUrl) as error:
             if is_shortage(error):
                 raise
-            faults[at], bodies[at] = DataError(str(error)), []
+            faults[at], bodies[at] = DataError(str(error)), ()
 
     def fetch(at: int) -> None:
-        host, request = requests[at]
+        host = hosts[at]
         try:
             if cache and at in unconfirmed and host.stat(addresses[at], for_ranges=False) == unconfirmed[at]:
                 cache.confirm_whole(key_of(addresses[at]))
             else:
-                fetched[at], bodies[at] = request()
+                fetched[at], bodies[at] = host.fetch(
+                    addresses[at], None, partial(_whole, stamps[at], reserve)
+                )
         except (OSError, DataError) as error:
             if is_shortage(error):
                 raise
             # Its traceback would keep every body of this call alive.
-            faults[at], bodies[at] = error.with_traceback(None), []
+            faults[at], bodies[at] = error.with_traceback(None), ()
 
-    in_flight.map(fetch, list(requests))
+    in_flight.map(fetch, list(hosts))
     offsets = bounds_of(np.array([sum(map(len, body)) for body in bodies], np.int64))
-    data = joined([piece for body in bodies for piece in body])
+    data = joined([np.frombuffer(piece, np.uint8) for body in bodies for piece in body])
     bodies.clear()
     if cache and fetched:
         cache.write_wholes(
@@ -151,7 +154,7 @@ def _read_files(
     return binary_array(data, offsets), faults
 
 
-def _whole(stamp: Stamp | None, reserve: Callable[[int], None], reply: Response) -> tuple[str, list[Bytes]]:
+def _whole(stamp: Stamp | None, reserve: Callable[[int], None], reply: Response) -> tuple[str, Body]:
     if stamp:
         _check(reply, stamp)
     if (reply.size or 0) > LARGEST_ROW:
@@ -161,13 +164,13 @@ def _whole(stamp: Stamp | None, reserve: Callable[[int], None], reply: Response)
     for chunk in reply.chunks:
         if reply.size is None:
             reserve(len(chunk))
-        pieces.append(np.frombuffer(chunk, np.uint8))
-        size += len(pieces[-1])
+        pieces.append(chunk)
+        size += len(chunk)
         if size > LARGEST_ROW:
             raise too_large()
     if reply.size not in (None, size):
         raise Transient("the reply was cut short")
-    return reply.version, pieces
+    return reply.version, tuple(pieces)
 
 
 def _check(reply: Response, stamp: Stamp) -> None:

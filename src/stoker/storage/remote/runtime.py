@@ -12,19 +12,27 @@ import os
 from stoker.core.errors import ConfigError, printable
 from stoker.storage.addresses import display
 
-_started_in: int | None = None
+_started = _lost = False
 
 
 def claim() -> bool:
     """To be called before each use of the runtime. Returns whether this process may use it."""
-    global _started_in
-    _started_in = _started_in or os.getpid()
-    return not is_lost()
+    global _started
+    _started = True
+    return not _lost
 
 
 def is_lost() -> bool:
     """Whether this process was forked from one in which the runtime had started."""
-    return _started_in not in (None, os.getpid())
+    return _lost
+
+
+def _note_fork() -> None:
+    global _lost
+    _lost = _started
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def abandon(inherited: object) -> None:

@@ -7,7 +7,6 @@ replies, needs a new store for each URL with a query, and does not survive a for
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -80,7 +79,7 @@ class UrlClient:
         # Only an empty file lacks a first byte.
         size = 0 if reply.status == 416 else _size(reply)
         if size is None:
-            size = sum(map(len, self._get(address, None).chunks))
+            size = sum(map(len, self.get(address, None).chunks))
         return Response(size, _version(reply), iter(()))
 
     def header(self, url: str, name: str) -> str:
@@ -91,10 +90,7 @@ class UrlClient:
             return reply.headers.get(name, "")
         return ""
 
-    def getter(self, address: str, span: tuple[int, int] | None) -> Callable[[], Response]:
-        return functools.partial(self._get, address, span)
-
-    def _get(self, address: str, span: tuple[int, int] | None) -> Response:
+    def get(self, address: str, span: tuple[int, int] | None) -> Response:
         reply = self._open(address, span)
         if reply.status == 416:
             raise _failure(reply, _finish(reply))
