@@ -11,7 +11,7 @@ from stoker.graph.chain import Step
 from stoker.graph.node import Node
 from stoker.rows import Rows
 from stoker.streams.inputs import DatasetInputs
-from stoker.streams.nodes import Inlet, Taken
+from stoker.streams.nodes import InputNode, Taken
 from stoker.streams.program import base_of, with_steps_of
 from stoker.streams.run import rows_of
 from stoker.streams.steps import Filter, FlatMap, Pack
@@ -89,4 +89,4 @@ class Stream(Rows):
 
 def stream_of(node: Node) -> Stream:
     """Returns a dataset's rows as a stream. Its last steps become the stream's, and so follow the shuffle."""
-    return Stream(with_steps_of(node, Inlet(DatasetInputs(base := base_of(node)), base)))
+    return Stream(with_steps_of(node, InputNode(DatasetInputs(base := base_of(node)), base)))

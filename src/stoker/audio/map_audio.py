@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.audio.steps import Crop, Floats, LogMel, RandomCrop
+from stoker.audio.steps import Floats, LogMel, RandomCrop, SoundCrop
 from stoker.core.errors import ConfigError, DataError, printable
 from stoker.core.keys import KeyParts, key_parts, keys_for, uniform
 from stoker.image.stages import name_of
@@ -52,13 +52,13 @@ class MapAudio(MapRecordings):
             self._check(step, self.steps[:number])
         self.user_code = any(map(callable, self.steps))
         self.random = any(isinstance(step, RandomCrop) for step in self.steps)
-        self.alike = any(isinstance(step, Crop) for step in self.steps)
+        self.alike = any(isinstance(step, SoundCrop) for step in self.steps)
 
     def _check(self, step: Any, before: Sequence[Any]) -> None:
-        if isinstance(step, Crop | LogMel):
+        if isinstance(step, SoundCrop | LogMel):
             if any(isinstance(one, LogMel) for one in before):
                 raise ConfigError(f"{self.name}: {name_of(step)} works on samples. Put it before LogMel.")
-            if isinstance(step, Crop) and step.size(self.rate) > MOST_VALUES:
+            if isinstance(step, SoundCrop) and step.size(self.rate) > MOST_VALUES:
                 raise ConfigError(f"{self.name}: {step.seconds:g} seconds are over 1 GiB. Are they samples?")
         elif isinstance(step, type):
             raise ConfigError(
@@ -78,14 +78,14 @@ class MapAudio(MapRecordings):
             start, stop = self._segment(sound, times)
             size = stop - start
             # Only what a first crop keeps is decoded.
-            if steps and isinstance(steps[0][0], Crop):
+            if steps and isinstance(steps[0][0], SoundCrop):
                 crop, draw = steps.pop(0)
                 size = crop.size(self.rate)
                 start += crop.start(max(stop - start - size, 0), draw)
             samples = sound.resampled(start, min(stop, start + size), self.rate, mono=self.mono).T
         samples = _padded(samples[0] if self.mono else samples, size)
         for number, (step, draw) in enumerate(steps, 1):
-            if isinstance(step, Crop):
+            if isinstance(step, SoundCrop):
                 size = step.size(self.rate)
                 samples = _padded(samples[..., step.start(max(samples.shape[-1] - size, 0), draw) :], size)
             elif isinstance(step, LogMel):

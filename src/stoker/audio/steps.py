@@ -21,7 +21,7 @@ _FRAMES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class Crop:
+class SoundCrop:
     """A step that keeps `seconds` of a sound, and adds zeros to the end of a shorter one."""
 
     seconds: float
@@ -40,21 +40,21 @@ class Crop:
         raise NotImplementedError
 
 
-class RandomCrop(Crop):
+class RandomCrop(SoundCrop):
     """Keeps `seconds` from a random place, which is drawn anew in each epoch. A shorter sound gets zeros."""
 
     def start(self, spare: int, draw: float) -> int:
         return int(draw * (spare + 1))
 
 
-class CenterCrop(Crop):
+class CenterCrop(SoundCrop):
     """Keeps the middle `seconds`. A shorter sound gets zeros at its end."""
 
     def start(self, spare: int, draw: float) -> int:
         return spare // 2
 
 
-class Trim(Crop):
+class Trim(SoundCrop):
     """Keeps the first `seconds`. A shorter sound gets zeros at its end."""
 
     def start(self, spare: int, draw: float) -> int:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from stoker.cli.layouts import opened
 from stoker.cli.opening import Data, as_flags
 from stoker.cli.snippet import calls_for, places_in_images, reader_of, snippet_for
-from stoker.cli.survey import Seen, source_of, survey
+from stoker.cli.survey import ColumnSummary, source_of, survey
 from stoker.cli.terminal import Json, busy, counted, print_facts, print_json, print_table, say
 from stoker.core.doubts import DoubtWarning
 from stoker.core.errors import quoted
@@ -93,7 +93,7 @@ index that later runs share.
     print(f"\n{snippet}")
 
 
-def _notes(kind: str, seen: list[Seen]) -> list[str]:
+def _notes(kind: str, seen: list[ColumnSummary]) -> list[str]:
     """Returns what the proposed code leaves undone."""
     notes = []
     if partial := [one.name for one in seen if (one.is_image or one.recording) and one.has_nulls]:
@@ -120,7 +120,7 @@ def _blocks(source: Source) -> str:
     return f"{len(sizes):,}, of {least}{counted(int(sizes.max()), 'row')}"
 
 
-def _type(column: Seen) -> str:
+def _type(column: ColumnSummary) -> str:
     """Returns a column's Arrow type as text, without offset widths and item names, which do not matter."""
     if isinstance(column.example, File):
         return "reference"
@@ -137,7 +137,7 @@ def _plain(kind: pa.DataType) -> str:
     return re.sub(r"\b(halffloat|float|double)\b(?!:)", lambda match: floats[match[1]], name)
 
 
-def _example(column: Seen) -> str:
+def _example(column: ColumnSummary) -> str:
     value: Any = column.example
     if column.recording and isinstance(value, bytes | File):
         size = format_bytes(len(value) if isinstance(value, bytes) else value.size)

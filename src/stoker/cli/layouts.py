@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import stoker
 from stoker import image
 from stoker.cli.opening import Data
-from stoker.cli.snippet import Call, Written, applied, python
+from stoker.cli.snippet import ArgumentCode, Call, applied, python
 from stoker.cli.survey import is_mask, source_of
 from stoker.core.doubts import DoubtWarning, warn_of
 from stoker.core.errors import StokerError, quoted
@@ -42,7 +42,7 @@ _Partner = tuple[str, str, int]
 
 
 @dataclass(frozen=True)
-class Layout:
+class LabelLayout:
     name: str
     #: A reader of `stoker`, the steps that add the labels to its rows, and those that make them fit a batch.
     reader: Call
@@ -64,7 +64,7 @@ def yolo_labels(row: dict[str, Any]) -> dict[str, Any]:
     return row | {"boxes": table[:, 1:], "labels": table[:, 0].astype(int)}
 
 
-def opened(data: Data) -> tuple[str, stoker.Dataset, Layout | None]:
+def opened(data: Data) -> tuple[str, stoker.Dataset, LabelLayout | None]:
     """Returns the format, the stored rows and their layout, if `stoker.read` would miss it."""
     # COCO's files are one line of hundreds of megabytes, which is slow to read as anything else.
     if str(data.path).endswith(".json") and (layout := _layout_of(data)):
@@ -87,7 +87,7 @@ def opened(data: Data) -> tuple[str, stoker.Dataset, Layout | None]:
     return layout.name, layout.stored(), layout
 
 
-def _layout_of(data: Data) -> Layout | None:
+def _layout_of(data: Data) -> LabelLayout | None:
     path = data.path
     # A signed URL stands for one file, and an option of a reader says that the user has chosen it.
     if not isinstance(path, str) or display(path) != path or data.format or set(data.options) - set(_STORAGE):
@@ -108,7 +108,7 @@ def _training_first(name: str) -> tuple[bool, bool, str]:
     return "train" not in name.lower(), "instances" not in name, name
 
 
-def _coco(root: str, listing: Listing, options: dict[str, Any]) -> Layout | None:
+def _coco(root: str, listing: Listing, options: dict[str, Any]) -> LabelLayout | None:
     names = listing.names()
     files = sorted((name for name in names if name.endswith(".json")), key=_training_first)
     for name in files[:_MOST_OPENED]:
@@ -124,7 +124,9 @@ def _coco(root: str, listing: Listing, options: dict[str, Any]) -> Layout | None
                 break
             others = [other for other in files if other != name]
             notes = [f"The other JSON files there are {quoted(others, 5)}."] if others else []
-            return Layout("coco", Call("read_coco", (file, folder), options), [], _for_coco(columns), notes)
+            return LabelLayout(
+                "coco", Call("read_coco", (file, folder), options), [], _for_coco(columns), notes
+            )
     return None
 
 
@@ -160,7 +162,7 @@ def _for_boxes(options: dict[str, Any], padded: Any, *, flips: bool = True) -> l
     ]
 
 
-def _paired(root: str, listing: Listing, options: dict[str, Any]) -> Layout | None:
+def _paired(root: str, listing: Listing, options: dict[str, Any]) -> LabelLayout | None:
     """Finds a folder of images for which some place has files of the same names: boxes, or masks."""
     images, partners = _images_and_partners(listing.names())
     for folder in sorted(images, key=_training_first)[:_MOST_OPENED]:
@@ -176,12 +178,12 @@ def _paired(root: str, listing: Listing, options: dict[str, Any]) -> Layout | No
             if ending != ".txt":
                 is_partial = len(indices) < len(sample)
                 labelling = _loading_masks(template, options, ending if place == folder else "", is_partial)
-                return _with_masks(Layout("images and masks", reader, labelling, [], notes), files)
+                return _with_masks(LabelLayout("images and masks", reader, labelling, [], notes), files)
             if _are_yolo(files):
                 loading = Call("load_files", ("lines", template), {"missing": "none", **options})
                 moving = {"boxes": "boxes", "box_format": "yolo", "per_box": ["labels"]}
                 labelling = [loading, Call("map", (yolo_labels,), {})]
-                return Layout("yolo", reader, labelling, _for_boxes(moving, "boxes"), notes)
+                return LabelLayout("yolo", reader, labelling, _for_boxes(moving, "boxes"), notes)
     return None
 
 
@@ -220,19 +222,23 @@ def _loading_masks(template: str, options: dict[str, Any], among_images: str, is
     if among_images:
         test = ~pc.ends_with(pc.field("path"), among_images)
         calls.append(
-            Call("filter", (Written(f'~pc.ends_with(pc.field("path"), {python(among_images)})', test),), {})
+            Call(
+                "filter",
+                (ArgumentCode(f'~pc.ends_with(pc.field("path"), {python(among_images)})', test),),
+                {},
+            )
         )
     calls.append(
         Call("load_files", ("mask", template), {"missing": "none", **options} if is_partial else options)
     )
     if is_partial:
         calls.append(
-            Call("filter", (Written('pc.field("mask").is_valid()', pc.field("mask").is_valid()),), {})
+            Call("filter", (ArgumentCode('pc.field("mask").is_valid()', pc.field("mask").is_valid()),), {})
         )
     return calls
 
 
-def _with_masks(layout: Layout, masks: list[bytes]) -> Layout:
+def _with_masks(layout: LabelLayout, masks: list[bytes]) -> LabelLayout:
     if all(map(is_mask, masks)):
         steps = image.RandomResizedCrop(512, (0.5, 1.0)), image.RandomHorizontalFlip(), image.Normalize()
         return replace(layout, batching=[Call("map_image", steps, {"masks": ["mask"]})])

@@ -16,7 +16,7 @@ import stoker
 from stoker.cli.terminal import busy
 from stoker.core.errors import ConfigError, printable, quoted
 from stoker.readers.detect import FORMATS, declared_by_readme, detect
-from stoker.sources.conventions.cards import Choice
+from stoker.sources.conventions.cards import ChosenSplit
 from stoker.storage import display
 
 Format = Enum("Format", {one.name: one.name for one in FORMATS})  # type: ignore[misc]
@@ -69,7 +69,7 @@ class Data:
         return (self.format, self.path) if self.format else detect(self.path, **self.options)
 
     @functools.cached_property
-    def declared(self) -> Choice | None:
+    def declared(self) -> ChosenSplit | None:
         """The files that a README chooses, which only `stoker.read` follows in every format."""
         return None if self.format else declared_by_readme(self.path, self.options)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from stoker import image
 from stoker.cli.opening import Data
-from stoker.cli.survey import Seen, is_mask
+from stoker.cli.survey import ColumnSummary, is_mask
 from stoker.dataset import Dataset
 from stoker.storage import display
 
@@ -47,20 +47,20 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Written:
+class ArgumentCode:
     """An argument, and the code that makes it."""
 
     code: str
     value: Any
 
 
-def places_in_images(seen: list[Seen]) -> list[str]:
+def places_in_images(seen: list[ColumnSummary]) -> list[str]:
     """Returns the columns that seem to hold boxes or points on the images, in a format that nothing tells."""
     names = (name for column in seen if not column.is_image for name in column.lengths)
     return list(filter(_PLACES.search, names)) if any(column.is_image for column in seen) else []
 
 
-def calls_for(seen: list[Seen], size: int = 224) -> list[Call]:
+def calls_for(seen: list[ColumnSummary], size: int = 224) -> list[Call]:
     calls = []
     if fills := {name: value for column in seen for name, value in column.fills.items()}:
         calls.append(Call("fill_null", (fills,), {}))
@@ -69,7 +69,7 @@ def calls_for(seen: list[Seen], size: int = 224) -> list[Call]:
     return calls + [Call("pad", (name,), {}) for name in uneven]
 
 
-def _for_images(seen: list[Seen], size: int) -> list[Call]:
+def _for_images(seen: list[ColumnSummary], size: int) -> list[Call]:
     """Random steps are proposed only where all that belongs to the pixels is sure to follow them."""
     images = [column for column in seen if column.is_image and not column.has_nulls]
     masks = [
@@ -95,7 +95,7 @@ def _for_images(seen: list[Seen], size: int) -> list[Call]:
     return calls
 
 
-def _for_recordings(seen: list[Seen], size: int) -> list[Call]:
+def _for_recordings(seen: list[ColumnSummary], size: int) -> list[Call]:
     """Sounds stay whole, since a crop would part them from their transcripts."""
     calls = []
     for column in (column for column in seen if not column.has_nulls):
@@ -110,7 +110,7 @@ def _for_recordings(seen: list[Seen], size: int) -> list[Call]:
 
 def applied(dataset: Dataset, calls: list[Call]) -> Dataset:
     for call in calls:
-        arguments = (one.value if isinstance(one, Written) else one for one in call.arguments)
+        arguments = (one.value if isinstance(one, ArgumentCode) else one for one in call.arguments)
         dataset = getattr(dataset, call.method)(*arguments, **call.options)
     return dataset
 
@@ -179,7 +179,7 @@ def python(value: Any) -> str:
         return f"image.{type(value).__name__}({', '.join(_arguments_of(value))})"
     return (
         value.code
-        if isinstance(value, Written)
+        if isinstance(value, ArgumentCode)
         else value.__name__
         if inspect.isfunction(value)
         else repr(value)

@@ -31,7 +31,7 @@ _PYTHON_ROWS = 256
 
 
 @dataclass
-class Seen:
+class ColumnSummary:
     """What the sample showed of one column."""
 
     name: str
@@ -89,9 +89,9 @@ def source_of(dataset: Dataset) -> Source:
     return next(node.source for node in node_of(dataset, "stoker").walk() if isinstance(node, Leaf))
 
 
-def survey(kind: str, source: Source) -> list[Seen]:
+def survey(kind: str, source: Source) -> list[ColumnSummary]:
     """Samples a source and describes its columns. It ignores bad rows, which `stoker check` finds."""
-    seen = [Seen(one.name, one.type) for one in source.schema]
+    seen = [ColumnSummary(one.name, one.type) for one in source.schema]
     with contextlib.ExitStack() as stack:
         stack.callback(source.release)
         for block, rows in _sample(source):

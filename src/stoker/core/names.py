@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from stoker.core.errors import ConfigError, printable
 
@@ -14,7 +15,7 @@ def one_name(asker: str, given: object) -> str:
     return given
 
 
-def several_names(asker: str, *given: object) -> tuple[str, ...]:
+def several_names(asker: str, *given: Any) -> tuple[str, ...]:
     """Returns the names in some arguments, each of which is a name or a collection of names.
 
     A set is sorted, because its own order differs from one process to the next.
@@ -22,7 +23,7 @@ def several_names(asker: str, *given: object) -> tuple[str, ...]:
     names: list[str] = []
     for argument in given:
         is_collection = isinstance(argument, Iterable) and not isinstance(argument, str | bytes)
-        members = list(argument) if is_collection else [argument]  # type: ignore[call-overload]
+        members = list(argument) if is_collection else [argument]
         if not all(isinstance(member, str) for member in members):
             raise ConfigError(
                 f"{asker} takes a column's name, or a list of names, not {printable(repr(argument))}."

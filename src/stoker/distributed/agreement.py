@@ -64,7 +64,7 @@ def _store_of(distributed: Any) -> Any:
         ) from error
 
 
-class _Meeting:
+class _StoreConnection:
     """This rank's connection to the store in which the ranks of one process group compare their loaders."""
 
     def __init__(self, distributed: Any) -> None:
@@ -155,15 +155,15 @@ def _wait_until(condition: Callable[[], bool], patience: float) -> bool:
     return True
 
 
-_meetings: weakref.WeakKeyDictionary[Any, _Meeting] = weakref.WeakKeyDictionary()
+_meetings: weakref.WeakKeyDictionary[Any, _StoreConnection] = weakref.WeakKeyDictionary()
 
 
-def _meeting() -> _Meeting | None:
+def _meeting() -> _StoreConnection | None:
     distributed = process_group()
     if distributed is None or distributed.get_world_size() == 1 or distributed.get_backend() == "fake":
         return None
     if distributed.group.WORLD not in _meetings:
-        _meetings[distributed.group.WORLD] = _Meeting(distributed)
+        _meetings[distributed.group.WORLD] = _StoreConnection(distributed)
     return _meetings[distributed.group.WORLD]
 
 

@@ -11,7 +11,7 @@ from stoker.protocols.executor import Job
 _MOST_DEATHS = 4
 
 
-class Blame:
+class DeathCounter:
     """Counts one job's deaths. A row is blamed only for its second, since one may have had another cause."""
 
     def __init__(self, worker: str = "worker process") -> None:

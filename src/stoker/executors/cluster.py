@@ -20,8 +20,8 @@ from typing import Any
 from stoker.core.buffers import BufferPool
 from stoker.core.errors import ConfigError, WorkerError, describe, printable, warn
 from stoker.executors import cluster_session
-from stoker.executors.blame import Blame
-from stoker.executors.cluster_worker import Witness, as_arrays, run_job, writable
+from stoker.executors.blame import DeathCounter
+from stoker.executors.cluster_worker import CrashRecorder, as_arrays, run_job, writable
 from stoker.executors.pickling import PickledProgram, wrap
 from stoker.executors.threads import ThreadPool, finished, start
 from stoker.executors.worker import Reply
@@ -75,7 +75,7 @@ class RayExecutor(Executor):
         return future
 
     async def _run(self, job: Job, buffers: BufferPool, future: Future[Any]) -> Any:
-        blame, witness = Blame("Ray worker"), None
+        blame, witness = DeathCounter("Ray worker"), None
         try:
             while not future.cancelled():
                 shipped = self._stored[0]
@@ -129,7 +129,7 @@ class RayExecutor(Executor):
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         here = NodeAffinitySchedulingStrategy(self._ray.get_runtime_context().get_node_id(), soft=False)
-        return self._ray.remote(num_cpus=0, scheduling_strategy=here)(Witness).remote()
+        return self._ray.remote(num_cpus=0, scheduling_strategy=here)(CrashRecorder).remote()
 
     def _ship_module(self, missing: str, tried: bytes) -> None:
         refusal = ConfigError(

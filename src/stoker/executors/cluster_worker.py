@@ -17,7 +17,7 @@ from stoker.executors.worker import Worker
 _KEPT_PROGRAMS = 4
 
 
-class Witness:
+class CrashRecorder:
     """An actor that outlives a worker's crash, and so can tell the step and the row that it was at."""
 
     def __init__(self) -> None:

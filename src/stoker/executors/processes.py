@@ -21,7 +21,7 @@ from typing import Any
 from stoker.core.buffers import BufferPool
 from stoker.core.errors import ConfigError, describe, warn
 from stoker.executors import wire
-from stoker.executors.blame import Blame
+from stoker.executors.blame import DeathCounter
 from stoker.executors.child import Child
 from stoker.executors.deadlock import DeadlockWatch
 from stoker.executors.fork_faults import ForkFault
@@ -300,7 +300,7 @@ class _Proxy:
             self._backlog.pop()()
 
     def _carry_out(self, request: _Request) -> None:
-        executor, blame, whole_job = self._executor, Blame(), request.job
+        executor, blame, whole_job = self._executor, DeathCounter(), request.job
         while not request.future.cancelled() and not executor.closed:
             self.since, self._has_sent = time.perf_counter(), False
             if (pool := executor.pool()) is None:
@@ -337,7 +337,7 @@ class _Proxy:
                 request.job, request.pickled = blame.after_death(request.job, step, slot, how), None
                 # Some libraries abort in a fork. If a job's first rows all do, it is not those rows' fault.
                 if forked and {0, 1} <= blame.slots and executor.try_interpreters():
-                    request.job, blame = whole_job, Blame()
+                    request.job, blame = whole_job, DeathCounter()
             except BaseException:
                 child.end(0)
                 raise

@@ -46,7 +46,7 @@ _DRAWN_AT_ONCE = (
 
 
 @dataclass(frozen=True)
-class _Made:
+class _MadeImages:
     images: Column
     #: The images as one tensor, if they agree in size.
     stacked: torch.Tensor | None
@@ -59,7 +59,7 @@ class _Order:
 
     index: Any
     rows: Ints | None = None
-    made: futures.Future[_Made] | None = None
+    made: futures.Future[_MadeImages] | None = None
 
 
 class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
@@ -150,7 +150,7 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
             batch = self._collated(order, made)
         return pin_memory(batch, self._pin_memory_device) if self._pin_memory else batch
 
-    def _collated(self, order: _Order, made: _Made | None) -> Any:
+    def _collated(self, order: _Order, made: _MadeImages | None) -> Any:
         if made is None or made.faults:
             return self._fetched_as_written(order, made.faults if made else [])
         assert order.rows is not None
@@ -168,7 +168,7 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
                 error.add_note(f"The batch's first bad file is {printable(faults[0].record.place)}")
             raise
 
-    def _draws_of_a_worker(self, made: _Made | None) -> contextlib.AbstractContextManager[None]:
+    def _draws_of_a_worker(self, made: _MadeImages | None) -> contextlib.AbstractContextManager[None]:
         """Code that torch would run in a worker must not move the caller's generators."""
         stock = self._folder.target_transform is None and made is not None and not made.faults
         if stock or not self._num_workers:
@@ -176,11 +176,13 @@ class ThreadedIterator(_BaseDataLoaderIter):  # type: ignore[misc]
         return seeded(derive(self._base_seed, self._epochs, self._delivered))
 
 
-async def _make(submitted: futures.Future[Delivery], pins: bool) -> _Made:
+async def _make(submitted: futures.Future[Delivery], pins: bool) -> _MadeImages:
     delivery = await finished(submitted)
     images = delivery.batch.to_columns()[0].get("image")
     stacked = to_tensor(images) if isinstance(images, np.ndarray) else None
-    return _Made(images, stacked.pin_memory() if pins and stacked is not None else stacked, delivery.failures)
+    return _MadeImages(
+        images, stacked.pin_memory() if pins and stacked is not None else stacked, delivery.failures
+    )
 
 
 def _harmless_pulls(index_sampler: Any) -> int:

@@ -57,7 +57,7 @@ class KernelRun:
 
 
 @dataclass(frozen=True)
-class Begun:
+class PartlyTransformed:
     """An image that has been through a transform's first `count` steps while it was decoded."""
 
     value: Any
@@ -83,7 +83,7 @@ class FastTransform:
         )
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        if inputs and type(inputs[0]) is Begun:
+        if inputs and type(inputs[0]) is PartlyTransformed:
             value, at = inputs[0].value, inputs[0].count
         elif len(inputs) == 1 and not options and self._is_current():
             value, at = inputs[0], 0
@@ -98,11 +98,11 @@ class FastTransform:
             value, at = self._steps[at](value), at + 1
         return value
 
-    def _begin(self, read: Callable[[], bytes]) -> Begun | None:
+    def _begin(self, read: Callable[[], bytes]) -> PartlyTransformed | None:
         """Decodes a file through the first run of steps. None leaves the file to the dataset's own code."""
         if self._is_current() and (run := self._run_at(0, "PIL")):
             with contextlib.suppress(Exception):
-                return Begun(run(read()), run.count)
+                return PartlyTransformed(run(read()), run.count)
         return None
 
     def _is_current(self) -> bool:

@@ -42,7 +42,7 @@ Assign = Callable[[Any, dict[str, Any]], Any]
 
 
 @dataclass
-class Found:
+class FoundPipeline:
     """A pipeline in a dataset."""
 
     #: Where it lies, such as "Photos.transform".
@@ -70,18 +70,18 @@ class Search:
     """One walk through a dataset. `assign` decides whether it changes the dataset, a copy or nothing."""
 
     assign: Assign
-    found: list[Found] = field(default_factory=list)
+    found: list[FoundPipeline] = field(default_factory=list)
     #: The names used by the code of each of the user's objects that holds a pipeline, by its class's name.
     names: dict[str, set[str]] = field(default_factory=dict)
     #: The folders whose files could go straight to the kernel, each with its transform.
-    _folders: list[tuple[Any, Found]] = field(default_factory=list)
+    _folders: list[tuple[Any, FoundPipeline]] = field(default_factory=list)
     #: What takes the place of each object that has been visited, by its id.
     _seen: dict[int, Any] = field(default_factory=dict)
     #: The ids of the pipelines and of the objects that hold one, and how often the walk has met those.
     _holding: set[int] = field(default_factory=set)
     _hits: int = 0
     #: The entries of `found`, by the id of their transform.
-    _entries: dict[int, Found] = field(default_factory=dict)
+    _entries: dict[int, FoundPipeline] = field(default_factory=dict)
 
     def run(self, dataset: Any) -> Any:
         """Returns the dataset to fetch from."""
@@ -123,7 +123,7 @@ class Search:
             for at, step in enumerate(written)
         ]
         fast = FastTransform(value, steps)
-        self._entries[id(fast)] = found = Found(place, fast)
+        self._entries[id(fast)] = found = FoundPipeline(place, fast)
         self.found.insert(before, found)
         self._holding.add(id(value))
         self._hits += 1

@@ -22,11 +22,11 @@ from stoker.loading.assemble import engine_for, last_step
 from stoker.loading.options import Options
 from stoker.runtime.stats import Stats
 from stoker.streams import state as states
-from stoker.streams.cursors import Policy
-from stoker.streams.position import Order, Position, dealt_again
+from stoker.streams.cursors import CursorOptions
+from stoker.streams.position import StreamOrder, StreamPosition, dealt_again
 from stoker.streams.program import StreamProgram, compile_stream
-from stoker.streams.run import Cutting, Step, StreamRun
-from stoker.streams.state import Progress
+from stoker.streams.run import BatchOptions, StreamBatch, StreamRun
+from stoker.streams.state import StreamProgress
 
 #: These options need every row's value, or a row's number, before the first batch.
 _NOT_FOR_STREAMS = ("weights", "bucket_by", "group_by", "order", "fixed_shares")
@@ -36,8 +36,8 @@ _MOST_PEEKED = 16
 
 @dataclass(eq=False)
 class _Loop:
-    start: Progress
-    reached: Progress
+    start: StreamProgress
+    reached: StreamProgress
     stats: Stats = field(default_factory=Stats)
     is_open: bool = True
 
@@ -46,14 +46,14 @@ class _Loop:
 
 
 @dataclass(eq=False)
-class _Going:
+class _OpenRun:
     """A run and where it stands. An endless one stays open between loops, to spare finding its place."""
 
     run: StreamRun
-    steps: Iterator[Step]
+    steps: Iterator[StreamBatch]
     mover: Any
-    position: Position
-    order: Order
+    position: StreamPosition
+    order: StreamOrder
 
 
 class StreamLoops:
@@ -68,12 +68,12 @@ class StreamLoops:
         self._loop: _Loop | None = None
         self.reported: _Loop | None = None
         #: Where the next loop starts, if `set_epoch` or a state has said so.
-        self._upcoming: Progress | None = None
+        self._upcoming: StreamProgress | None = None
         #: Of a restored state, until the next loop: whether its loop had ended on all ranks.
         self._had_ended: bool | None = None
         #: The loop that `set_epoch` has asked for, if that lies beyond `_upcoming`.
         self._target = 0
-        self._paused: _Going | None = None
+        self._paused: _OpenRun | None = None
         #: The order that its positions are in, and the state that `_upcoming` was restored from.
         self._order, self._state = self.order, None
         self._check_ranks()
@@ -96,11 +96,13 @@ class StreamLoops:
         return engine
 
     @property
-    def order(self) -> Order:
+    def order(self) -> StreamOrder:
         """With this process's rank as it is now."""
         options = self._options
         ranks = find_rank() if options.world_size is None else (options.rank or 0, options.world_size)
-        return Order(options.seed, options.shuffle, options.shuffle_window, *ranks, options.steps is not None)
+        return StreamOrder(
+            options.seed, options.shuffle, options.shuffle_window, *ranks, options.steps is not None
+        )
 
     def _check_ranks(self) -> None:
         if self.order.world_size > 1 and self._options.equal_steps and self._options.steps is None:
@@ -126,7 +128,7 @@ class StreamLoops:
                     f"{new.world_size}. Make a new one, and load the state of all the old ranks into it."
                 )
 
-            def moved(one: Progress) -> Progress:
+            def moved(one: StreamProgress) -> StreamProgress:
                 return one._replace(position=dealt_again(self.program.tree, old, [one.position], new))
 
             self._upcoming = self._upcoming and moved(self._upcoming)
@@ -139,18 +141,21 @@ class StreamLoops:
     def restored_loop(self) -> int | None:
         return None if self._had_ended is None or not self._upcoming else self._upcoming.loop
 
-    def next_loop(self) -> Progress:
+    def next_loop(self) -> StreamProgress:
         """Returns where the next loop starts, before any loops that `set_epoch` has asked to pass over."""
         self._follow_ranks()
         tree = self.program.tree
         if upcoming := self._upcoming:
-            return Progress(upcoming.loop + 1, 0, False, upcoming.position) if self._had_ended else upcoming
+            following = StreamProgress(upcoming.loop + 1, 0, False, upcoming.position)
+            return following if self._had_ended else upcoming
         if not self._loop:
-            return Progress(0, 0, False, Position.at_start(tree))
+            return StreamProgress(0, 0, False, StreamPosition.at_start(tree))
         number, position = self._loop.reached.loop + 1, self._loop.reached.position
         # After a `break`, the rest of a pass is left out. Where a loop is no pass, the rows simply go on.
         is_left = self._loops_are_passes and not self._loop.reached.has_ended
-        return Progress(number, 0, False, Position.at_start(tree, number) if is_left else position)
+        return StreamProgress(
+            number, 0, False, StreamPosition.at_start(tree, number) if is_left else position
+        )
 
     @property
     def _loops_are_passes(self) -> bool:
@@ -163,22 +168,22 @@ class StreamLoops:
             return
         if number != (start := self.next_loop()).loop:
             if self._loops_are_passes:
-                start = Progress(number, 0, False, Position.at_start(self.program.tree, number))
+                start = StreamProgress(number, 0, False, StreamPosition.at_start(self.program.tree, number))
             elif number == start.loop + 1 and start.steps_done:
                 # The state was saved in a loop that was then left with `break`.
-                start = Progress(number, 0, False, start.position)
+                start = StreamProgress(number, 0, False, start.position)
             else:
-                first = Progress(0, 0, False, Position.at_start(self.program.tree))
+                first = StreamProgress(0, 0, False, StreamPosition.at_start(self.program.tree))
                 known = [start, *([self._loop.start] if self._loop else []), first]
                 start = next(one for one in known if one[:2] <= (number, 0))
         self._upcoming, self._had_ended, self._target = start, None, number
 
-    def progress(self) -> Progress:
+    def progress(self) -> StreamProgress:
         """Returns how far this rank has got."""
         self._pass_over_loops()
         return self._upcoming or (self._loop.reached if self._loop else self.next_loop())
 
-    def state_dict(self, progress: Progress) -> dict[str, Any]:
+    def state_dict(self, progress: StreamProgress) -> dict[str, Any]:
         state = states.save(progress, self.program.tree, self.order, self._options.steps)
         if self._options.world_size is not None:
             return state
@@ -251,7 +256,7 @@ class StreamLoops:
                 if delivery.error:
                     raise delivery.error
                 done = loop.reached.steps_done + bool(delivery.rows)
-                loop.reached = Progress(loop.start.loop, done, is_last or done == most, position)
+                loop.reached = StreamProgress(loop.start.loop, done, is_last or done == most, position)
                 if loop.reached.has_ended:
                     # Frameworks stop at `len`, without asking for more.
                     accumulation.end_of_dataloader, going.position, loop.is_open = True, position, False
@@ -276,12 +281,12 @@ class StreamLoops:
             raise failures[0].error()
         count_as_skipped(failures, stats)
 
-    def _pause(self, going: _Going | None) -> None:
+    def _pause(self, going: _OpenRun | None) -> None:
         before, self._paused = self._paused, going
         if before:
             self._engine.discard(before.run)
 
-    def _run_from(self, position: Position, stats: Stats) -> _Going:
+    def _run_from(self, position: StreamPosition, stats: Stats) -> _OpenRun:
         options, order = self._options, self.order
         if "_engine" in vars(self) and self._pid != os.getpid():
             # Ranks have been forked since the last loop.
@@ -293,11 +298,13 @@ class StreamLoops:
         else:
             self._pause(None)
             rate = options.max_error_rate if options.on_error == "skip" else None
-            cutting = Cutting(options.batch_size, options.drop_last, is_endless=options.steps is not None)
-            policy = Policy(order, options.executor, rate)
+            cutting = BatchOptions(
+                options.batch_size, options.drop_last, is_endless=options.steps is not None
+            )
+            policy = CursorOptions(order, options.executor, rate)
             run = StreamRun(self._engine.resources(), self.program, policy, cutting, position)
             mover = self._placement.mover()
-            going = _Going(run, run.steps(mover.send if mover else None), mover, position, order)
+            going = _OpenRun(run, run.steps(mover.send if mover else None), mover, position, order)
         going.run.work.stats, stats.workers = stats, going.run.work.resources.workers
         self._engine.begin(going.run)
         return going

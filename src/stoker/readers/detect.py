@@ -18,7 +18,7 @@ from stoker.readers.folders import files_or_recordings
 from stoker.readers.text_kinds import text_format
 from stoker.sources import array_folders, suffixes
 from stoker.sources.contents import Contents, codec_of
-from stoker.sources.conventions.cards import Choice, chosen_by_card
+from stoker.sources.conventions.cards import ChosenSplit, chosen_by_card
 from stoker.sources.suffixes import COMPRESSED, IMAGE_SUFFIXES
 from stoker.sources.tokens.headers import LLMC_START
 from stoker.sources.tokens.opening import holds_tokens
@@ -28,7 +28,7 @@ from stoker.storage.options import at_one_commit
 
 
 @dataclass(frozen=True)
-class Format:
+class FileFormat:
     #: Its reader is `read_<name>` in `stoker.readers.<module>`.
     name: str
     module: str
@@ -43,26 +43,26 @@ _IMAGE_START = (
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|....ftypavi[fs]|....jP  "
 )
 FORMATS = (
-    Format("parquet", "tables", suffixes.PARQUET, b"PAR1\x15", container=True),
-    Format("arrow", "tables", suffixes.ARROW, rb"ARROW1\0|\xff{4}...\0", container=True),
-    Format("lance", "tables", "lance", container=True),
-    Format("zarr", "custom", "zarr", container=True),
-    Format("hdf5", "custom", suffixes.HDF5, rb"\x89HDF\r\n"),
-    Format("tar", "shards", suffixes.TAR, rb".{257}ustar[\0 ]", container=True),
-    Format("tfrecord", "shards", suffixes.TFRECORD, container=True),
-    Format("recordio", "shards", suffixes.RECORDIO, b"\x0a\x23\xd7\xce", container=True),
-    Format("numpy", "tables", "np[yz]", rb"\x93NUMPY|PK\x03\x04.{26}[^\0]{1,255}\.npy"),
-    Format("tokens", "tokens", "(?!)", LLMC_START),
-    Format("csv", "text", suffixes.CSV),
-    Format("jsonl", "text", suffixes.JSONL),
+    FileFormat("parquet", "tables", suffixes.PARQUET, b"PAR1\x15", container=True),
+    FileFormat("arrow", "tables", suffixes.ARROW, rb"ARROW1\0|\xff{4}...\0", container=True),
+    FileFormat("lance", "tables", "lance", container=True),
+    FileFormat("zarr", "custom", "zarr", container=True),
+    FileFormat("hdf5", "custom", suffixes.HDF5, rb"\x89HDF\r\n"),
+    FileFormat("tar", "shards", suffixes.TAR, rb".{257}ustar[\0 ]", container=True),
+    FileFormat("tfrecord", "shards", suffixes.TFRECORD, container=True),
+    FileFormat("recordio", "shards", suffixes.RECORDIO, b"\x0a\x23\xd7\xce", container=True),
+    FileFormat("numpy", "tables", "np[yz]", rb"\x93NUMPY|PK\x03\x04.{26}[^\0]{1,255}\.npy"),
+    FileFormat("tokens", "tokens", "(?!)", LLMC_START),
+    FileFormat("csv", "text", suffixes.CSV),
+    FileFormat("jsonl", "text", suffixes.JSONL),
     # Other formats go by these two extensions too, so it takes a look at the text to tell them.
-    Format("json", "text", "(?!)"),
-    Format("text", "text", "(?!)"),
-    Format("images", "folders", "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES), _IMAGE_START),
+    FileFormat("json", "text", "(?!)"),
+    FileFormat("text", "text", "(?!)"),
+    FileFormat("images", "folders", "|".join(suffix[1:] for suffix in IMAGE_SUFFIXES), _IMAGE_START),
     # These two are told among the files that no other format claims.
-    Format("audio", "folders", "(?!)"),
-    Format("videos", "folders", "(?!)"),
-    Format("files", "folders", "(?!)"),
+    FileFormat("audio", "folders", "(?!)"),
+    FileFormat("videos", "folders", "(?!)"),
+    FileFormat("files", "folders", "(?!)"),
 )
 _BY_NAME = {one.name: one for one in FORMATS}
 _KNOWN = "|".join(f"(?P<{one.name}>{one.extensions})" for one in FORMATS)
@@ -107,7 +107,7 @@ def storage_among(options: Mapping[str, Any]) -> StorageOptions:
     return StorageOptions(options.get("storage_options"), options.get("cache_dir"), options.get("cache_size"))
 
 
-def declared_by_readme(path: Paths, options: Mapping[str, Any]) -> Choice | None:
+def declared_by_readme(path: Paths, options: Mapping[str, Any]) -> ChosenSplit | None:
     """In a copy of a dataset from Hugging Face's Hub, returns the files and options of a config's split."""
     name, split = options.get("name"), options.get("split")
     storage = storage_among(options)

@@ -21,7 +21,7 @@ from stoker.storage import Paths, StorageOptions, call_name, list_files
 from stoker.storage.options import at_one_commit
 from stoker.streaming import Stream
 from stoker.streams.iterables import IterableInputs
-from stoker.streams.nodes import Inlet
+from stoker.streams.nodes import InputNode
 
 #: A stream takes the options of its format's reader.
 _READERS: dict[str, Callable[..., Any]] = {
@@ -68,7 +68,7 @@ def stream(path: Paths, **options: Any) -> Stream:
     inputs = _inputs(call, kind, path, storage, defaults | options)
     doubts = (*(choice.doubts if choice else ()), *file_set_doubts(call, path, inputs.files))
     warn_of((*doubts, *inputs.sample.doubts))
-    return Stream(Inlet(inputs, Leaf(inputs.sample)))
+    return Stream(InputNode(inputs, Leaf(inputs.sample)))
 
 
 def _inputs(
@@ -115,4 +115,4 @@ def from_iterable(obj: Iterable[Any] | Callable[[], Iterable[Any]]) -> Stream:
     A resume is only as exact as that state. Hugging Face's `.shuffle()` leaves its buffer out, so a resume
     loses and repeats rows, with a warning. The loader's `shuffle=True` resumes exactly.
     """
-    return Stream(Inlet(IterableInputs(obj), None))
+    return Stream(InputNode(IterableInputs(obj), None))

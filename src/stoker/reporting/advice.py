@@ -14,7 +14,7 @@ from stoker.graph.node import Node
 from stoker.image import kernel
 from stoker.image.map_image import MapImage
 from stoker.reporting import remedies
-from stoker.reporting.costs import BATCHING, Cost, Costs
+from stoker.reporting.costs import BATCHING, Costs, StepCost
 from stoker.reporting.setup import Setup, medium_of, reads_blocks
 from stoker.reporting.verdict import MOST_GAIN, Verdict, gain_with_work, gain_without_stalls, start_up_matters
 from stoker.reporting.wording import format_seconds
@@ -22,7 +22,7 @@ from stoker.sources.folder import FolderSource
 from stoker.sources.recordings import RecordingsSource
 from stoker.streams.inputs import DatasetInputs
 from stoker.streams.iterables import IterableInputs
-from stoker.streams.nodes import Inlet
+from stoker.streams.nodes import InputNode
 from stoker.tokens.tokenize import Tokenize
 from stoker.transforms.recordings import MapRecordings
 
@@ -75,7 +75,7 @@ def _on_start_up(costs: Costs, setup: Setup) -> str:
 
 def _on_loader(verdict: Verdict, costs: Costs, setup: Setup) -> Advice:
     culprit = verdict.culprit
-    if isinstance(culprit.node, Inlet) and isinstance(culprit.node.inputs, IterableInputs):
+    if isinstance(culprit.node, InputNode) and isinstance(culprit.node.inputs, IterableInputs):
         return Advice(
             f"The loop waits for {culprit.name}, which runs on one thread. Have it yield rows as they are, "
             "and move its work into a .map(), which runs on all workers."
@@ -107,14 +107,14 @@ def _on_loader(verdict: Verdict, costs: Costs, setup: Setup) -> Advice:
         return _on_function(culprit, costs, setup)
     if isinstance(culprit.node, Step) and isinstance(culprit.node.step, MapImage):
         return _on_images(culprit, culprit.node, culprit.node.step, costs, setup)
-    if isinstance(culprit.node, Inlet):
+    if isinstance(culprit.node, InputNode):
         return _on_inputs(culprit, culprit.node, costs, setup)
     if reads_blocks(culprit.node):
         return _on_blocks(culprit, costs, setup)
     return _on_other_steps(culprit, costs, setup)
 
 
-def _holds(culprit: Cost, costs: Costs) -> str:
+def _holds(culprit: StepCost, costs: Costs) -> str:
     return f"{culprit.work / max(costs.work + costs.as_work(costs.stall), 1e-9):.0%} of the work"
 
 
@@ -127,14 +127,14 @@ def _on_training(costs: Costs, slow_start: str | None) -> Advice:
     return Advice(f"The loader is not your problem: look at the training step.{room}")
 
 
-def _on_device(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
+def _on_device(culprit: StepCost, costs: Costs, setup: Setup) -> Advice:
     opening = f"Sending batches to the device is {_holds(culprit, costs)}, on one thread."
     if any(isinstance(step, DeviceImage) for step in setup.steps):
         return Advice(f"{opening} It decodes too: with cores to spare, leave out map_image's `device`.")
     return Advice(f"{opening} Without a GPU, leave out `device`. With one, send fewer or smaller columns.")
 
 
-def _on_inputs(culprit: Cost, node: Inlet, costs: Costs, setup: Setup) -> Advice:
+def _on_inputs(culprit: StepCost, node: InputNode, costs: Costs, setup: Setup) -> Advice:
     opening = f"Reading {node.describe()} is {_holds(culprit, costs)}."
     if isinstance(node.inputs, DatasetInputs):
         return Advice(f"{opening} To see why, ask for the report on the dataset, without .stream().")
@@ -146,7 +146,7 @@ def _on_inputs(culprit: Cost, node: Inlet, costs: Costs, setup: Setup) -> Advice
     )
 
 
-def _on_storage(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
+def _on_storage(culprit: StepCost, costs: Costs, setup: Setup) -> Advice:
     node, remote = culprit.node, medium_of(culprit.node, culprit.name) == "remote"
     source = node.source if isinstance(node, Leaf) else None
     room = ""
@@ -191,7 +191,7 @@ def _on_storage(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
     return Advice(f"The disk is the limit. Move the data to a faster one{fewer}.", gain)
 
 
-def _on_cache(culprit: Cost, costs: Costs) -> Advice:
+def _on_cache(culprit: StepCost, costs: Costs) -> Advice:
     assert culprit.node is not None
     images = "images before Normalize, and " if remedies.caches_floats_of_images(culprit.node) else ""
     smaller = f"let it keep smaller rows: {images}only the columns that you use."
@@ -214,7 +214,7 @@ def _follows_a_cache(node: Node) -> bool:
     return any(isinstance(other, Cache) for other in node.walk())
 
 
-def _on_images(culprit: Cost, node: Step, step: MapImage, costs: Costs, setup: Setup) -> Advice:
+def _on_images(culprit: StepCost, node: Step, step: MapImage, costs: Costs, setup: Setup) -> Advice:
     opening = f"Decoding and resizing images is {_holds(culprit, costs)}."
     if kernel.native is None or not kernel.native.JPEG_LIBRARY:
         return Advice(f"{opening} The image kernel was {kernel.describe()}")
@@ -230,7 +230,7 @@ def _on_images(culprit: Cost, node: Step, step: MapImage, costs: Costs, setup: S
     return Advice(f"{opening} Only more cores or smaller images will make it faster.")
 
 
-def _on_function(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
+def _on_function(culprit: StepCost, costs: Costs, setup: Setup) -> Advice:
     node, opening = culprit.node, f"{culprit.name} is {_holds(culprit, costs)}."
     assert isinstance(node, Step)
     halved = gain_with_work(costs, costs.work - culprit.work / 2)
@@ -249,7 +249,7 @@ def _on_function(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
     return Advice(text, _gain_from_cache(node, costs)) if may_cache else Advice(f"{text} {faster}")
 
 
-def _on_python_image_step(culprit: Cost, node: Step) -> str:
+def _on_python_image_step(culprit: StepCost, node: Step) -> str:
     assert isinstance(node.step, MapImage)
     name = culprit.name.rpartition(" in ")[0]
     reasons = [each.reason for each in node.step.placements if each.reason and each.name == name]
@@ -259,7 +259,7 @@ def _on_python_image_step(culprit: Cost, node: Step) -> str:
     return " ".join([*sentences, "dataset.explain() tells where each step runs."])
 
 
-def _on_blocks(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
+def _on_blocks(culprit: StepCost, costs: Costs, setup: Setup) -> Advice:
     node, opening = culprit.node, f"Decoding the blocks of {culprit.name} is {_holds(culprit, costs)}."
     assert isinstance(node, Leaf)
     fewer = f"all {len(node.columns)} columns are read, so .select() those that you use"
@@ -273,7 +273,7 @@ def _on_blocks(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
     return Advice(f"{opening} Only more cores, or files that are less compressed, will make it faster.")
 
 
-def _on_other_steps(culprit: Cost, costs: Costs, setup: Setup) -> Advice:
+def _on_other_steps(culprit: StepCost, costs: Costs, setup: Setup) -> Advice:
     node, opening = culprit.node, f"{culprit.name} is {_holds(culprit, costs)}."
     if culprit.name == BATCHING or not isinstance(node, Step):
         if node is not None or costs.row_bytes * setup.options.batch_size > _LARGE_BATCH_BYTES:

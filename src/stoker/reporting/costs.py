@@ -25,7 +25,7 @@ _MOST_CROWDING = 4.0
 
 
 @dataclass(frozen=True)
-class Cost:
+class StepCost:
     """The time taken by one step, one source, or one user's function inside `map_image`."""
 
     name: str
@@ -46,7 +46,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopTimes:
     """The loop's times without its start-up, which is what every later epoch will take."""
 
     seconds: float
@@ -63,8 +63,8 @@ class Loop:
 
 @dataclass(frozen=True)
 class Costs:
-    loop: Loop
-    steps: tuple[Cost, ...]
+    loop: LoopTimes
+    steps: tuple[StepCost, ...]
     batches: int
     rows: int
     row_bytes: float
@@ -85,11 +85,11 @@ class Costs:
         return seconds * self.workers / self.crowding
 
 
-def steady_loop(stats: Stats, setup: Setup) -> Loop:
+def steady_loop(stats: Stats, setup: Setup) -> LoopTimes:
     """Returns the loop's times without the wait for the first batches, since later epochs start ahead."""
     seconds = stats.latest - stats.started
     if stats.steps < 3:
-        return Loop(seconds, stats.waited, min(stats.waited_for_reads, stats.waited))
+        return LoopTimes(seconds, stats.waited, min(stats.waited_for_reads, stats.waited))
     start_up, filling = stats.first_wait, stats.first_wait_for_reads
     if stats.steps >= 4 * EARLY_STEPS:
         start_up, filling = stats.early_wait, stats.early_wait_for_reads
@@ -98,7 +98,7 @@ def steady_loop(stats: Stats, setup: Setup) -> Loop:
     # But a first window that takes longer to read than an epoch to consume is waited for every time.
     filling = min(filling, start_up)
     again = max(filling * stats.steps / setup.plan.steps - seconds, 0) if setup.plan else 0.0
-    return Loop(seconds + again, waited + again, for_reads + again, start_up - again, filling - again)
+    return LoopTimes(seconds + again, waited + again, for_reads + again, start_up - again, filling - again)
 
 
 def costs_of(stats: Stats, setup: Setup) -> Costs:
@@ -118,7 +118,7 @@ def costs_of(stats: Stats, setup: Setup) -> Costs:
 
     ahead = [total for total in totals if _is_read_ahead(total, setup)]
     reading = sum(total.seconds for total in ahead)
-    steps: list[Cost] = []
+    steps: list[StepCost] = []
     for total, real in zip(totals, measured, strict=True):
         node = setup.node(total.node)
         # Some of the work was for rows that the loop has not reached.
@@ -159,7 +159,9 @@ def _is_read_ahead(total: Total, setup: Setup) -> bool:
     return setup.options.executor != "ray" and (node is None or node.reads)
 
 
-def _reading(total: Total, node: Node | None, reached: float, waited: float, disk: int, costs: Costs) -> Cost:
+def _reading(
+    total: Total, node: Node | None, reached: float, waited: float, disk: int, costs: Costs
+) -> StepCost:
     """Returns the cost of a source or step that reads. `waited` is how long the loop waited for it."""
     medium = medium_of(node, total.name)
     stage: Stage = "decode" if reads_blocks(node) else "transform" if medium == "memory" else "storage"
@@ -173,7 +175,7 @@ def _reading(total: Total, node: Node | None, reached: float, waited: float, dis
     if reads_blocks(node):
         # Lance decodes on threads of its own, whose time shows only in how long the loop waited for them.
         work = max(work, costs.as_work(waited * (1 - blocked)))
-    return Cost(total.name, stage, node, total.seconds, total.cpu_seconds, work, waited * blocked)
+    return StepCost(total.name, stage, node, total.seconds, total.cpu_seconds, work, waited * blocked)
 
 
 def _own_seconds(total: Total) -> tuple[float, float]:
@@ -182,12 +184,12 @@ def _own_seconds(total: Total) -> tuple[float, float]:
     return max(total.seconds - wall, 0), max(total.cpu_seconds - cpu, 0)
 
 
-def _making(total: Total, node: Node | None, reached: float, crowding: float) -> list[Cost]:
-    def cost(name: str, stage: Stage, wall: float, cpu: float, inner: bool) -> Cost:
+def _making(total: Total, node: Node | None, reached: float, crowding: float) -> list[StepCost]:
+    def cost(name: str, stage: Stage, wall: float, cpu: float, inner: bool) -> StepCost:
         # A function that sleeps or fetches keeps a worker as surely as one that computes.
         may_wait = inner or stage == "storage" or _is_function(node)
         work = max(cpu, wall / crowding) if may_wait else cpu
-        return Cost(name, stage, node, wall, cpu, work * reached, is_inner=inner)
+        return StepCost(name, stage, node, wall, cpu, work * reached, is_inner=inner)
 
     step = total.name.partition("(")[0]
     return [
@@ -196,7 +198,7 @@ def _making(total: Total, node: Node | None, reached: float, crowding: float) ->
     ]
 
 
-def _told_apart(steps: list[Cost]) -> tuple[Cost, ...]:
+def _told_apart(steps: list[StepCost]) -> tuple[StepCost, ...]:
     """Merges the engine's own work into one step, and numbers repeated names with "#2", "#3" and so on."""
     chores = [cost for cost in steps if cost.name == BATCHING and not isinstance(cost.node, Leaf)]
     seen: Counter[str] = Counter()
@@ -206,4 +208,4 @@ def _told_apart(steps: list[Cost]) -> tuple[Cost, ...]:
             seen[cost.name] += 1
             named.append(replace(cost, name=f"{cost.name} #{n}") if (n := seen[cost.name]) > 1 else cost)
     sums = (sum(getattr(cost, field) for cost in chores) for field in ("seconds", "cpu_seconds", "work"))
-    return (*named, Cost(BATCHING, "transform", None, next(sums), next(sums), next(sums)))
+    return (*named, StepCost(BATCHING, "transform", None, next(sums), next(sums), next(sums)))

@@ -17,7 +17,7 @@ from stoker.image.stages import Foreign, name_of
 from stoker.image.steps import RandomResizedCrop
 from stoker.reporting.setup import Setup
 from stoker.sources.streamed.files import FileInputs
-from stoker.streams.nodes import Inlet
+from stoker.streams.nodes import InputNode
 from stoker.table.flat import is_list, is_numeric
 from stoker.transforms.names import Select
 from stoker.transforms.stack import Stack
@@ -46,7 +46,7 @@ def has_columns_to_spare(node: Node | None, setup: Setup) -> bool:
     """Tells whether a reader reads all of its many columns, although no step has asked for them by name."""
     if isinstance(node, Leaf):
         read, stored = node.columns, node.source.schema.names
-    elif isinstance(node, Inlet) and isinstance(node.inputs, FileInputs):
+    elif isinstance(node, InputNode) and isinstance(node.inputs, FileInputs):
         read, stored = node.columns, list(node.names or ())
     else:
         return False

@@ -16,7 +16,7 @@ from stoker.plan.epoch import EpochPlan
 from stoker.protocols.source import Source
 from stoker.protocols.transform import Transform
 from stoker.streams.inputs import DatasetInputs
-from stoker.streams.nodes import Inlet
+from stoker.streams.nodes import InputNode
 
 Medium = Literal["memory", "disk", "mount", "remote"]
 
@@ -45,17 +45,17 @@ class Setup:
 
 
 def reads_blocks(node: Node | None) -> bool:
-    return isinstance(node, Inlet) or (isinstance(node, Leaf) and node.is_held)
+    return isinstance(node, InputNode) or (isinstance(node, Leaf) and node.is_held)
 
 
 def medium_of(node: Node | None, name: str) -> Medium:
     """Returns the kind of storage that a node reads from. "mount" is a file system that is not a disk's."""
     from stoker.caching.node import Cache
 
-    if isinstance(node, Inlet) and isinstance(node.inputs, DatasetInputs):
+    if isinstance(node, InputNode) and isinstance(node.inputs, DatasetInputs):
         leaves = (each for each in node.inputs.node.walk() if isinstance(each, Leaf))
         return medium_of(next(leaves), name)
-    if isinstance(node, Inlet) and (location := node.inputs.location(0)):
+    if isinstance(node, InputNode) and (location := node.inputs.location(0)):
         place = location
     elif isinstance(node, Leaf | Cache):
         place = _first_place(node.source) if isinstance(node, Leaf) else str(node._home)

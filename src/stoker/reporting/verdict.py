@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from stoker.reporting.costs import Cost, Costs
+from stoker.reporting.costs import Costs, StepCost
 from stoker.runtime.stats import EARLY_STEPS
 
 Bottleneck = Literal["storage", "decode", "transform", "training"]
@@ -32,7 +32,7 @@ MOST_GAIN = 20.0
 class Verdict:
     bottleneck: Bottleneck
     #: The step that holds the most of it. For "training", the loader's dearest step.
-    culprit: Cost
+    culprit: StepCost
 
 
 def verdict_on(costs: Costs) -> Verdict:

@@ -30,7 +30,7 @@ _GUESSES = (
 
 
 @dataclass(frozen=True)
-class Origin:
+class ImageOrigin:
     """Records the conversion by which an image step made a column, so that it can be undone."""
 
     column: str
@@ -40,7 +40,7 @@ class Origin:
     role: str = ""
 
 
-def origins_of(node: Node) -> list[Origin]:
+def origins_of(node: Node) -> list[ImageOrigin]:
     """Returns the origin of each image column, under its final name where renames can be followed."""
     if isinstance(node, Zip):
         parts = zip(node.keys, node.children, strict=True)
@@ -55,7 +55,7 @@ def origins_of(node: Node) -> list[Origin]:
         while not hasattr(dataset, "transform") and hasattr(dataset, "dataset"):
             dataset = dataset.dataset
         conversion = _after(None, flattened([getattr(dataset, "transform", None)]))
-        return [Origin("", conversion)] if conversion else []
+        return [ImageOrigin("", conversion)] if conversion else []
     step = getattr(step, "images", step)  # what `map_video` does to each frame
     if not isinstance(step, MapImage):
         return before
@@ -65,10 +65,10 @@ def origins_of(node: Node) -> list[Origin]:
             conversion = _after(conversion, [stage.function])
         elif stage.conversion:
             conversion = _chained(conversion or Conversion(), stage.conversion)
-    made = [Origin(output, conversion) for output in step.outputs if conversion]
-    made += [Origin(mask, None) for mask in step.masks]
+    made = [ImageOrigin(output, conversion) for output in step.outputs if conversion]
+    made += [ImageOrigin(mask, None) for mask in step.masks]
     roles = {step.labels.boxes: step.labels.box_format, step.labels.keypoints: "keypoints"}
-    made += [Origin(column, None, role) for column, role in roles.items() if column]
+    made += [ImageOrigin(column, None, role) for column, role in roles.items() if column]
     return [*(one for one in before if one.column not in (*step.outputs, *step.masks, *roles)), *made]
 
 
@@ -85,7 +85,7 @@ def _chained(first: Conversion, second: Conversion) -> Conversion:
     return Conversion(tuple(factor * first.scale), tuple(factor * first.shift + second.shift))
 
 
-def levels_of(pixels: Array, column: str, origins: list[Origin]) -> Array:
+def levels_of(pixels: Array, column: str, origins: list[ImageOrigin]) -> Array:
     """Converts CHW floats to uint8. If their origin is unknown, their range is stretched to 0 to 255."""
     values = np.nan_to_num(widened(pixels), posinf=0, neginf=0)
     made = [one for one in origins if one.conversion]

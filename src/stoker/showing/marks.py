@@ -15,7 +15,7 @@ from stoker.image.geometry import Size
 from stoker.image.label_columns import TO_CORNERS
 from stoker.image.labels import Labels
 from stoker.image.pixels import Array
-from stoker.showing.levels import Origin, colours_of
+from stoker.showing.levels import ImageOrigin, colours_of
 from stoker.showing.text import font_of
 from stoker.table.values import as_array
 
@@ -33,14 +33,14 @@ class Marks:
     kinds: list[Any] = field(default_factory=list)
 
 
-def is_stack(column: str, value: Any, origins: Sequence[Origin]) -> bool:
+def is_stack(column: str, value: Any, origins: Sequence[ImageOrigin]) -> bool:
     """Whether a value is a mask for each object, which could also pass for an image's channels."""
     if not isinstance(value, np.ndarray) or value.ndim != 3 or value.dtype.kind not in "biu":
         return False
-    return Origin(column, None) in origins or column.endswith("masks")
+    return ImageOrigin(column, None) in origins or column.endswith("masks")
 
 
-def marks_of(values: dict[str, Any], image: str, size: Size, origins: Sequence[Origin]) -> Marks:
+def marks_of(values: dict[str, Any], image: str, size: Size, origins: Sequence[ImageOrigin]) -> Marks:
     """Returns the labels of one image: those that `map_image` has moved, or else those with usual names."""
     part, marks = image[: image.rfind(".") + 1], Marks(Labels(size))
     roles = {one.column: one.role for one in origins if one.role and one.column in values}

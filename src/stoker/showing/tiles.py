@@ -15,7 +15,7 @@ from stoker.image.decode import Decoder, as_levels
 from stoker.image.headers import Header, header_of
 from stoker.image.pixels import Array, channels_first, to_pil
 from stoker.runtime.stats import LABEL_COLUMNS
-from stoker.showing.levels import Origin, colours_of, levels_of
+from stoker.showing.levels import ImageOrigin, colours_of, levels_of
 from stoker.showing.marks import POINT_NAMES, is_stack, marks_of, with_marks
 from stoker.showing.recordings import RECORDING_NAMES, frames_of
 from stoker.table.columns import BFLOAT16
@@ -45,7 +45,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tiler:
-    origins: list[Origin]
+    origins: list[ImageOrigin]
     classes: Sequence[str] | None
     #: The columns to draw, or None for all that hold pictures.
     columns: Sequence[str] | None
@@ -109,7 +109,7 @@ class Tiler:
     def _pixels(self, column: str, value: Any) -> Array | None:
         """Returns a value as an 8-bit CHW picture, or None if it is not a picture."""
         if isinstance(value, bytes | Image.Image):
-            if "mask" in column or Origin(column, None) in self.origins:
+            if "mask" in column or ImageOrigin(column, None) in self.origins:
                 with contextlib.suppress(DataError):
                     return colours_of(_DECODER.labels(value))
             return _DECODER.pixels(value)
@@ -119,7 +119,7 @@ class Tiler:
             value = value[0]
         if value.ndim not in (2, 3) or sorted(value.shape)[-2] < (1 if self.columns else _LEAST_SIDE):
             return None
-        is_mask = Origin(column, None) in self.origins or value.dtype.kind == "i" or "mask" in column
+        is_mask = ImageOrigin(column, None) in self.origins or value.dtype.kind == "i" or "mask" in column
         if value.ndim == 2 and value.dtype.kind in "biu" and is_mask:
             return colours_of(value)
         if value.ndim == 3 and min(value.shape[0], value.shape[2]) > 4:

@@ -19,7 +19,7 @@ from stoker.protocols.notes import ColumnNotes
 from stoker.protocols.source import Stored
 from stoker.sources.coco_index import coco_index
 from stoker.sources.folder import FolderSource
-from stoker.sources.folder_classes import Labelled
+from stoker.sources.folder_classes import LabelledFiles
 from stoker.sources.folder_metadata import Metadata
 from stoker.storage import File, Index, Listing, StorageOptions, display, is_remote
 from stoker.storage.addresses import inside
@@ -61,7 +61,7 @@ class CocoSource(FolderSource):
             described["masks"] = pa.nulls(0, pa.list_(pa.list_(pa.list_(pa.uint8()))))
             sizes["masks"] = float(np.mean(np.diff(self._bounds) * self._shapes.prod(1)))
         metadata = Metadata(described, sizes, annotations.cache_key, ())
-        files = Labelled(_listing(folder, index["names"], options))
+        files = LabelledFiles(_listing(folder, index["names"], options))
         try:
             super().__init__(name, files, "image", columns, metadata)
         except FileNotFoundError as error:

@@ -14,7 +14,7 @@ from stoker.core.errors import is_shortage
 from stoker.core.keys import Ints, digest
 from stoker.protocols.source import Source, Stored
 from stoker.sources.chosen import chosen_columns
-from stoker.sources.folder_classes import Labelled
+from stoker.sources.folder_classes import LabelledFiles
 from stoker.sources.folder_metadata import Metadata
 from stoker.storage import File, Listing, parallel_map
 from stoker.storage.binary import data_and_offsets
@@ -32,7 +32,7 @@ class FolderSource(Source):
     def __init__(
         self,
         name: str,
-        files: Labelled,
+        files: LabelledFiles,
         content: str,
         columns: Sequence[str] | None,
         metadata: Metadata | None = None,

@@ -29,7 +29,7 @@ _NO_LABELS = "pass classes=False to read everything without labels"
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledFiles:
     listing: Listing
     classes: list[str] | None = None
     labels: NDArray[np.int32] | None = None
@@ -38,10 +38,10 @@ class Labelled:
     wrapper_doubt: Doubt | None = None
 
 
-def label_files(name: str, listing: Listing, classes: Classes) -> Labelled:
+def label_files(name: str, listing: Listing, classes: Classes) -> LabelledFiles:
     """Gives each file the class of the topmost folder that it lies in."""
     if classes is False:
-        return Labelled(listing)
+        return LabelledFiles(listing)
     given = None if classes is None else _checked(name, classes)
     folders, codes = _top_folders(listing.relative)
     found = sorted(filter(None, folders))
@@ -51,7 +51,7 @@ def label_files(name: str, listing: Listing, classes: Classes) -> Labelled:
                 f"{name}: classes= was given, but the files lie in no class folders. "
                 f"Name the folder that holds those, or {_NO_LABELS}."
             )
-        return Labelled(listing)
+        return LabelledFiles(listing)
     if given is None or not set(given).issuperset(found):
         _refuse_splits(name, found)
     # An empty folder keeps its number, or a thin validation set would shift every later label.
@@ -72,7 +72,7 @@ def label_files(name: str, listing: Listing, classes: Classes) -> Labelled:
         listing, labels = listing.take(np.flatnonzero(labels >= 0)), labels[labels >= 0]
     doubt = class_doubt(name, listing.relative, names, labels) if given is None else None
     doubts += [doubt] if doubt else []
-    return Labelled(listing, names, labels, tuple(doubts), doubt if len(names) == 1 else None)
+    return LabelledFiles(listing, names, labels, tuple(doubts), doubt if len(names) == 1 else None)
 
 
 def _checked(name: str, classes: object) -> list[str]:

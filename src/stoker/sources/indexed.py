@@ -21,7 +21,7 @@ from stoker.sources.wrong_files import explaining_wrong_file
 from stoker.storage import File, Paths, StorageOptions, list_files, parallel_map, release
 
 
-class Part(Protocol):
+class IndexedFile(Protocol):
     """One indexed file."""
 
     @property
@@ -36,7 +36,7 @@ class Part(Protocol):
         """Follows from the stored data alone."""
 
 
-P = TypeVar("P", bound=Part)
+P = TypeVar("P", bound=IndexedFile)
 R = TypeVar("R")
 
 

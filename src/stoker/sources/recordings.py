@@ -13,7 +13,7 @@ from stoker.core.errors import DataError, is_outage, is_shortage
 from stoker.core.keys import Ints
 from stoker.protocols.source import Stored
 from stoker.sources.folder import FolderSource
-from stoker.sources.folder_classes import Labelled
+from stoker.sources.folder_classes import LabelledFiles
 from stoker.sources.folder_metadata import Metadata
 from stoker.storage import parallel_map
 from stoker.storage.file import REFERENCE_BYTES
@@ -23,7 +23,12 @@ class RecordingsSource(FolderSource):
     """Adds `duration` to a folder's columns, and can give references to the files in place of their bytes."""
 
     def __init__(
-        self, name: str, files: Labelled, kind: str, columns: Sequence[str] | None, metadata: Metadata | None
+        self,
+        name: str,
+        files: LabelledFiles,
+        kind: str,
+        columns: Sequence[str] | None,
+        metadata: Metadata | None,
     ) -> None:
         """`kind` is "audio" or "video", and names the column of the files."""
         self.by_reference = kind == "video"

@@ -11,8 +11,8 @@ import pyarrow as pa
 from stoker.core.errors import DataError, describe, is_outage, is_shortage, printable, quoted
 from stoker.core.keys import Ints
 from stoker.protocols.source import Source, Stored
-from stoker.sources.conventions.conversion import Conversion, Origin
-from stoker.sources.conventions.converted import ConvertedSource, Delivery
+from stoker.sources.conventions.conversion import ColumnConversion, Origin
+from stoker.sources.conventions.converted import ColumnRecipe, ConvertedSource
 from stoker.sources.file_rows import file_rows_of
 from stoker.sources.folder import FolderSource
 from stoker.sources.recordings import RecordingsSource
@@ -32,7 +32,7 @@ def with_references(source: Source, column: str) -> tuple[Source, bool] | None:
     converted = source if isinstance(source, ConvertedSource) else None
     inner = converted.inner if converted else source
     columns = dict(
-        converted.columns if converted else {one.name: Delivery(one.type) for one in source.schema}
+        converted.columns if converted else {one.name: ColumnRecipe(one.type) for one in source.schema}
     )
     if isinstance(inner, RecordingsSource):
         return (inner.referring(), inner.remote) if column == inner.content else None
@@ -42,9 +42,9 @@ def with_references(source: Source, column: str) -> tuple[Source, bool] | None:
         return None
     files = file_rows.files if (file_rows := file_rows_of(inner)) else ()
     if is_file_struct(columns[column].type):
-        columns[column] = Delivery(pa.null(), conversion=NamedReferences())
+        columns[column] = ColumnRecipe(pa.null(), conversion=NamedReferences())
     elif isinstance(inner, TarSource) and not columns[column].conversion and inner.can_refer_to(column):
-        inner, columns[column] = inner.referring(column), Delivery(pa.null())
+        inner, columns[column] = inner.referring(column), ColumnRecipe(pa.null())
     else:
         return None
     made = copy.copy(converted) if converted else ConvertedSource(inner, columns)
@@ -88,7 +88,7 @@ class _FolderReferences(Source):
 
 
 @dataclass(frozen=True)
-class NamedReferences(Conversion):
+class NamedReferences(ColumnConversion):
     """Turns Hugging Face's structs of `bytes` and `path` into their bytes, or a reference to the path."""
 
     def type(self, stored: pa.DataType) -> pa.DataType:

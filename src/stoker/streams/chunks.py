@@ -15,10 +15,10 @@ from stoker.core.keys import Ints
 from stoker.engine.budget import TASK_SECONDS
 from stoker.executors.threads import start
 from stoker.plan.shares import Share
-from stoker.streams.job import Job
+from stoker.streams.job import StreamJob
 from stoker.streams.program import Part
-from stoker.streams.windows import Places, Window, WindowMaker
-from stoker.streams.work import Ahead, Work
+from stoker.streams.windows import Places, StreamWindow, WindowMaker
+from stoker.streams.work import Prefetcher, StreamWork
 from stoker.table.table import Table
 
 #: The size of tasks follows timing, but no result may. So the rows that a user's function returns are
@@ -30,18 +30,18 @@ _FOR_WINDOWS, _FOR_CHUNKS = 0.6, 0.15
 
 
 @dataclass(eq=False)
-class Chunk:
+class RowChunk:
     """Some finished rows of one window. The table's slots are their rows in it."""
 
     table: Table
     ids: Ints
     places: Places
-    #: See `Window.share`.
+    #: See `StreamWindow.share`.
     share: Share
 
 
-class Made(NamedTuple):
-    chunks: list[Chunk]
+class ChunkResult(NamedTuple):
+    chunks: list[RowChunk]
     #: Their positions are rows of the window.
     failures: list[LocatedFailure]
     #: For the first of a window's tasks: the window's input rows, and when they had been read.
@@ -50,7 +50,7 @@ class Made(NamedTuple):
 
 
 class ChunkMaker:
-    def __init__(self, work: Work, part: Part, key: int, memory: float, *, makes_arrays: bool) -> None:
+    def __init__(self, work: StreamWork, part: Part, key: int, memory: float, *, makes_arrays: bool) -> None:
         """`memory` is the part's share of the budget."""
         self._work, self._ops, self._key, self._memory = work, part.on_rows, key, memory
         self._makes_arrays = makes_arrays
@@ -60,7 +60,7 @@ class ChunkMaker:
         #: The rows of the next task, and the size of the latest one's result.
         self._rows, self._bytes = self._unit, 0
 
-    def ahead(self, maker: WindowMaker, share: Share) -> Ahead[Future[Made]]:
+    def ahead(self, maker: WindowMaker, share: Share) -> Prefetcher[Future[ChunkResult]]:
         """Returns the tasks of a share, in order."""
         depth = 2 * self._work.resources.workers
 
@@ -75,11 +75,11 @@ class ChunkMaker:
                 else depth // 2
             )
 
-        return Ahead(
-            self._work, self._tasks(Ahead(self._work, maker.windows(share), windows_ahead)), tasks_ahead
+        return Prefetcher(
+            self._work, self._tasks(Prefetcher(self._work, maker.windows(share), windows_ahead)), tasks_ahead
         )
 
-    def _tasks(self, windows: Ahead[Future[Window]]) -> Iterator[Future[Made]]:
+    def _tasks(self, windows: Prefetcher[Future[StreamWindow]]) -> Iterator[Future[ChunkResult]]:
         while making := windows.next():
             window = self._work.result_of(making)
             first, end, failures = window.rows.start, window.rows.stop, window.failures
@@ -89,12 +89,12 @@ class ChunkMaker:
                 own = [failure for failure in failures if failure.position <= stop or stop == end]
                 failures = [failure for failure in failures if failure.position > stop and stop < end]
                 yield start(
-                    self._make(window, range(first, stop), Made([], own, input_rows, window.loaded_at))
+                    self._make(window, range(first, stop), ChunkResult([], own, input_rows, window.loaded_at))
                 )
                 first, input_rows = stop, 0
             del window, making
 
-    async def _make(self, window: Window, rows: range, made: Made) -> Made:
+    async def _make(self, window: StreamWindow, rows: range, made: ChunkResult) -> ChunkResult:
         if not rows:
             return made
         work, unit, timings = self._work, self._unit, list[Timing]()
@@ -104,7 +104,7 @@ class ChunkMaker:
             table = replace(window.table.take(window.order[first:stop]), slots=np.arange(stop - first))
         work.stats.add(timings)
         edges = [*range(0, len(table), unit), len(table)] if unit > 1 else None
-        job = Job(
+        job = StreamJob(
             [table], window.ids[first:stop], self._key, self._ops, edges, makes_arrays=self._makes_arrays
         )
         result = await work.run(job)
@@ -112,7 +112,7 @@ class ChunkMaker:
             table = replace(table, slots=first + table.slots)
             if len(table := table.take(slice(*table.slots.searchsorted([rows.start, rows.stop]).tolist()))):
                 made.chunks.append(
-                    chunk := Chunk(table, window.ids[table.slots], window.places, window.share)
+                    chunk := RowChunk(table, window.ids[table.slots], window.places, window.share)
                 )
                 work.charge(chunk, table.nbytes)
         for row, failure in {first + one.slot: one for one in reversed(result.failures)}.items():

@@ -20,31 +20,31 @@ from stoker.graph.node import Node
 from stoker.plan.interleave import Interleave
 from stoker.plan.shares import whole_pass
 from stoker.protocols.inputs import Block, Parsed, Reader, Visit
-from stoker.streams.chunks import Chunk, ChunkMaker, Made
+from stoker.streams.chunks import ChunkMaker, ChunkResult, RowChunk
 from stoker.streams.inputs import fault_of
 from stoker.streams.iterables import BLOCK_ROWS
-from stoker.streams.nodes import Inlet, Joined
-from stoker.streams.position import JoinPosition, Order, PartPosition, Position
+from stoker.streams.nodes import InputNode, Joined
+from stoker.streams.position import JoinPosition, PartPosition, StreamOrder, StreamPosition
 from stoker.streams.program import Part, Tree
 from stoker.streams.windows import WindowMaker
-from stoker.streams.work import Ahead, Work
+from stoker.streams.work import Prefetcher, StreamWork
 from stoker.table.table import Table, concat
 
 #: Bad rows may lie together, so their share is judged as if at least this many rows had been seen.
 _LEAST_JUDGED = 2000
 
 
-class Picks:
+class TakenRows:
     """Rows that have been taken from chunks, and the slots at which they are to stand."""
 
     def __init__(self) -> None:
         self.count = 0
-        self._chunks: dict[Chunk, tuple[int, list[Ints]]] = {}
+        self._chunks: dict[RowChunk, tuple[int, list[Ints]]] = {}
 
-    def add(self, chunk: Chunk, first: int, slots: Ints) -> None:
+    def add(self, chunk: RowChunk, first: int, slots: Ints) -> None:
         self._chunks.setdefault(chunk, (first, []))[1].append(slots)
 
-    def _each(self) -> Iterator[tuple[Chunk, slice, Ints]]:
+    def _each(self) -> Iterator[tuple[RowChunk, slice, Ints]]:
         for chunk, (first, pieces) in self._chunks.items():
             slots = np.concatenate(pieces)
             # An error may have come while some rows were being added. Those do not count.
@@ -66,10 +66,10 @@ class Picks:
 
 
 @dataclass(frozen=True)
-class Policy:
+class CursorOptions:
     """The loader's options, as far as cursors need them."""
 
-    order: Order
+    order: StreamOrder
     executor: str
     #: The share of rows that may fail, or None if any failure is raised.
     most_rate: float | None
@@ -82,7 +82,7 @@ class Policy:
 class StreamCursor:
     """Goes through a whole stream from a position."""
 
-    def __init__(self, work: Work, tree: Tree, policy: Policy, position: Position) -> None:
+    def __init__(self, work: StreamWork, tree: Tree, policy: CursorOptions, position: StreamPosition) -> None:
         self.work, self.tree, self.policy = work, tree, policy
         self.parts, self.joins = list(position.parts), list(position.joins)
         #: The failures that have been passed over, for the caller to take away.
@@ -99,10 +99,10 @@ class StreamCursor:
             else _Concat(self, index, children)
         )
 
-    def position(self) -> Position:
-        return Position(tuple(self.parts), tuple(self.joins))
+    def position(self) -> StreamPosition:
+        return StreamPosition(tuple(self.parts), tuple(self.joins))
 
-    def take(self, most: int, picks: Picks) -> int:
+    def take(self, most: int, picks: TakenRows) -> int:
         """Adds up to `most` rows to `picks`, and returns how many. They are fewer only at a pass's end."""
         if count := self.root.available(most):
             self.root.take(np.arange(picks.count, picks.count + count), picks)
@@ -124,7 +124,7 @@ class Cursor(ABC):
         """Waits until `most` rows are ready or the pass has ended, and returns how many can be taken."""
 
     @abstractmethod
-    def take(self, slots: Ints, picks: Picks) -> None:
+    def take(self, slots: Ints, picks: TakenRows) -> None:
         """Takes a row that is available for each of `slots`."""
 
     @abstractmethod
@@ -142,11 +142,11 @@ class _PartCursor(Cursor):
         work, policy = stream.work, stream.policy
         self._key, memory = policy.order.steps_key, work.resources.settings.memory / len(stream.parts)
         self._maker = ChunkMaker(work, self._part, self._key, memory, makes_arrays=policy.makes_arrays)
-        self._tasks: Ahead[Future[Made]] | None = None
+        self._tasks: Prefetcher[Future[ChunkResult]] | None = None
         self._has_ended = False
         #: Whether this pass was resumed part of the way through, or has made a row.
         self._has_rows = False
-        self._chunks: deque[Chunk] = deque()
+        self._chunks: deque[RowChunk] = deque()
         #: How many rows of the first chunk have been taken; and of all chunks, how many have come and gone.
         self._first = self._made = self._taken = 0
         #: Each failure that is yet to be passed, with the number of good rows before it.
@@ -162,7 +162,7 @@ class _PartCursor(Cursor):
             self._receive()
         return most
 
-    def take(self, slots: Ints, picks: Picks) -> None:
+    def take(self, slots: Ints, picks: TakenRows) -> None:
         self._taken += len(slots)
         self._pass_failures(self._taken)
         while len(slots):
@@ -192,7 +192,7 @@ class _PartCursor(Cursor):
                 raise self._failures[0][1].error()
             self._stream.skipped.append(self._failures.popleft()[1])
 
-    def _begin(self) -> Ahead[Future[Made]]:
+    def _begin(self) -> Prefetcher[Future[ChunkResult]]:
         (number, shares), order, part = self._stream.parts[self._index], self._stream.policy.order, self._part
         lanes, self._has_rows = order.lanes(part, self._index, number), bool(shares)
         if not shares:
@@ -205,7 +205,7 @@ class _PartCursor(Cursor):
 
     def _open_file(self, number: int, file: int, bookmark: Any) -> Reader:
         work, policy, node = self._stream.work, self._stream.policy, self._part.node
-        if not isinstance(node, Inlet):
+        if not isinstance(node, InputNode):
             return _TakeReader(work, self._part, policy, number)
         visit = Visit(
             columns=node.columns,
@@ -276,7 +276,7 @@ class _Mix(Cursor):
                 most = min(most, int(draws[ready]))
         return most
 
-    def take(self, slots: Ints, picks: Picks) -> None:
+    def take(self, slots: Ints, picks: TakenRows) -> None:
         for child, draws in self._by_part(len(slots)):
             child.take(slots[draws], picks)
         self._turns = self._turns[len(slots) :]
@@ -310,7 +310,7 @@ class _Concat(Cursor):
                 break
         return count
 
-    def take(self, slots: Ints, picks: Picks) -> None:
+    def take(self, slots: Ints, picks: TakenRows) -> None:
         number, part = self._joins[self._index]
         while len(slots):
             if count := self._children[part].available(len(slots)):
@@ -330,7 +330,7 @@ class _Concat(Cursor):
 class _TakeReader(Reader):
     """Reads the first rows of a stream as one rank would without shuffling, so all ranks agree on them."""
 
-    def __init__(self, work: Work, part: Part, policy: Policy, pass_number: int) -> None:
+    def __init__(self, work: StreamWork, part: Part, policy: CursorOptions, pass_number: int) -> None:
         assert part.inner is not None
         if policy.order.world_size > 1 and len({one.inputs.divides_itself for one in part.inner.parts}) > 1:
             raise ConfigError(
@@ -338,7 +338,7 @@ class _TakeReader(Reader):
                 "all ranks share, so the ranks cannot agree on its first rows. Call take() on each part."
             )
         order = replace(policy.order, shuffle=False, rank=0, world_size=1)
-        start = Position.at_start(part.inner, pass_number)
+        start = StreamPosition.at_start(part.inner, pass_number)
         self._cursor = StreamCursor(
             work.inner(), part.inner, replace(policy, order=order, makes_arrays=False), start
         )
@@ -346,7 +346,7 @@ class _TakeReader(Reader):
 
     def read(self, start: int, stop: int) -> Iterator[Block]:
         while self.has_more and self._at < stop:
-            picks, first = Picks(), self._at
+            picks, first = TakenRows(), self._at
             wanted = min(BLOCK_ROWS, (start if first < start else stop) - first, self._count - first)
             self._at += self._cursor.take(wanted, picks) if wanted else 0
             self.has_more = picks.count == wanted and self._at < self._count
@@ -360,7 +360,7 @@ class _TakeReader(Reader):
         self._cursor.work.close()
 
 
-def _parsed(picks: Picks, first: int, skipped: list[LocatedFailure]) -> Parsed:
+def _parsed(picks: TakenRows, first: int, skipped: list[LocatedFailure]) -> Parsed:
     """The rows that failed follow the others."""
     count, of_rows, of_failures = picks.count, picks.places(), [failure.record.place for failure in skipped]
     faults = {count + index: fault_of(failure) for index, failure in enumerate(skipped)}

@@ -44,7 +44,7 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class StreamJob:
     """It is one of the engine's tasks, or one more after each step that makes new rows."""
 
     tables: list[Table]
@@ -60,7 +60,7 @@ class Job:
     makes_arrays: bool = False
     barred: dict[tuple[int, int], Exception] = field(default_factory=dict)
 
-    def without(self, step: int, slot: int, error: Exception) -> Job:
+    def without(self, step: int, slot: int, error: Exception) -> StreamJob:
         return replace(self, barred={**self.barred, (step, slot): error})
 
     def run(self, program: Program, monitor: Monitor) -> Result:

@@ -20,7 +20,7 @@ class _Uncounted(Node):
         raise NotImplementedError("A stream has no cache.")
 
 
-class Inlet(_Uncounted):
+class InputNode(_Uncounted):
     """Where rows enter a stream."""
 
     def __init__(self, inputs: Inputs, like: Node | None) -> None:

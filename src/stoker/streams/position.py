@@ -36,20 +36,20 @@ class JoinPosition(NamedTuple):
     reached: int
 
 
-class Position(NamedTuple):
+class StreamPosition(NamedTuple):
     """Where a rank stands in a whole stream, with an entry for each of its `Tree`'s parts and joins."""
 
     parts: tuple[PartPosition, ...]
     joins: tuple[JoinPosition, ...]
 
     @staticmethod
-    def at_start(tree: Tree, pass_number: int = 0) -> Position:
+    def at_start(tree: Tree, pass_number: int = 0) -> StreamPosition:
         joins = tuple(JoinPosition(0 if join.interleave else pass_number, 0) for join in tree.joins)
-        return Position((PartPosition(pass_number),) * len(tree.parts), joins)
+        return StreamPosition((PartPosition(pass_number),) * len(tree.parts), joins)
 
 
 @dataclass(frozen=True)
-class Order:
+class StreamOrder:
     """All that decides which rows of a pass a rank gets, and in which order."""
 
     seed: int
@@ -85,7 +85,9 @@ class Order:
         return shares[turn:] + shares[:turn] if self.rotates else shares
 
 
-def dealt_again(tree: Tree, old: Order, positions: Sequence[Position], new: Order) -> Position:
+def dealt_again(
+    tree: Tree, old: StreamOrder, positions: Sequence[StreamPosition], new: StreamOrder
+) -> StreamPosition:
     """Returns a rank's position under `new`, given those of all the ranks under `old`."""
     parts = []
     for index, part in enumerate(tree.parts):
@@ -112,4 +114,4 @@ def dealt_again(tree: Tree, old: Order, positions: Sequence[Position], new: Orde
         parts.append(PartPosition(first, tuple(shares)))
     # A join goes on from the rank that is furthest behind, so that it passes over no part with rows left.
     joins = zip(*(position.joins for position in positions), strict=True)
-    return Position(tuple(parts), tuple(min(of_ranks) for of_ranks in joins))
+    return StreamPosition(tuple(parts), tuple(min(of_ranks) for of_ranks in joins))

@@ -17,7 +17,7 @@ from stoker.graph.node import Node
 from stoker.graph.pipeline import Pipeline
 from stoker.protocols.inputs import Inputs, Reader, Visit
 from stoker.protocols.transform import Transform
-from stoker.streams.nodes import Inlet, Joined, Taken
+from stoker.streams.nodes import InputNode, Joined, Taken
 from stoker.streams.steps import Filter, Regroup, step_of
 
 
@@ -25,7 +25,7 @@ from stoker.streams.steps import Filter, Regroup, step_of
 class Part:
     """Some inputs and their chain of steps, as ranges of the program's ops."""
 
-    node: Inlet | Taken
+    node: InputNode | Taken
     inputs: Inputs
     #: The ops that run on each block; then on the whole window; and then, after the shuffle, on any rows.
     on_blocks: range
@@ -124,13 +124,13 @@ def _tree(pipeline: Pipeline, root: Node) -> Tree:
 
 def _part(pipeline: Pipeline, node: Node) -> Part:
     base = base_of(node)
-    assert isinstance(base, Inlet | Taken)
+    assert isinstance(base, InputNode | Taken)
     ops = _ops(pipeline, base, node)
     regroups = {at: step for at in ops if isinstance(step := step_of(pipeline.program.ops[at]), Regroup)}
     shuffle = max(regroups, default=ops.start - 1) + 1
     window = min((at for at, step in regroups.items() if step.takes_a_window), default=shuffle)
     ranges = range(ops.start, window), range(window, shuffle), range(shuffle, ops.stop)
-    if isinstance(base, Inlet):
+    if isinstance(base, InputNode):
         return Part(base, base.inputs, *ranges)
     inner = _tree(pipeline, base.child)
     return Part(base, _FirstRows(base, inner), *ranges, inner)

@@ -23,11 +23,11 @@ from stoker.graph.node import Node
 from stoker.graph.task import Failure
 from stoker.runtime.resources import Resources, RunSettings
 from stoker.runtime.stats import Stats
-from stoker.streams.cursors import Picks, Policy, StreamCursor
-from stoker.streams.job import Job
-from stoker.streams.position import Order, Position
+from stoker.streams.cursors import CursorOptions, StreamCursor, TakenRows
+from stoker.streams.job import StreamJob
+from stoker.streams.position import StreamOrder, StreamPosition
 from stoker.streams.program import StreamProgram, Tree, compile_stream
-from stoker.streams.work import Ahead, Work, mailbox_of
+from stoker.streams.work import Prefetcher, StreamWork, mailbox_of
 
 #: Quick batches are finished in groups, which end at the first of these limits.
 _GROUP_SECONDS, _GROUP_BYTES, _GROUP_BATCHES = 0.01, 2 << 20, 128
@@ -36,19 +36,19 @@ _FOR_BATCHES = 0.2
 _LOOK_MEMORY = 1 << 30
 
 
-class Step(NamedTuple):
+class StreamBatch(NamedTuple):
     delivery: Delivery
     #: The position after it. After the last one of a pass, that is the start of the next.
-    position: Position
+    position: StreamPosition
     is_last: bool
 
 
 class _Group(NamedTuple):
-    steps: list[Step]
+    steps: list[StreamBatch]
     loaded_at: float
 
 
-class Cutting(NamedTuple):
+class BatchOptions(NamedTuple):
     batch_size: int
     drop_last: bool
     #: Whether one pass follows another, and a batch may hold rows of both.
@@ -62,11 +62,11 @@ class StreamRun:
         self,
         resources: Resources,
         program: StreamProgram,
-        policy: Policy,
-        cutting: Cutting,
-        position: Position,
+        policy: CursorOptions,
+        cutting: BatchOptions,
+        position: StreamPosition,
     ) -> None:
-        self.work, self.waiter = Work(resources, Stats()), Waiter(resources)
+        self.work, self.waiter = StreamWork(resources, Stats()), Waiter(resources)
         makes_arrays = not self.work.has_user_code(program.on_batches)
         policy = replace(policy, makes_arrays=makes_arrays, is_endless=cutting.is_endless)
         if not cutting.is_endless:
@@ -76,33 +76,35 @@ class StreamRun:
         #: The size of the latest batch.
         self._batch_bytes = 0
 
-    def steps(self, send: Callable[[Any], Any] | None = None) -> Iterator[Step]:
+    def steps(self, send: Callable[[Any], Any] | None = None) -> Iterator[StreamBatch]:
         """Yields every step. With `send`, each batch goes through that on another thread, a step ahead."""
         if send is None:
             yield from self._steps(self._loop_waits)
             return
-        ahead = Ahead(self.work, (self._sent(step, send) for step in self._steps(self.work.wait)), lambda: 1)
+        ahead = Prefetcher(
+            self.work, (self._sent(step, send) for step in self._steps(self.work.wait)), lambda: 1
+        )
         while step := ahead.next(self._loop_waits):
             yield step
 
     def _loop_waits(self, mailbox: SimpleQueue[Any]) -> Any:
         return self.waiter.wait(mailbox, time.perf_counter())
 
-    def _sent(self, step: Step, send: Callable[[Any], Any]) -> Step:
+    def _sent(self, step: StreamBatch, send: Callable[[Any], Any]) -> StreamBatch:
         delivery, timings = step.delivery, list[Timing]()
         with timed(timings, "device", "transform", delivery.rows):
             delivery = delivery._replace(batch=send(delivery.batch) if delivery.rows else None)
         self.work.stats.add(timings)
         return step._replace(delivery=delivery)
 
-    def _steps(self, wait: Callable[[SimpleQueue[Any]], Any]) -> Iterator[Step]:
+    def _steps(self, wait: Callable[[SimpleQueue[Any]], Any]) -> Iterator[StreamBatch]:
         resources = self.work.resources
 
         def most() -> float:
             fitting = _FOR_BATCHES * resources.settings.memory / max(self._batch_bytes, _GROUP_BYTES)
             return min(max(fitting, 1), 2 * resources.workers + 4) if self._batch_bytes else 1
 
-        groups, asked = Ahead(self.work, self._groups(), most), time.perf_counter()
+        groups, asked = Prefetcher(self.work, self._groups(), most), time.perf_counter()
         while making := groups.next(wait):
             steps, loaded_at = wait(mailbox_of(making))
             self.work.stats.waited_for_reads += max(loaded_at - asked, 0)
@@ -119,7 +121,7 @@ class StreamRun:
     def _groups(self) -> Iterator[Future[_Group]]:
         is_over = False
         while not is_over:
-            picks, steps, deadline = Picks(), list[Step](), time.perf_counter() + _GROUP_SECONDS
+            picks, steps, deadline = TakenRows(), list[StreamBatch](), time.perf_counter() + _GROUP_SECONDS
             try:
                 for _ in range(self._batches_in_a_group()):
                     steps.append(step := self._cut(picks))
@@ -137,20 +139,20 @@ class StreamRun:
             return 1
         return min(max(_GROUP_BYTES // self._batch_bytes, 1), _GROUP_BATCHES)
 
-    def _cut(self, picks: Picks) -> Step:
+    def _cut(self, picks: TakenRows) -> StreamBatch:
         """Adds the rows of one batch to `picks`. The step's delivery has no batch yet."""
         cursor, (size, drop_last, is_endless) = self._cursor, self._cutting
         if is_endless:
             self._fill(picks, size)
-            return Step(Delivery(None, size, cursor.take_skipped()), cursor.position(), is_last=False)
+            return StreamBatch(Delivery(None, size, cursor.take_skipped()), cursor.position(), is_last=False)
         least = size if drop_last else 1
         rows = cursor.take(size, picks) if cursor.root.available(least) == least else 0
         if is_last := cursor.root.available(least) < least:
-            cursor.take(size, Picks())
+            cursor.take(size, TakenRows())
             cursor.root.restart()
-        return Step(Delivery(None, rows, cursor.take_skipped()), cursor.position(), is_last)
+        return StreamBatch(Delivery(None, rows, cursor.take_skipped()), cursor.position(), is_last)
 
-    def _fill(self, picks: Picks, rows: int) -> None:
+    def _fill(self, picks: TakenRows, rows: int) -> None:
         cursor, empty_passes = self._cursor, 0
         while (taken := cursor.take(rows, picks)) < rows:
             rows, empty_passes = rows - taken, 0 if taken else empty_passes + 1
@@ -163,7 +165,7 @@ class StreamRun:
                 )
             cursor.root.restart()
 
-    async def _finish(self, picks: Picks, steps: list[Step]) -> _Group:
+    async def _finish(self, picks: TakenRows, steps: list[StreamBatch]) -> _Group:
         work, loaded_at = self.work, self.work.loaded_at
         await work.resources.cpu
         edges = [0, *accumulate(step.delivery.rows for step in steps)]
@@ -171,7 +173,7 @@ class StreamRun:
             return _Group(steps, loaded_at)
         picks.count = edges[-1]
         tables, ids = picks.tables()
-        result = await work.run(Job(tables, ids, self._cursor.policy.order.steps_key, self._ops, edges))
+        result = await work.run(StreamJob(tables, ids, self._cursor.policy.order.steps_key, self._ops, edges))
         places, nodes = picks.places(), work.resources.pipeline.nodes
 
         def located(failure: Failure) -> LocatedFailure:
@@ -204,7 +206,7 @@ class StreamRun:
             self.work.release_inputs()
 
 
-def _warn_of_uneven_loops(tree: Tree, position: Position) -> None:
+def _warn_of_uneven_loops(tree: Tree, position: StreamPosition) -> None:
     is_mixed = any(join.interleave and sum(map(bool, join.interleave.weights)) > 1 for join in tree.joins)
     if is_mixed and len({part.pass_number for part in position.parts}) > 1:
         warn(
@@ -215,11 +217,13 @@ def _warn_of_uneven_loops(tree: Tree, position: Position) -> None:
 
 def rows_of(node: Node) -> Iterator[Any]:
     """Yields a stream's finished rows, made in the caller as pass 0 with seed 0 gives them."""
-    program, order = compile_stream(node, None, None), Order(0, False, None, 0, 1, rotates=False)
-    work = Work(Resources(program.pipeline, RunSettings(_LOOK_MEMORY, 0), None), Stats())
-    cursor = StreamCursor(work, program.tree, Policy(order, "threads", None), Position.at_start(program.tree))
+    program, order = compile_stream(node, None, None), StreamOrder(0, False, None, 0, 1, rotates=False)
+    work = StreamWork(Resources(program.pipeline, RunSettings(_LOOK_MEMORY, 0), None), Stats())
+    cursor = StreamCursor(
+        work, program.tree, CursorOptions(order, "threads", None), StreamPosition.at_start(program.tree)
+    )
     try:
-        while cursor.take(1, picks := Picks()):
+        while cursor.take(1, picks := TakenRows()):
             yield from picks.tables()[0][0].finished_rows().rows
         cursor.root.restart()
     finally:

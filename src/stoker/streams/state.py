@@ -8,24 +8,24 @@ from typing import Any, NamedTuple
 
 from stoker.core.errors import ConfigError
 from stoker.plan.shares import Unread
-from stoker.streams.position import JoinPosition, Order, PartPosition, Position, dealt_again
+from stoker.streams.position import JoinPosition, PartPosition, StreamOrder, StreamPosition, dealt_again
 from stoker.streams.program import Tree
 
 VERSION = 1
 _ANEW = "or start anew without the state"
 
 
-class Progress(NamedTuple):
+class StreamProgress(NamedTuple):
     """How far one rank has got."""
 
     loop: int
     #: The batches that the loop has had, and whether those were all.
     steps_done: int
     has_ended: bool
-    position: Position
+    position: StreamPosition
 
 
-def identity_of(tree: Tree, order: Order) -> dict[str, Any]:
+def identity_of(tree: Tree, order: StreamOrder) -> dict[str, Any]:
     """Returns what must be equal for a position to mean the same rows. A mix's weights are no part of it."""
     return {
         "seed": order.seed,
@@ -36,7 +36,7 @@ def identity_of(tree: Tree, order: Order) -> dict[str, Any]:
     }
 
 
-def save(progress: Progress, tree: Tree, order: Order, steps: int | None) -> dict[str, Any]:
+def save(progress: StreamProgress, tree: Tree, order: StreamOrder, steps: int | None) -> dict[str, Any]:
     """Returns one rank's part of the state."""
     parts = [
         {"pass": part.pass_number, "unread": [list(map(_written, share)) for share in part.shares]}
@@ -84,7 +84,7 @@ def merged(states: Any) -> dict[str, Any]:
     return {**states[0], "ranks": [ranks[rank] for rank in sorted(ranks)]}
 
 
-def restore(states: Any, tree: Tree, order: Order, steps: int | None) -> tuple[Progress, bool]:
+def restore(states: Any, tree: Tree, order: StreamOrder, steps: int | None) -> tuple[StreamProgress, bool]:
     """Returns this rank's progress, and whether the loop had ended on all ranks."""
     try:
         state = merged(states)
@@ -111,14 +111,14 @@ def restore(states: Any, tree: Tree, order: Order, steps: int | None) -> tuple[P
         own = ranks[order.rank]
     else:
         position = dealt_again(tree, old, [ranks[rank].position for rank in range(old.world_size)], order)
-        own = Progress(*min(rank[:2] for rank in ranks.values()), has_ended, position)
+        own = StreamProgress(*min(rank[:2] for rank in ranks.values()), has_ended, position)
     if state["steps"] == steps:
         return own, has_ended
     if not state["steps"] and has_ended:
-        return Progress(own.loop + 1, 0, False, own.position), False
+        return StreamProgress(own.loop + 1, 0, False, own.position), False
     # Under other `steps` the rows go on all the same, and so does the loop if it has steps left.
     done = own.steps_done if state["steps"] and steps and own.steps_done < steps else 0
-    return Progress(own.loop, done, False, own.position), False
+    return StreamProgress(own.loop, done, False, own.position), False
 
 
 def _check_identity(state: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
@@ -136,15 +136,15 @@ def _check_identity(state: Mapping[str, Any], identity: Mapping[str, Any]) -> No
         )
 
 
-def _progress(rank: Mapping[str, Any], tree: Tree) -> Progress:
+def _progress(rank: Mapping[str, Any], tree: Tree) -> StreamProgress:
     parts = tuple(
         PartPosition(_count(part["pass"]), tuple(tuple(map(_unread, share)) for share in part["unread"]))
         for part, _ in zip(rank["parts"], tree.parts, strict=True)
     )
     saved = zip(rank["joins"], tree.joins, strict=True)
     joins = tuple(JoinPosition(_count(number), _count(reached)) for (number, reached), _ in saved)
-    return Progress(
-        _count(rank["loop"]), _count(rank["steps_done"]), bool(rank["ended"]), Position(parts, joins)
+    return StreamProgress(
+        _count(rank["loop"]), _count(rank["steps_done"]), bool(rank["ended"]), StreamPosition(parts, joins)
     )
 
 

@@ -26,9 +26,9 @@ from stoker.plan.permutation import shuffled
 from stoker.plan.shares import Portion, Share, Unread, portion_of
 from stoker.protocols.inputs import Block, Parsed, Reader
 from stoker.runtime.resources import ThreadMonitor
-from stoker.streams.job import Job, Result, checksum_of, ids_of
+from stoker.streams.job import Result, StreamJob, checksum_of, ids_of
 from stoker.streams.program import Part
-from stoker.streams.work import Work
+from stoker.streams.work import StreamWork
 from stoker.table.table import Table, concat
 
 PARSING = "parsing"
@@ -55,7 +55,7 @@ class Places:
 
 
 @dataclass(eq=False)
-class Window:
+class StreamWindow:
     #: Its row i is row `order[i]` of the table. `ids` and `places` go by its own rows.
     table: Table
     order: Ints
@@ -87,7 +87,12 @@ class WindowMaker:
     """Serves one pass over one part."""
 
     def __init__(
-        self, work: Work, part: Part, lanes: Lanes, keys: tuple[int, int], open_file: Callable[..., Reader]
+        self,
+        work: StreamWork,
+        part: Part,
+        lanes: Lanes,
+        keys: tuple[int, int],
+        open_file: Callable[..., Reader],
     ) -> None:
         """`keys` are that of all the stream's steps, and that of this pass over this part."""
         self._work, self._part, self._lanes, self._open_file = work, part, lanes, open_file
@@ -95,7 +100,7 @@ class WindowMaker:
         #: The most memory that a window has taken to make, and how many tasks the last one was.
         self.most_bytes = self.tasks = 0
 
-    def windows(self, share: Share) -> Iterator[Future[Window]]:
+    def windows(self, share: Share) -> Iterator[Future[StreamWindow]]:
         """Reads the share's windows in turn, and leaves the rest of their making to other threads."""
         for index, stretch in enumerate(share):
             for lane, unread in stretch.by_lane():
@@ -161,13 +166,15 @@ class WindowMaker:
 
     async def _run(self, table: Table, ids: Ints, ops: range, *, is_checked: bool) -> Result:
         most, is_packed = ADMITTED * self._work.resources.settings.memory, is_checked and self._part.on_window
-        job = Job([table], ids, self._steps_key, ops, is_checked=is_checked, makes_arrays=bool(is_packed))
+        job = StreamJob(
+            [table], ids, self._steps_key, ops, is_checked=is_checked, makes_arrays=bool(is_packed)
+        )
         try:
             return await self._work.run(replace(job, most_bytes=most / 2))
         except Outgrown:
             raise self._too_large() from None
 
-    async def _make(self, reading: _Reading) -> Window:
+    async def _make(self, reading: _Reading) -> StreamWindow:
         loaded_at, sizes, part = time.perf_counter(), list[int](), self._part
         making = [start(self._block(file, block, sizes)) for file, block in reading.blocks]
         reading.blocks.clear()
@@ -188,7 +195,9 @@ class WindowMaker:
             checksums.append(checksum_of([table.take(slice(1)) for table in rows.tables]))
         return self._window(reading, rows, places, digest(checksums)[:16], loaded_at)
 
-    def _window(self, reading: _Reading, rows: Result, places: Places, mark: str, loaded_at: float) -> Window:
+    def _window(
+        self, reading: _Reading, rows: Result, places: Places, mark: str, loaded_at: float
+    ) -> StreamWindow:
         count, (saved, *later), portion = len(rows.ids), reading.share, reading.portion
         if saved.row and (saved.rows, saved.digest) != (count, mark):
             self._report_change(saved.rows, count)
@@ -204,7 +213,7 @@ class WindowMaker:
                 failures.append(LocatedFailure.of(nodes[failure.node], row, place, failure.error))
         # Every rank that runs into a file's damage reports it, since no other may ever read so far.
         failures += [replace(damage, position=0 if is_shuffled else stop) for damage in reading.damage]
-        window = Window(
+        window = StreamWindow(
             concat(rows.tables),
             order,
             rows.ids[order],

@@ -17,7 +17,7 @@ from stoker.executors.threads import Pool, ThreadPool, finished
 from stoker.protocols.inputs import Inputs
 from stoker.runtime.resources import Resources, Stopped, ThreadMonitor
 from stoker.runtime.stats import Stats
-from stoker.streams.job import Job, Result
+from stoker.streams.job import Result, StreamJob
 
 T = TypeVar("T")
 
@@ -25,7 +25,9 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 
 
-class Work:
+class StreamWork:
+    """The threads, open inputs and counts that all stages of one running stream share."""
+
     def __init__(self, resources: Resources, stats: Stats) -> None:
         self.resources, self.ops = resources, resources.pipeline.program.ops
         #: Those of the current loop. It is a list, so that the work that `inner` returns follows a change.
@@ -37,8 +39,8 @@ class Work:
         self.for_blocks = self.pool("window", resources.workers + bool(resources.executor))
         self.pools.add(self.for_blocks)
         self._inputs: dict[Inputs, Inputs] = {}
-        self._outer: Work | None = None
-        self._inner: set[Work] = set()
+        self._outer: StreamWork | None = None
+        self._inner: set[StreamWork] = set()
         self._is_closed = self._has_warned = False
         self._held: dict[int, int] = {}
 
@@ -54,7 +56,7 @@ class Work:
     def is_stopped(self) -> bool:
         return self._is_closed or self.resources.stopped
 
-    def inner(self) -> Work:
+    def inner(self) -> StreamWork:
         """Returns a part of this work that can be closed by itself."""
         work = copy.copy(self)
         work.pools, work._outer, work._inner = set(), self, set()
@@ -79,7 +81,7 @@ class Work:
     def has_user_code(self, ops: range) -> bool:
         return any(self.ops[at].user_code for at in ops)
 
-    async def run(self, job: Job) -> Result:
+    async def run(self, job: StreamJob) -> Result:
         """Runs a job in a worker if it meets a user's code. Otherwise it runs on the calling thread."""
         resources, result = self.resources, None
         is_remote = self.has_user_code(job.ops) or (resources.settings.always_remote and job.ops)
@@ -119,7 +121,7 @@ class Work:
         self._is_closed = True
         if self._outer:
             self._outer._inner.discard(self)
-        owners: list[Pool | Work] = [*self.pools.copy(), *self._inner.copy()]
+        owners: list[Pool | StreamWork] = [*self.pools.copy(), *self._inner.copy()]
         return [thread for owner in owners for thread in owner.close()]
 
 
@@ -129,13 +131,13 @@ def mailbox_of(future: Future[Any]) -> SimpleQueue[Any]:
     return mailbox
 
 
-class Ahead(Generic[T]):
+class Prefetcher(Generic[T]):
     """Goes through an iterator on a thread of its own, and keeps up to `most()` items ready.
 
     Without workers there is no thread, and each item is made when it is asked for.
     """
 
-    def __init__(self, work: Work, items: Iterator[T], most: Callable[[], float]) -> None:
+    def __init__(self, work: StreamWork, items: Iterator[T], most: Callable[[], float]) -> None:
         self._work, self._items, self._most = work, items, most
         self._pool = work.pool("stream", 1)
         self._ready: SimpleQueue[T | BaseException | None] = SimpleQueue()

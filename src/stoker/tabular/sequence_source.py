@@ -41,7 +41,7 @@ _BLOCK_BYTES, _MOST_BLOCK_ROWS = 1 << 20, 8192
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class SharedRows:
     """The rows that one read made, which all of its sequences share."""
 
     columns: Columns
@@ -193,7 +193,7 @@ class SequenceSource(Source):
             starts, ends = made.slots.searchsorted([starts, starts + self._length])
             starts = np.where(ends - starts == self._length, starts, -1)
         found = _dense(made.named_columns(NAME)) if len(made) else {}
-        stretch = Stretch(found, size_in_bytes(found) // len(rows))
+        stretch = SharedRows(found, size_in_bytes(found) // len(rows))
         return Stored({STRETCH: [stretch] * len(rows), START: starts}, dict(faults))
 
 

@@ -17,7 +17,7 @@ from stoker.tokens.packing import Packing
 from stoker.tokens.segments import finishing_step
 
 
-class Packed(NamedTuple):
+class PackedRows(NamedTuple):
     columns: Columns
     #: How many documents `overlong="drop"` left out.
     dropped: int
@@ -25,7 +25,7 @@ class Packed(NamedTuple):
     errors: dict[int, Exception]
 
 
-def pack_documents(columns: Columns, options: PackOptions, *, finish: bool = True) -> Packed:
+def pack_documents(columns: Columns, options: PackOptions, *, finish: bool = True) -> PackedRows:
     """Packs all documents together. The result follows from their order and contents alone.
 
     Without `finish`, the rows take as little as a third of the memory, and `finishing_step(options)` must be
@@ -42,4 +42,4 @@ def pack_documents(columns: Columns, options: PackOptions, *, finish: bool = Tru
     packed[SEGMENT_IDS] = Flat(rows.sizes, rows.bounds).arrow()
     if finish:
         packed = finishing_step(options)(packed, Context(np.arange(count)))
-    return Packed(packed, options.dropped(lengths), documents.errors)
+    return PackedRows(packed, options.dropped(lengths), documents.errors)

@@ -35,7 +35,7 @@ _READER_OPTIONS = {"sep": "delimiter", "delimiter": "delimiter", "field": "field
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenSplit:
     """What to read in the place of a folder."""
 
     path: Paths
@@ -60,7 +60,7 @@ class _Config:
 
 def chosen_by_card(
     asker: str, path: Paths, name: str | None, split: str | None, options: StorageOptions
-) -> Choice | None:
+) -> ChosenSplit | None:
     """Returns None if `path` is no folder whose README declares configs."""
     card = _card_in(path, options)
     if not card or not (configs := _configs(card)):
@@ -75,7 +75,7 @@ def chosen_by_card(
     if name is None and split is None and not any(splits.values()):
         assumed = f"it declares the configs {quoted(configs)}, and all files in the folder are read as one."
         remedy = "Choose a config with name=; if all files are meant, pass a glob."
-        return Choice(path, doubts=(Doubt(card.location, assumed, remedy),))
+        return ChosenSplit(path, doubts=(Doubt(card.location, assumed, remedy),))
     if split is not None and split not in splits:
         raise ConfigError(f"{asker}: there is no split {quoted([split])}. Pass one of {quoted(splits)}.")
     present = [key for key, files in splits.items() if files and split in (key, None)]
@@ -93,16 +93,16 @@ def chosen_by_card(
         assumed = f"it declares the splits {quoted(present)}, which are read as one dataset."
         doubts += (Doubt(card.location, assumed, "Choose one with split=; if all are meant, pass a glob."),)
     images = sum(names[at].lower().endswith(IMAGE_SUFFIXES) for at in chosen)
-    return Choice(files, config.options, doubts, holds_images=2 * images >= len(chosen))
+    return ChosenSplit(files, config.options, doubts, holds_images=2 * images >= len(chosen))
 
 
-def without_card(asker: str, path: Paths, name: str | None, split: str | None) -> Choice:
+def without_card(asker: str, path: Paths, name: str | None, split: str | None) -> ChosenSplit:
     if name is not None or split is not None:
         raise ConfigError(
             f"{asker}: name= and split= need a folder whose README.md declares configs, as those of Hugging "
             'Face do. Choose files with a glob such as "data/train-*".'
         )
-    return Choice(path)
+    return ChosenSplit(path)
 
 
 def _chosen_config(

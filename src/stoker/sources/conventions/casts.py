@@ -32,19 +32,19 @@ def checked_types(types: Mapping[str, Any] | None, asker: str) -> Mapping[str, A
 
 
 @dataclass(frozen=True)
-class Cast:
+class CheckedCast:
     """Changes a column's type. A value that the new type cannot hold fails its row."""
 
     name: str
     type: pa.DataType
 
     @staticmethod
-    def of(name: str, stored: pa.DataType, given: Any, asker: str) -> Cast:
+    def of(name: str, stored: pa.DataType, given: Any, asker: str) -> CheckedCast:
         if given is list or (isinstance(given, str) and given == LIST):
             wanted = pa.large_list(stored.value_type if is_list(stored) else stored)
         else:
             wanted = _around(stored, plain_type(named_type(name, given, asker)))
-        cast = Cast(name, wanted)
+        cast = CheckedCast(name, wanted)
         try:
             cast._cast(pa.nulls(1, stored))
         except (pa.ArrowException, TypeError):

@@ -38,7 +38,7 @@ class Origin:
         return f'pass types={{{quoted([self.column])}: "stored"}} to get the column as it is stored.'
 
 
-class Conversion(ABC):
+class ColumnConversion(ABC):
     """Subclasses are frozen dataclasses, so that those of different files can be compared."""
 
     @abstractmethod
@@ -49,13 +49,13 @@ class Conversion(ABC):
     def __call__(self, array: pa.Array, origin: Origin) -> Column:
         """Converts an array of a plain type. A value that cannot be converted fails its row."""
 
-    def walk(self) -> Iterator[Conversion]:
+    def walk(self) -> Iterator[ColumnConversion]:
         yield self
 
 
 @dataclass(frozen=True)
-class InLists(Conversion):
-    items: Conversion
+class InLists(ColumnConversion):
+    items: ColumnConversion
 
     def type(self, stored: pa.DataType) -> pa.DataType:
         inner = self.items.type(stored.value_type)
@@ -79,13 +79,13 @@ class InLists(Conversion):
         values = _objects(items, stored)
         return _with_nulls([values[start:stop] for start, stop in pairwise(offsets.tolist())], array)
 
-    def walk(self) -> Iterator[Conversion]:
+    def walk(self) -> Iterator[ColumnConversion]:
         yield from self.items.walk()
 
 
 @dataclass(frozen=True)
-class InStructs(Conversion):
-    members: tuple[tuple[str, Conversion], ...]
+class InStructs(ColumnConversion):
+    members: tuple[tuple[str, ColumnConversion], ...]
 
     def type(self, stored: pa.DataType) -> pa.DataType:
         types = {field.name: field.type for field in stored}
@@ -101,7 +101,7 @@ class InStructs(Conversion):
             self.type(array.type), len(array), [validity_of(array)], children=children
         )
 
-    def walk(self) -> Iterator[Conversion]:
+    def walk(self) -> Iterator[ColumnConversion]:
         for _, inner in self.members:
             yield from inner.walk()
 

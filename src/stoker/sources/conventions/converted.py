@@ -14,8 +14,8 @@ from stoker.core.keys import Ints, digest
 from stoker.core.ranges import bounds_of
 from stoker.protocols.source import Grain, Source, Stored
 from stoker.sources.conventions.added import AddedColumn
-from stoker.sources.conventions.casts import Cast
-from stoker.sources.conventions.conversion import Conversion, Origin
+from stoker.sources.conventions.casts import CheckedCast
+from stoker.sources.conventions.conversion import ColumnConversion, Origin
 from stoker.sources.conventions.decimals import rounding_doubt
 from stoker.sources.conventions.features import NamedFiles
 from stoker.sources.file_rows import file_rows_of
@@ -24,13 +24,13 @@ from stoker.storage import File
 
 
 @dataclass(frozen=True)
-class Delivery:
+class ColumnRecipe:
     """How one column is made: it is read or added, then converted, then cast."""
 
     type: pa.DataType
     added: AddedColumn | None = None
-    conversion: Conversion | None = None
-    cast: Cast | None = None
+    conversion: ColumnConversion | None = None
+    cast: CheckedCast | None = None
     #: What the conversion adds to the size of a row.
     growth: float = 0.0
 
@@ -38,7 +38,9 @@ class Delivery:
 class ConvertedSource(Source):
     """It has the rows, blocks and fingerprint of the source inside, so a checkpoint holds for both."""
 
-    def __init__(self, inner: Source, columns: Mapping[str, Delivery], watched: Sequence[str] = ()) -> None:
+    def __init__(
+        self, inner: Source, columns: Mapping[str, ColumnRecipe], watched: Sequence[str] = ()
+    ) -> None:
         """`watched` names columns of decimals, for which a rounded value is to be warned of once."""
         self.inner, self.columns, self._watched = inner, columns, dict.fromkeys(watched, True)
         self.name, self.classes, self.fingerprint = inner.name, inner.classes, inner.fingerprint

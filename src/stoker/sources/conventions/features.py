@@ -9,14 +9,14 @@ from typing import Any
 import pyarrow as pa
 
 from stoker.sources.casting import excerpt
-from stoker.sources.conventions.conversion import Conversion, Origin
+from stoker.sources.conventions.conversion import ColumnConversion, Origin
 from stoker.sources.tables.arrays import validity_of
 from stoker.sources.tables.huggingface import file_bytes
 from stoker.table.columns import Column
 
 
 @dataclass(frozen=True)
-class JsonValues(Conversion):
+class JsonValues(ColumnConversion):
     def type(self, stored: pa.DataType) -> pa.DataType:
         return pa.null()
 
@@ -33,7 +33,7 @@ class JsonValues(Conversion):
 
 
 @dataclass(frozen=True)
-class NamedFiles(Conversion):
+class NamedFiles(ColumnConversion):
     """Structs of `bytes` and `path`. Where only the path is stored, the bytes are read from it."""
 
     def type(self, stored: pa.DataType) -> pa.DataType:

@@ -15,9 +15,9 @@ from stoker.core.errors import ConfigError, DataError, StokerError, missing_colu
 from stoker.protocols.source import Source
 from stoker.sources.chosen import chosen_columns, named_columns
 from stoker.sources.conventions.added import AddedColumn, range_indexes
-from stoker.sources.conventions.casts import JSON, STORED, TEXT, Cast, checked_types
-from stoker.sources.conventions.conversion import Conversion, Origin
-from stoker.sources.conventions.converted import ConvertedSource, Delivery
+from stoker.sources.conventions.casts import JSON, STORED, TEXT, CheckedCast, checked_types
+from stoker.sources.conventions.conversion import ColumnConversion, Origin
+from stoker.sources.conventions.converted import ColumnRecipe, ConvertedSource
 from stoker.sources.conventions.decimals import may_be_rounded, rounding_doubt
 from stoker.sources.conventions.features import JsonValues, NamedFiles
 from stoker.sources.conventions.recognise import conversion_of, extension_of
@@ -117,9 +117,9 @@ def _converted(source: Source, columns: Any, types: Mapping[str, Any]) -> Source
     for name in names:
         # Parquet adds its partitions' keys itself, though only in the type that they seem to have.
         if name in added and (name not in stored or name in types):
-            delivery = Delivery(added[name].firsts.type, added[name])
+            delivery = ColumnRecipe(added[name].firsts.type, added[name])
         else:
-            delivery = Delivery(stored[name])
+            delivery = ColumnRecipe(stored[name])
         deliveries[name] = _with_conversions(source, name, delivery, types.get(name, implied.get(name)))
 
     unsettled = [name for name in names if name not in types]
@@ -134,22 +134,22 @@ def _converted(source: Source, columns: Any, types: Mapping[str, Any]) -> Source
             watched.append(name)
     source.doubts += doubts
     unchanged = names == list(stored) and all(
-        one == Delivery(stored[name]) for name, one in deliveries.items()
+        one == ColumnRecipe(stored[name]) for name, one in deliveries.items()
     )
     return source if unchanged and not watched else ConvertedSource(source, deliveries, watched)
 
 
-def _with_conversions(source: Source, name: str, delivery: Delivery, given: Any) -> Delivery:
+def _with_conversions(source: Source, name: str, delivery: ColumnRecipe, given: Any) -> ColumnRecipe:
     if isinstance(given, str) and given == STORED:
         return delivery
     if isinstance(given, str) and given == JSON and delivery.type in TEXT:
         return replace(delivery, type=pa.null(), conversion=JsonValues())
     if conversion := None if delivery.added else _conversion(source, name, keep_bfloat16=given is None):
         growth = _growth(source, name, conversion)
-        delivery = Delivery(conversion.type(delivery.type), conversion=conversion, growth=growth)
+        delivery = ColumnRecipe(conversion.type(delivery.type), conversion=conversion, growth=growth)
     if given is None:
         return delivery
-    cast = Cast.of(name, delivery.type, given, source.name)
+    cast = CheckedCast.of(name, delivery.type, given, source.name)
     return replace(delivery, type=cast.type, cast=cast)
 
 
@@ -162,10 +162,10 @@ def _stored_fields(source: Source, name: str) -> list[tuple[str, pa.Field]]:
     ]
 
 
-def _conversion(source: Source, name: str, *, keep_bfloat16: bool) -> Conversion | None:
+def _conversion(source: Source, name: str, *, keep_bfloat16: bool) -> ColumnConversion | None:
     features = _features(source)
     feature = features.declared.get(name) if features else None
-    found: dict[Conversion, str] = {}
+    found: dict[ColumnConversion, str] = {}
     for place, field in _stored_fields(source, name):
         if conversion := conversion_of(field, feature, keep_bfloat16=keep_bfloat16):
             found.setdefault(conversion, place)
@@ -178,7 +178,7 @@ def _conversion(source: Source, name: str, *, keep_bfloat16: bool) -> Conversion
     return next(iter(found), None)
 
 
-def _growth(source: Source, name: str, conversion: Conversion) -> float:
+def _growth(source: Source, name: str, conversion: ColumnConversion) -> float:
     kinds, size = set(map(type, conversion.walk())), source.bytes_per_row([name])
     if NamedFiles in kinds and size < _MOST_NAME_BYTES:
         return NAMED_FILE_BYTES

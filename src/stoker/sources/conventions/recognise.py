@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from stoker.sources.conventions import tensors
-from stoker.sources.conventions.conversion import Conversion, InLists, InStructs
+from stoker.sources.conventions.conversion import ColumnConversion, InLists, InStructs
 from stoker.sources.conventions.features import JsonValues, NamedFiles
 from stoker.sources.tables.huggingface import is_file_struct
 from stoker.sources.tables.schemas import is_any_list, plain_type
@@ -33,7 +33,7 @@ def extension_of(field: pa.Field) -> tuple[str, bytes]:
     return name, marks.get(b"ARROW:extension:metadata", b"")
 
 
-def conversion_of(field: pa.Field, feature: Any, *, keep_bfloat16: bool = False) -> Conversion | None:
+def conversion_of(field: pa.Field, feature: Any, *, keep_bfloat16: bool = False) -> ColumnConversion | None:
     """`feature` is what Hugging Face's metadata declares of the field, if anything.
 
     With `keep_bfloat16`, vectors of that type are not widened.
@@ -65,7 +65,7 @@ def conversion_of(field: pa.Field, feature: Any, *, keep_bfloat16: bool = False)
     return InStructs(members) if members else None
 
 
-def _feature(declared: str, kind: pa.DataType) -> Conversion | None:
+def _feature(declared: str, kind: pa.DataType) -> ColumnConversion | None:
     if declared == "Json" and kind == pa.large_string():
         return JsonValues()
     # A video stays a reference, since a clip needs little of its file.

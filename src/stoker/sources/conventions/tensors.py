@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stoker.core.errors import DataError, quoted
 from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of, expand
-from stoker.sources.conventions.conversion import Conversion, Origin
+from stoker.sources.conventions.conversion import ColumnConversion, Origin
 from stoker.sources.tables.arrays import flags_of, validity_of, view_of
 from stoker.table.columns import BFLOAT16, Column, arrow_numbers
 from stoker.table.flat import Flat, list_items
@@ -37,7 +37,7 @@ def _numbers(array: pa.Array, dtype: Any) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class ShapedTensors(Conversion):
+class ShapedTensors(ColumnConversion):
     """Flat lists that all stand for tensors of one shape."""
 
     shape: tuple[int, ...]
@@ -63,7 +63,7 @@ class ShapedTensors(Conversion):
 
 
 @dataclass(frozen=True)
-class VaryingTensors(Conversion):
+class VaryingTensors(ColumnConversion):
     """Structs of flat `data` and a `shape`, which become a list of arrays."""
 
     permutation: tuple[int, ...] | None = None
@@ -95,7 +95,7 @@ def _bfloat16_bits(array: pa.Array) -> NDArray[np.uint16]:
 
 
 @dataclass(frozen=True)
-class Bfloat16Vectors(Conversion):
+class Bfloat16Vectors(ColumnConversion):
     """Lance's vectors of bfloat16, which reach torch without being widened."""
 
     def type(self, stored: pa.DataType) -> pa.DataType:
@@ -109,7 +109,7 @@ class Bfloat16Vectors(Conversion):
 
 
 @dataclass(frozen=True)
-class Bfloat16Numbers(Conversion):
+class Bfloat16Numbers(ColumnConversion):
     """Any other bfloat16 becomes float32, which holds it exactly."""
 
     def type(self, stored: pa.DataType) -> pa.DataType:
@@ -136,7 +136,7 @@ def _unsound(origin: Origin) -> str:
 
 
 @dataclass(frozen=True)
-class SparkVectors(Conversion):
+class SparkVectors(ColumnConversion):
     """Spark stores each row of a vector column as dense or as sparse, whichever is smaller."""
 
     MEMBERS = pa.struct(
@@ -176,7 +176,7 @@ class SparkVectors(Conversion):
 
 
 @dataclass(frozen=True)
-class SparkMatrices(Conversion):
+class SparkMatrices(ColumnConversion):
     """Dense matrices lie column by column and sparse ones in CSC form, unless they are marked transposed."""
 
     MEMBERS = pa.struct(

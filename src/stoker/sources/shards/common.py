@@ -59,7 +59,7 @@ class RecordSource(ShardSource):
         return f"{part.contents.file.location}, record {first_row + within}"
 
 
-class Cursor:
+class ShardScanner:
     """Scans a shard from front to back, with small reads on a disk and large ones over a network."""
 
     def __init__(self, contents: Contents, chunks: Iterator[bytes]) -> None:
@@ -91,9 +91,9 @@ class Cursor:
 
 
 @contextlib.contextmanager
-def cursor_on(contents: Contents) -> Iterator[Cursor]:
+def cursor_on(contents: Contents) -> Iterator[ShardScanner]:
     with contextlib.closing(contents.chunks()) as chunks:
-        yield Cursor(contents, chunks)
+        yield ShardScanner(contents, chunks)
         if not contents.verbatim:
             # Only its end proves a compressed stream whole, and completes the seekable copy.
             for _ in chunks:

@@ -24,7 +24,7 @@ from stoker.sources.chosen import chosen_columns
 from stoker.sources.contents import Contents, codec_of
 from stoker.sources.indexed import index_all
 from stoker.sources.shards import common
-from stoker.sources.shards.common import Cursor, RecordSource, Shard, cut_out, cut_short, fetch
+from stoker.sources.shards.common import RecordSource, Shard, ShardScanner, cut_out, cut_short, fetch
 from stoker.storage import File, Index, cached_index
 from stoker.storage.binary import binary_array
 from stoker.table.columns import arrow_numbers, take_rows
@@ -41,7 +41,7 @@ def _frame(word: bytes) -> tuple[int, int]:
     return divmod(int.from_bytes(word, "little"), 1 << 29)
 
 
-def _records(cursor: Cursor, contents: Contents) -> Iterator[tuple[int, int, int, bytes]]:
+def _records(cursor: ShardScanner, contents: Contents) -> Iterator[tuple[int, int, int, bytes]]:
     """Yields each record's start and end in the file, its size, and the first bytes, with its labels."""
     at = start = size = 0
     front = b""

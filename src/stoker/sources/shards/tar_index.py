@@ -16,7 +16,7 @@ from stoker.core.errors import DataError, quoted
 from stoker.core.keys import digest, keys_for
 from stoker.core.ranges import bounds_of
 from stoker.sources.contents import Contents, codec_of
-from stoker.sources.shards.common import Cursor, blocks_of, compact, cursor_on, cut_short
+from stoker.sources.shards.common import ShardScanner, blocks_of, compact, cursor_on, cut_short
 from stoker.storage import File, Index
 
 INDEX_VERSION = 1
@@ -31,7 +31,7 @@ _WEIGHTS = keys_for(0, np.arange(1, SECTOR // 4 + 1)).astype(np.uint32) | np.uin
 _JUNK = re.compile(rb"(^|/)(\.[^./]|__MACOSX/|Thumbs\.db$|desktop\.ini$)|^__[^/]*__($|/)")
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     name: bytes
     #: The header's type flag: "0" for a file, "1" and "2" for links, "S" for a sparse file.
     kind: bytes
@@ -77,7 +77,7 @@ def _pax_fields(data: bytes) -> dict[bytes, bytes]:
     return fields
 
 
-def members(cursor: Cursor, contents: Contents) -> Iterator[Member]:
+def members(cursor: ShardScanner, contents: Contents) -> Iterator[TarMember]:
     """Yields the entries of a tar file, except folders and devices."""
     at, ended = 0, False
     extra: dict[bytes, bytes] = {}
@@ -125,9 +125,9 @@ def members(cursor: Cursor, contents: Contents) -> Iterator[Member]:
         if size >> 60:
             raise _damaged(contents, at)
         if kind in b"\x0007" and not name.endswith(b"/"):
-            yield Member(name, b"0", b"", at + SECTOR, size, header)
+            yield TarMember(name, b"0", b"", at + SECTOR, size, header)
         elif kind in b"12S":
-            yield Member(name, kind, target, at + SECTOR, 0, header)
+            yield TarMember(name, kind, target, at + SECTOR, 0, header)
         at, ended = at + SECTOR - size // -SECTOR * SECTOR, False
     if header and not at:
         raise _damaged(contents, 0)
@@ -172,7 +172,7 @@ class _Samples:
         self._marks = [np.zeros(0, np.uint32)]
         self._headers: list[bytes] = []
 
-    def add(self, member: Member) -> None:
+    def add(self, member: TarMember) -> None:
         name, number = _plain(member.name), len(self.row)
         self.offset.append(member.offset)
         self.size.append(member.size)

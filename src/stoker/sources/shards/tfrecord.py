@@ -24,7 +24,15 @@ from stoker.sources.chosen import chosen_columns
 from stoker.sources.contents import Contents, codec_of
 from stoker.sources.indexed import index_all
 from stoker.sources.shards import common
-from stoker.sources.shards.common import Cursor, RecordSource, Shard, cut_out, cut_short, fetch, too_large
+from stoker.sources.shards.common import (
+    RecordSource,
+    Shard,
+    ShardScanner,
+    cut_out,
+    cut_short,
+    fetch,
+    too_large,
+)
 from stoker.sources.shards.example import Feature, masked_checksums, parse_examples
 from stoker.sources.shards.plain_records import BYTES, FLOAT, INT, STEPS
 from stoker.sources.shards.tfds import notes_beside
@@ -50,7 +58,7 @@ def starts_a_record(head: bytes) -> bool:
     return len(data) == _HEAD and not _checksums_fail(data, np.array([0]), np.array([8]))[0]
 
 
-def runs_of_records(cursor: Cursor, contents: Contents) -> Iterator[tuple[NDArray[np.uint8], Ints]]:
+def runs_of_records(cursor: ShardScanner, contents: Contents) -> Iterator[tuple[NDArray[np.uint8], Ints]]:
     """Whole records, about a block of them at a time, with the bounds of each."""
     at = row = 0
     size = common.BLOCK_BYTES

@@ -96,7 +96,7 @@ def parsed(stored: Stored, numbers: Ints, place: Callable[[int], str]) -> Parsed
     )
 
 
-class Rows(NamedTuple):
+class RecordRows(NamedTuple):
     """What some records hold. See `Parsed` for the last two."""
 
     read: Callable[[Sequence[str]], Stored]
@@ -104,13 +104,13 @@ class Rows(NamedTuple):
     place: Callable[[int], str]
 
 
-class Records(NamedTuple):
+class RecordRun(NamedTuple):
     """Some consecutive records of a file."""
 
     #: The offset of each.
     starts: Ints
     #: Takes the first of some of them and the one after the last.
-    rows: Callable[[int, int], Rows]
+    rows: Callable[[int, int], RecordRows]
 
 
 class RecordInputs(FileInputs):
@@ -122,10 +122,10 @@ class RecordInputs(FileInputs):
     stored: Any
 
     @abstractmethod
-    def records(self, file: File) -> Iterator[Records]:
+    def records(self, file: File) -> Iterator[RecordRun]:
         """Yields all of a file's records."""
 
-    def records_between(self, file: File, start: int, stop: int) -> Records | None:
+    def records_between(self, file: File, start: int, stop: int) -> RecordRun | None:
         """Returns the records that begin between two offsets, or None if the file cannot be entered there."""
         return None
 
@@ -161,7 +161,7 @@ class RecordInputs(FileInputs):
     def open(self, file: int, visit: Visit) -> Reader:
         return _RecordReader(self, file, visit.columns)
 
-    def parse(self, file: int, columns: Sequence[str], records: Records, first: int, stop: int) -> Parsed:
+    def parse(self, file: int, columns: Sequence[str], records: RecordRun, first: int, stop: int) -> Parsed:
         rows = records.rows(first, stop)
         source: Source = _OneBlock(self.stored, self.files[file], rows)
         if isinstance(self.sample, ConvertedSource):
@@ -178,7 +178,7 @@ class RecordInputs(FileInputs):
 class _OneBlock(Source):
     """Rows that are in hand, as a source for the conversions that follow a reader."""
 
-    def __init__(self, like: Source, file: File, rows: Rows) -> None:
+    def __init__(self, like: Source, file: File, rows: RecordRows) -> None:
         vars(self).update(vars(like))
         self.direct, self.blocks, self._rows = False, np.array([len(rows.numbers)]), rows
         self.file_rows = FileRows([file], np.array([0, len(rows.numbers)]))
@@ -198,7 +198,7 @@ class _RecordReader(Reader):
         self._inputs, self._file, self._seeks = inputs, inputs.files[file], bool(inputs.seeks[file])
         self._parse = partial(inputs.parse, file, columns)
         self._rest = inputs.records(self._file)
-        self._latest: Records | None = None
+        self._latest: RecordRun | None = None
 
     def read(self, start: int, stop: int) -> Iterator[Block]:
         if self._seeks and (records := self._inputs.records_between(self._file, start, stop)):
@@ -215,7 +215,7 @@ class _RecordReader(Reader):
                 self._latest = None
         self.has_more = False
 
-    def _blocks(self, records: Records, start: int, stop: int) -> Iterator[Block]:
+    def _blocks(self, records: RecordRun, start: int, stop: int) -> Iterator[Block]:
         first, end = records.starts.searchsorted([start, stop]).tolist()
         if first < end:
             low, high = records.starts[[first, end - 1]].tolist()

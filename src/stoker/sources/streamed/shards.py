@@ -19,13 +19,13 @@ from stoker.protocols.source import Source, Stored
 from stoker.sources.casting import spread
 from stoker.sources.contents import Contents, codec_of
 from stoker.sources.conventions.casts import LIST
-from stoker.sources.shards.common import LARGEST_RECORD, Cursor, Shard, cut_short, too_large
+from stoker.sources.shards.common import LARGEST_RECORD, Shard, ShardScanner, cut_short, too_large
 from stoker.sources.shards.members import decoded, unzipped
 from stoker.sources.shards.tar import TarSource
 from stoker.sources.shards.tar_index import SECTOR, key_and_suffix, members
 from stoker.sources.shards.tar_names import stand_for_each_other
 from stoker.sources.shards.tfrecord import TfRecordSource, runs_of_records, tfrecord_codec
-from stoker.sources.streamed.files import HeldFile, RecordInputs, Records, Rows, first_bytes
+from stoker.sources.streamed.files import HeldFile, RecordInputs, RecordRows, RecordRun, first_bytes
 from stoker.storage import File
 from stoker.storage.binary import binary_array
 
@@ -44,7 +44,7 @@ class TarInputs(RecordInputs):
     def _samples(self, file: File) -> Iterator[tuple[_Sample, int]]:
         """Yields each sample, with the offset at which it ends."""
         contents = Contents(file, codec_of(first_bytes(file)))
-        cursor, sample, end = Cursor(contents, contents.decompressed()), None, 0
+        cursor, sample, end = ShardScanner(contents, contents.decompressed()), None, 0
         earlier: dict[bytes, list[str]] = {}
         for member in members(cursor, contents):
             if (named := key_and_suffix(member.name)) is None:
@@ -86,21 +86,21 @@ class TarInputs(RecordInputs):
         if not (size := -(-next(self._groups(file), ([], 0))[1] // SECTOR) * SECTOR):
             return b""
         contents = Contents(file, codec_of(first_bytes(file)))
-        return Cursor(contents, contents.decompressed()).read(0, size).ljust(size + 2 * SECTOR, b"\0")
+        return ShardScanner(contents, contents.decompressed()).read(0, size).ljust(size + 2 * SECTOR, b"\0")
 
     def _open(self, head: File, columns: Any, types: Mapping[str, Any]) -> Source:
         return TarSource(self.name, [head], columns, whole_folders=False, is_sample=True)
 
-    def records(self, file: File) -> Iterator[Records]:
+    def records(self, file: File) -> Iterator[RecordRun]:
         for group, _ in self._groups(file):
-            yield Records(np.array([sample.start for sample in group]), partial(self._rows, file, group))
+            yield RecordRun(np.array([sample.start for sample in group]), partial(self._rows, file, group))
 
-    def _rows(self, file: File, group: list[_Sample], first: int, stop: int) -> Rows:
+    def _rows(self, file: File, group: list[_Sample], first: int, stop: int) -> RecordRows:
         samples = group[first:stop]
         keys = [sample.key.decode(errors="backslashreplace") for sample in samples]
         starts = np.array([sample.start for sample in samples])
         read = partial(self._read, samples, keys)
-        return Rows(read, starts, lambda row: f"{file.location}, sample {quoted([keys[row]])}")
+        return RecordRows(read, starts, lambda row: f"{file.location}, sample {quoted([keys[row]])}")
 
     def _read(self, samples: list[_Sample], keys: list[str], columns: Sequence[str]) -> Stored:
         stored = Stored({})
@@ -145,7 +145,7 @@ def _binary(values: list[bytes]) -> pa.Array:
 class TfRecordInputs(RecordInputs):
     def _runs(self, file: File) -> Iterator[tuple[NDArray[np.uint8], Ints]]:
         contents = Contents(file, tfrecord_codec(first_bytes(file)))
-        return runs_of_records(Cursor(contents, contents.decompressed()), contents)
+        return runs_of_records(ShardScanner(contents, contents.decompressed()), contents)
 
     def _head(self, file: File) -> bytes:
         return next((data[: bounds[-1]].tobytes() for data, bounds in self._runs(file)), b"")
@@ -160,20 +160,20 @@ class TfRecordInputs(RecordInputs):
         )
         return source
 
-    def records(self, file: File) -> Iterator[Records]:
+    def records(self, file: File) -> Iterator[RecordRun]:
         offset = number = 0
         for data, bounds in self._runs(file):
-            yield Records(offset + bounds[:-1], partial(self._rows, file, number, data, bounds))
+            yield RecordRun(offset + bounds[:-1], partial(self._rows, file, number, data, bounds))
             offset, number = offset + int(bounds[-1]), number + len(bounds) - 1
 
     def _rows(
         self, file: File, number: int, data: NDArray[np.uint8], bounds: Ints, first: int, stop: int
-    ) -> Rows:
+    ) -> RecordRows:
         read = partial(
             self._read, file, data[bounds[first] : bounds[stop]], bounds[first : stop + 1] - bounds[first]
         )
         numbers = number + np.arange(first, stop)
-        return Rows(read, numbers, lambda row: f"{file.location}, record {numbers[row]}")
+        return RecordRows(read, numbers, lambda row: f"{file.location}, record {numbers[row]}")
 
     def _read(self, file: File, data: NDArray[np.uint8], bounds: Ints, columns: Sequence[str]) -> Stored:
         misfits = self.stored.misfits(data, bounds, columns)

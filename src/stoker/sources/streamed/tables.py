@@ -15,7 +15,7 @@ from stoker.core.keys import Ints
 from stoker.core.ranges import bounds_of
 from stoker.protocols.inputs import BLOCK_BYTES, Block, Parsed, Reader, Visit
 from stoker.protocols.source import Source, Stored
-from stoker.sources.conventions.casts import Cast
+from stoker.sources.conventions.casts import CheckedCast
 from stoker.sources.conventions.opening import open_converted
 from stoker.sources.streamed.files import FileInputs, parsed
 from stoker.sources.tables.arrow import ArrowSource, index_arrow
@@ -58,7 +58,7 @@ class TableInputs(FileInputs):
     def open(self, file: int, visit: Visit) -> Reader:
         return _TableReader(self, file, list(visit.columns))
 
-    def source_of(self, file: int, columns: list[str]) -> tuple[Source, list[Cast]]:
+    def source_of(self, file: int, columns: list[str]) -> tuple[Source, list[CheckedCast]]:
         """Opens a file, and returns it with the casts that give its columns the stream's types."""
         types = {name: given for name, given in (self.types or {}).items() if name in columns}
         try:
@@ -77,14 +77,14 @@ class TableInputs(FileInputs):
                     f"column {quoted([name])} is {type_name(own)} here, but {type_name(wanted)} in the first "
                     "file. Give it one type with types=."
                 )
-            casts.append(Cast(name, wanted))
+            casts.append(CheckedCast(name, wanted))
         return source, casts
 
 
 class _TableReader(Reader):
     def __init__(self, inputs: TableInputs, file: int, columns: list[str]) -> None:
         self._inputs, self._file, self._columns = inputs, file, columns
-        self._opened: tuple[Source, list[Cast]] | None = None
+        self._opened: tuple[Source, list[CheckedCast]] | None = None
 
     def read(self, start: int, stop: int) -> Iterator[Block]:
         source, casts = self._opened = self._opened or self._inputs.source_of(self._file, self._columns)
@@ -105,7 +105,7 @@ class _TableReader(Reader):
             for edges in pairwise([*range(0, count, step), count]):
                 yield partial(self._parse, stored, casts, bounds[block] + rows, slice(*edges))
 
-    def _parse(self, stored: Stored, casts: list[Cast], numbers: Ints, rows: slice) -> Parsed:
+    def _parse(self, stored: Stored, casts: list[CheckedCast], numbers: Ints, rows: slice) -> Parsed:
         # A slice of Arrow's would take the whole of its buffers along to a worker process.
         indices = rows if rows.stop - rows.start == len(numbers) else np.arange(rows.start, rows.stop)
         columns, location = take_rows(stored.columns, indices), self._inputs.location(self._file)

@@ -20,7 +20,7 @@ from stoker.protocols.source import Source, Stored
 from stoker.sources.casting import convert_or_fault
 from stoker.sources.contents import Contents, codec_of
 from stoker.sources.streamed.csv_sample import CsvSample
-from stoker.sources.streamed.files import HeldFile, RecordInputs, Records, Rows, first_bytes
+from stoker.sources.streamed.files import HeldFile, RecordInputs, RecordRows, RecordRun, first_bytes
 from stoker.sources.text import jsonl
 from stoker.sources.text.csv import CsvOptions, find_dialect
 from stoker.sources.text.dialect import Dialect
@@ -92,11 +92,13 @@ class TextInputs(RecordInputs):
                 return (scan.head(dialect.start)[0] if dialect else b"") + piece.records.data
         return b""
 
-    def records(self, file: File) -> Iterator[Records]:
+    def records(self, file: File) -> Iterator[RecordRun]:
         for piece, dialect in self._pieces(self._scan(file)):
-            yield Records(piece.start + piece.records.bounds[:-1], partial(self._rows, file, dialect, piece))
+            yield RecordRun(
+                piece.start + piece.records.bounds[:-1], partial(self._rows, file, dialect, piece)
+            )
 
-    def records_between(self, file: File, start: int, stop: int) -> Records | None:
+    def records_between(self, file: File, start: int, stop: int) -> RecordRun | None:
         head = file.read(0, 256)
         if codec_of(head) or (self._encoding or unicode_encoding(head) or "utf-8") not in (
             "utf-8",
@@ -111,20 +113,20 @@ class TextInputs(RecordInputs):
             text = TextRecords(file.read(first, max(stop - first, 0) + extra), self.syntax)
             if stop + extra >= file.size or first + text.bounds[-2] >= stop:
                 piece = Piece(text, first, 1 if first == mark else 0)
-                return Records(first + text.bounds[:-1], partial(self._rows, file, None, piece))
+                return RecordRun(first + text.bounds[:-1], partial(self._rows, file, None, piece))
             if (extra := extra * 4) > 4 * LONGEST_RECORD:
                 raise DataError(
                     f"the line at byte {stop:,} is longer than the limit of {LONGEST_RECORD >> 20} MiB."
                 )
 
-    def _rows(self, file: File, dialect: Dialect | None, piece: Piece, first: int, stop: int) -> Rows:
+    def _rows(self, file: File, dialect: Dialect | None, piece: Piece, first: int, stop: int) -> RecordRows:
         whole = piece.records
         text = TextRecords(whole.data[whole.bounds[first] : whole.bounds[stop]], whole.syntax)
         starts = whole.bounds[first + text.rows]
         place = _Lines(
             file, piece.start, piece.line, whole.line_ends.searchsorted(starts), piece.start + starts
         )
-        return Rows(partial(self._read, file, dialect, text), place.starts, place)
+        return RecordRows(partial(self._read, file, dialect, text), place.starts, place)
 
     def _read_as_block(
         self, file: File, dialect: Dialect | None, text: TextRecords, columns: Sequence[str]
