@@ -34,9 +34,15 @@ class Launcher:
         namespaces = ["unshare", "--map-root-user", "--net", "--mount"]
         return list(map(str, [*namespaces, "sh", "-c", SET_UP, self.home / "hosts", *command]))
 
-    def run(self, program, *arguments, ranks=None, restarts=0, fails=False, **variables):
-        """Returns its output. With `ranks`, it runs under torchrun."""
-        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
+    def run(self, program, *arguments, ranks=None, imports=None, restarts=0, fails=False, **variables):
+        """Returns its output. With `ranks`, it runs under torchrun.
+
+        Each rank is then a new interpreter, or with `imports` a fork of one that has imported those modules.
+        """
+        torchrun = ["-m", "torch.distributed.run"]
+        if imports is not None:
+            torchrun = [JOBS / "forking_torchrun.py", ",".join(imports)]
+        torchrun += [f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
         torchrun += ["--master-addr=127.0.0.1", "--master-port=29500"]
         command = [sys.executable, *(torchrun if ranks else []), JOBS / program, *arguments]
         with tempfile.TemporaryFile("w+") as log:
@@ -71,6 +77,7 @@ class Launcher:
             "STOKER_CACHE_DIR": str(self.home / "cache"),
             # Compiling the frameworks anew in every process would take most of the time.
             "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPATH": os.pathsep.join(map(str, [self.home / "site", JOBS.parents[2]])),
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "CUDA_VISIBLE_DEVICES": "",
@@ -98,6 +105,9 @@ def launcher():
         # With these lines, no look-up of an address goes to a name server.
         names = f"localhost {socket.gethostname()}"
         Path(home, "hosts").write_text(f"127.0.0.1 {names}\n::1 {names}\n::ffff:127.0.0.1 localhost\n")
+        # The garbage collector takes a third of the time that the frameworks need to be imported.
+        Path(home, "site").mkdir()
+        Path(home, "site/sitecustomize.py").write_text("import gc\ngc.set_threshold(100_000)\n")
         launcher = Launcher(Path(home))
         if not shutil.which("unshare") or subprocess.run(launcher.isolated("true")).returncode:
             pytest.skip("needs a loopback-only network namespace (unshare and ip)")

@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two(launcher, folder):
-    return launcher.results("hugging_face.py", folder, ranks=2)
+    return launcher.results("hugging_face.py", folder, ranks=2, imports=["transformers.trainer"])
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ def test_a_job_killed_on_3_ranks_and_resumed_on_2_and_5_has_every_token_once(lau
     corpus(tmp_path / "one", [3000], ".jsonl.zst")
     reports = []
     for leg, ranks in (("first", 3), ("second", 2), ("last", 5)):
-        output = launcher.run("streams.py", tmp_path, leg, ranks=ranks, fails=leg != "last")
+        output = launcher.run("streams.py", tmp_path, leg, ranks=ranks, imports=[], fails=leg != "last")
         assert ("SIGKILL" in output) == (leg != "last")
         reports += (
             own := [json.loads((tmp_path / f"{leg}-{rank}.json").read_text()) for rank in range(ranks)]
@@ -34,7 +34,8 @@ def test_a_job_killed_on_3_ranks_and_resumed_on_2_and_5_has_every_token_once(lau
 )
 def test_frameworks_resume_a_stream_with_the_batches_of_an_unbroken_run(launcher, tmp_path):
     corpus(tmp_path / "corpus", [70, 80], ".jsonl.gz")
-    reports = launcher.results("stream_frameworks.py", tmp_path, ranks=2)
+    imports = ["lightning", "transformers.trainer"]
+    reports = launcher.results("stream_frameworks.py", tmp_path, ranks=2, imports=imports)
     for name, steps, saved_at in (("trainer", 12, [4]), ("accelerate", 9, [4]), ("lightning", 12, [6, 8])):
         for unbroken, *resumed in (report[name] for report in reports):
             assert len(unbroken) == steps

@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 def job(launcher, folder, name, **options):
     (folder / name).mkdir()
-    return launcher.results("training.py", folder / name, name, **options)
+    return launcher.results("training.py", folder / name, name, imports=["torch._dynamo"], **options)
 
 
 @pytest.fixture(scope="module")

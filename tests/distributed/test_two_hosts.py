@@ -4,7 +4,6 @@ import importlib.util
 import json
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -21,8 +20,7 @@ def folder(launcher, tmp_path_factory):
         pytest.skip("needs virtual Ethernet links")
     folder = tmp_path_factory.mktemp("hosts")
     # In its one-machine mode, Ray takes the addresses that it is given and looks for no route out.
-    variables = {"PYTHONPATH": str(Path(__file__).parents[2]), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    launcher.run("two_hosts.py", folder, *["ray"] * HAS_RAY, **variables)
+    launcher.run("two_hosts.py", folder, *["ray"] * HAS_RAY, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     return folder
 
 

@@ -1,5 +1,6 @@
 """How a job tells its test what happened. Its first argument is the folder to work in."""
 
+import gc
 import json
 import sys
 import warnings
@@ -8,6 +9,8 @@ from pathlib import Path
 import stoker
 
 FOLDER = Path(sys.argv[1])
+# The frameworks collect garbage after every run, which would go through all that has been imported.
+gc.freeze()
 
 
 def report(rank, **results):

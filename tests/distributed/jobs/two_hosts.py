@@ -42,7 +42,7 @@ def start_far_host():
 
 def torchrun(there, phase):
     """Returns each host's exit status and output."""
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+    command = [sys.executable, HERE / "forking_torchrun.py", "", "--nnodes=2"]
     command += [f"--master-addr={address('work', NEAR)}", f"--master-port={29500 + (phase == 'resume')}"]
     logs = [FOLDER / f"{phase}-{rank}.log" for rank in (0, 1)]
     agents = []
