@@ -1,4 +1,7 @@
+import gc
 import os
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,6 +21,33 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# The frameworks' modules are millions of objects. A full collection, which Accelerate and several tests
+# ask for, would take a second to go through them, so they are frozen as they come.
+MODULES_BETWEEN_FREEZES = 50
+FROZEN_MODULES = pytest.StashKey[int]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if len(sys.modules) > item.config.stash.get(FROZEN_MODULES, 0) + MODULES_BETWEEN_FREEZES:
+        item.config.stash[FROZEN_MODULES] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
+
+
+def pytest_unconfigure():
+    # Some extension modules report what is still alive at exit as a leak.
+    gc.unfreeze()
+
 
 @pytest.fixture(scope="session")
 def public_data():
@@ -27,9 +57,15 @@ def public_data():
     return Path(folder)
 
 
+@pytest.fixture(scope="session")
+def cache_homes(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def cache_home(tmp_path_factory, monkeypatch):
+def cache_home(cache_homes, monkeypatch):
     """Keeps indexes and caches out of the user's own cache folder."""
-    folder = tmp_path_factory.mktemp("cache")
+    # pytest would list all earlier folders to number each new one.
+    folder = Path(tempfile.mkdtemp(dir=cache_homes))
     monkeypatch.setenv("STOKER_CACHE_DIR", str(folder))
     return folder

@@ -1,10 +1,6 @@
 import pytest
 
 from stoker.storage import File
-from tests.storage.faulty_http import server
-from tests.storage.s3_server import s3
-
-__all__ = ["s3", "server"]
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""A fixture belongs to the file that imports it, so these folders share one import and one S3 server."""
+
 from tests.storage.faulty_http import server
 from tests.storage.s3_server import s3
 
