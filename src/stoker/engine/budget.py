@@ -15,9 +15,15 @@ from stoker.runtime.resources import Resources
 ADMITTED, READ_AHEAD = 0.8, 0.6
 #: Long enough to hide a task's Python, short enough to keep every core busy at an epoch's start and end.
 TASK_SECONDS = 0.04
-#: A batch that the caller keeps holds on to the buffers of the batches made with it.
-GROUP_BYTES = 16 << 20
+#: A task on images costs about 1 ms under the GIL, which limits a loader on many cores. They run twice as long.
+_DECODING_TASK_SECONDS = 0.08
+#: A batch that the caller keeps holds on to the buffers of the batches made with it. So a group has at most this
+#: many bytes or, where batches are large, this many batches.
+GROUP_BYTES, _LARGE_BATCHES = 16 << 20, 3
 GROUP_BATCHES = 256
+#: A piece of a batch leaves its worker as single rows, which costs a function of 0.2 ms a tenth of its time.
+#: So a batch of a function's rows stays whole unless it would make this many tasks.
+_LEAST_FUNCTION_PIECES = 4
 
 
 class Budget:
@@ -70,6 +76,7 @@ class Sizer:
         pipeline = resources.pipeline
         self.row_bytes = pipeline.held_row_bytes + pipeline.direct_row_bytes + ROW_OVERHEAD
         self._row_seconds = 0.0
+        self._task_seconds = TASK_SECONDS if pipeline.user_code else _DECODING_TASK_SECONDS
         self._most_batches = self._batches = 1
         #: How many tasks are made ahead of the loop.
         self.depth = 2 * self._workers + 4
@@ -94,8 +101,9 @@ class Sizer:
     def batches_in_a_group(self) -> int:
         if not self.has_learned:
             return 1
-        most_bytes = min(GROUP_BYTES, self._memory / (4 * self.depth))
-        rows = min(TASK_SECONDS / self._row_seconds, most_bytes / self.row_bytes)
+        share, large = self._memory / (2 * self.depth), _LARGE_BATCHES * self._batch_size * self.row_bytes
+        most_bytes = max(min(GROUP_BYTES, share / 2), min(large + 1, share))
+        rows = min(self._task_seconds / self._row_seconds, most_bytes / self.row_bytes)
         count = max(1, min(int(rows / self._batch_size), self._most_batches))
         # Groups of one size reuse each other's buffers, so a small change is not followed.
         if not 0.8 * count <= self._batches <= 1.1 * count:
@@ -107,7 +115,9 @@ class Sizer:
             return 1
         if not self.has_learned:
             return min(self._workers, rows)
-        by_time = round(rows * self._row_seconds / TASK_SECONDS / 1.25)
+        by_time = round(rows * self._row_seconds / self._task_seconds / 1.25)
         # Where the budget holds only a few batches, those must still fill every core.
         by_room = int(self._workers * rows * self.row_bytes * 2 / self._memory) if by_time else 0
+        if self.resources.pipeline.user_code and by_time < _LEAST_FUNCTION_PIECES:
+            by_time = 0
         return min(max(least, by_time, min(by_room, self._workers)), rows)

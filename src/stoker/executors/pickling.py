@@ -92,6 +92,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.met: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
+        # A function's rows may hold thousands of arrays, and the checks below take longer than pickling one.
+        if type(obj) is np.ndarray:
+            return NotImplemented
         if isinstance(obj, BaseException | type | FunctionType):
             self.met.append(obj)
         if isinstance(obj, type) and obj in _received_classes:

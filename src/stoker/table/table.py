@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from stoker.table.flat import unpacked
 from stoker.table.join import join
 from stoker.table.python_rows import PythonRows, Row, dtype_of, with_subclasses
 from stoker.table.values import python_values
+
+#: The values that `Table.with_arrays` would leave as they are.
+_READY = {np.ndarray, bool, int, float, str, bytes, type(None)}
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,9 @@ class Table:
     def with_arrays(self) -> tuple[Table, dict[int, Exception]]:
         """Does the costly part of `to_columns` for each Python row. Errors are returned by their slots."""
         if not isinstance(self.data, PythonRows) or self.data.foreign:
+            return self, {}
+        dicts = (row for row in self.data.rows if isinstance(row, dict))
+        if set(map(type, chain.from_iterable(map(dict.values, dicts)))) <= _READY:
             return self, {}
         rows, errors = [], {}
         for slot, row in zip(self.slots.tolist(), self.data.rows, strict=True):
