@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from itertools import starmap
@@ -39,6 +40,17 @@ def _leaves(path: Path, column: Column) -> Iterator[tuple[Path, Flat | Column]]:
             yield from _leaves((*path, name), member)
     else:
         yield path, (isinstance(column, pa.Array) and flatten(column)) or column
+
+
+def take_ownership(piece: Piece) -> None:
+    """Makes the lists of a piece writable where their memory is, so that a batch of them needs no copy.
+
+    Nothing else may use that memory.
+    """
+    for column in piece.values():
+        if isinstance(column, Flat) and column.offsets is not None and column.type is None:
+            with contextlib.suppress(ValueError):
+                column.values.flags.writeable = True
 
 
 def columns_of(piece: Piece, *, for_batches: bool = False) -> Columns:

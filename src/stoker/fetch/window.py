@@ -11,7 +11,7 @@ from stoker.core.buffers import read_buffers
 from stoker.core.keys import Ints
 from stoker.core.ranges import index_of
 from stoker.fetch.division import divide, take_turns
-from stoker.fetch.gather import Piece, Pieces, columns_of, piece_of
+from stoker.fetch.gather import Piece, Pieces, columns_of, piece_of, take_ownership
 from stoker.graph.chain import Leaf
 from stoker.protocols.source import Stored
 from stoker.table.columns import size_in_bytes
@@ -78,6 +78,8 @@ class WindowBuffer:
         if len(stored.faults) == count:
             return
         piece = piece_of(stored.columns)
+        if self._viewed[read.index]:
+            take_ownership(piece)
         if picks is not None and read.expected_bytes * len(picks) / count <= spare:
             pieces, count = Pieces([piece], [count]), len(picks)
             piece = pieces.take(np.zeros_like(picks), picks, read_buffers.pool, together=True)

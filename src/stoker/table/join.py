@@ -19,24 +19,29 @@ def join(pieces: Sequence[Column], *, strict: bool = False) -> Any:
     """Returns one column. A struct that lacks a member gets nulls there. See `NeedsBatch` for `strict`."""
     if len(pieces) == 1:
         return pieces[0]
-    parts: list[Any] = list(map(unpacked, pieces))
+    if _are_arrays_of_one_form(parts := list[Any](pieces)):
+        return parts[0].base if _make_up_their_base(parts) else np.concatenate(parts)
+    parts = list(map(unpacked, parts))
     require_alike(map(_form, parts), strict)
     structs = [part for part in parts if isinstance(part, dict)]
     if structs and len(structs) + sum(map(_is_nulls, parts)) == len(parts):
         names = dict.fromkeys(name for struct in structs for name in struct)
         return {name: join([_member(part, name) for part in parts], strict=strict) for name in names}
-    if all(isinstance(part, np.ndarray) for part in parts):
-        if len({(part.shape[1:], part.dtype) for part in parts}) == 1:
-            return parts[0].base if _make_up_their_base(parts) else np.concatenate(parts)
-        # Rows that differ in shape stay apart, to be padded or refused with their batch.
-        if any(part.ndim > 1 or part.dtype.kind not in "biuf" for part in parts):
-            return [row for part in parts for row in part]
+    are_arrays = all(isinstance(part, np.ndarray) for part in parts)
+    # Rows that differ in shape stay apart, to be padded or refused with their batch.
+    if are_arrays and any(part.ndim > 1 or part.dtype.kind not in "biuf" for part in parts):
+        return [row for part in parts for row in part]
     if len(set(map(_form, parts))) > 1 and None not in (numbers := list(map(_numbers, parts))):
         return column_of([number for some in numbers for number in some or ()])
     if not any(isinstance(part, list | dict) for part in parts):
         with contextlib.suppress(pa.ArrowException):
             return join_arrays([Flat(p).arrow() if isinstance(p, np.ndarray) else p for p in parts])
     return [value for part in parts for value in python_values(part)]
+
+
+def _are_arrays_of_one_form(parts: list[Any]) -> bool:
+    forms = {(part.shape[1:], part.dtype) if isinstance(part, np.ndarray) else None for part in parts}
+    return len(forms) == 1 and None not in forms
 
 
 def _form(part: Any) -> object:
