@@ -37,6 +37,12 @@ def gateway(s3, server):
     return {**s3.options, "endpoint": server.url().rstrip("/")}
 
 
+#: With a header of the user's, a bucket is listed through urllib3 and not through obstore.
+either_client = pytest.mark.parametrize(
+    "client", [{}, {"headers": {"x-api-key": "a", "x-amz-meta-job": "b"}}]
+)
+
+
 def upload(s3, prefix, names):
     s3.put({f"{prefix}/{name}": name.encode() for name in names})
 
@@ -50,7 +56,8 @@ def test_an_archive_and_a_folder_named_like_one_are_both_folders(s3, tmp_path):
         assert list(data) == list(stoker.read_images(tmp_path / "tree"))
 
 
-def test_a_bucket_lists_and_reads_as_a_disk_does(s3, tmp_path):
+@either_client
+def test_a_bucket_lists_and_reads_as_a_disk_does(s3, tmp_path, client):
     names = [
         "a/1.x",
         "a/2.y",
@@ -68,7 +75,7 @@ def test_a_bucket_lists_and_reads_as_a_disk_does(s3, tmp_path):
     s3.client.put_object(Bucket="data", Key="tree/a/", Body=b"")
     make_tree(tmp_path, names)
     for path in ["", "a", "a/", "a/1.x", "*/*.x", "**/*.x", "p[1]", "p[1]/*.x", "p[01]", "s{0..1}.x", "s?.x"]:
-        there = list_files(f"s3://data/tree/{path}", StorageOptions(s3.options))
+        there = list_files(f"s3://data/tree/{path}", StorageOptions(s3.options | client))
         here = list_files(f"{tmp_path}/{path}", StorageOptions())
         assert there.names() == here.names(), path
         rows = np.arange(len(here))
@@ -76,7 +83,7 @@ def test_a_bucket_lists_and_reads_as_a_disk_does(s3, tmp_path):
         assert [file.read(1) for file in there.files()] == [file.read(1) for file in here.files()]
     for path in ["data/tre", "data/tree/*.z", "data/tree/none.x", "no-bucket/a"]:
         with pytest.raises(FileNotFoundError, match="s3://"):
-            list_files(f"s3://{path}", StorageOptions(s3.options))
+            list_files(f"s3://{path}", StorageOptions(s3.options | client))
 
 
 def test_a_long_listing_has_every_key_and_goes_on_after_failures(s3, server, gateway):
@@ -89,19 +96,40 @@ def test_a_long_listing_has_every_key_and_goes_on_after_failures(s3, server, gat
     server.answers = lambda request: (
         (503, {}, b"") if request.query and next(pages) % 2 else s3.relay(request)
     )
-    assert list_files("s3://data/many", StorageOptions(gateway)).names() == names
-    assert list_files("s3://data/many/big", StorageOptions(gateway)).names() == [n[4:] for n in names[:-2]]
+    for options in map(StorageOptions, (gateway, gateway | {"headers": {"x-api-key": "a"}})):
+        assert list_files("s3://data/many", options).names() == names
+        assert list_files("s3://data/many/big", options).names() == [name[4:] for name in names[:-2]]
+
+
+@pytest.mark.parametrize(
+    ("page", "message"),
+    [
+        ("<html>Sign in</html>", "not a whole listing"),
+        ("<ListBucketResult><Contents>", "not a whole listing"),
+        ("<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>", "not a whole listing"),
+        (
+            "<ListBucketResult><CommonPrefixes><Prefix>a/../</Prefix></CommonPrefixes></ListBucketResult>",
+            "Rename",
+        ),
+    ],
+)
+def test_a_listing_that_cannot_be_used_is_an_error(server, page, message):
+    server.answers = lambda request: (200, {}, page.encode())
+    options = {"key": KEY, "secret": SECRET, "token": "a", "endpoint": server.url().rstrip("/")}
+    with pytest.raises(DataError, match=message):
+        list_files("s3://data/a/", StorageOptions(options))
 
 
 @pytest.mark.filterwarnings("ignore:.*give no rows")
-def test_classes_without_images_keep_their_numbers_as_on_a_disk(s3, tmp_path):
+@either_client
+def test_classes_without_images_keep_their_numbers_as_on_a_disk(s3, tmp_path, client):
     names = ["a/1.jpg", "b/notes.txt", "c/.keep", "e/2.jpg", ".hidden/3.jpg"]
     upload(s3, "classes", names)
     make_tree(tmp_path / "classes", names)
     for empty in ("d", "d.1"):
         s3.client.put_object(Bucket="data", Key=f"classes/{empty}/", Body=b"")
         (tmp_path / "classes" / empty).mkdir()
-    there = stoker.read_images("s3://data/classes", storage_options=s3.options)
+    there = stoker.read_images("s3://data/classes", storage_options=s3.options | client)
     here = stoker.read_images(tmp_path / "classes")
     assert list(there.classes) == list(here.classes) == ["a", "b", "c", "d", "d.1", "e"]
     assert [there[0]["label"], there[1]["label"]] == [0, 5]

@@ -11,11 +11,15 @@ import pytest
 
 import stoker
 from tests.storage.faulty_http import FaultyServer
+from tests.storage.hub_server import hub
 from tests.storage.trees import make_tree
+
+__all__ = ["hub"]
 
 SECRET = "p1antedSecret000"
 FORMS = (SECRET, base64.b64encode(f"me:{SECRET}".encode()).decode())
 KEYS = {"key": "id", "secret": "other"}
+API_KEY = {"headers": {"X-Api-Key": SECRET}}
 SSE_C = {"server_side_encryption": "sse-c", "sse_customer_key_base64": f"{SECRET * 2}AAAAAAAAAAA="}
 
 
@@ -47,6 +51,8 @@ PLANTED = {
     "google token": ("gs://data/t.parquet", {"token": SECRET}, {}),
     "azure key": ("az://data/t.parquet", {"account_name": "test", "account_key": SECRET}, {}),
     "azure signature": ("az://data/t.parquet", {"account_name": "test", "sas_key": f"sig={SECRET}"}, {}),
+    "azure header": ("az://data/t.parquet", {"account_name": "test", "account_key": "YWJj", **API_KEY}, {}),
+    "google header": ("gs://data/t.parquet", {"token": "other", **API_KEY}, {}),
 }
 
 
@@ -108,10 +114,102 @@ def test_no_secret_follows_a_redirect_to_another_server(server, planted, kind):
     url, options = planted(kind)
     with FaultyServer(server.root) as other:
         server.answers = lambda request: (307, {"Location": other.url("data/t.parquet")}, b"")
+        if kind in ("azure header", "google header"):
+            # Only obstore can sign these requests.
+            assert_refused(server, other, lambda: stoker.read_parquet(url, storage_options=options))
+            return
         assert stoker.read_parquet(url, storage_options=options)[3] == {"row": 3}
         assert len(stoker.read_files(url, storage_options=options)[0]["path"])
     assert other.requests
     assert_no_secret_in(other.requests)
+
+
+def redirecting(server, other, wanted=lambda request: True):
+    """Has `server` send the wanted requests to `other`, and answer the rest as it did."""
+    answer = server.answers
+    server.answers = lambda request: (
+        (307, {"Location": other.url(request.name)}, b"") if wanted(request) else answer(request)
+    )
+
+
+def assert_refused(server, other, read):
+    with pytest.raises(stoker.ConfigError, match=f"redirects to {other.url()[:-1]},") as caught:
+        read()
+    assert SECRET in repr(server.requests)
+    assert not other.requests
+    assert_no_secret_in(traceback.format_exception(caught.value))
+
+
+#: The kinds of secret that obstore and Lance would take along.
+UNGUARDED = [
+    *("s3 header", "s3 amz header", "s3 provider", "s3 program", "s3 token", "s3 variables"),
+    *("azure signature", "azure header", "google header"),
+]
+
+
+@pytest.mark.parametrize("kind", UNGUARDED)
+def test_a_listing_that_would_take_a_secret_to_another_server_is_refused(server, planted, kind):
+    url, options = planted(kind)
+    with FaultyServer(server.root) as other:
+        redirecting(server, other, lambda request: "list" in request.query)
+        assert_refused(server, other, lambda: stoker.read(url.replace("t.", "*."), storage_options=options))
+
+
+def test_a_listing_that_is_redirected_after_its_first_page_is_refused(server, planted):
+    url, options = planted("s3 token")
+    page = b"<ListBucketResult><NextContinuationToken>2</NextContinuationToken></ListBucketResult>"
+    server.answers = lambda request: (200, {}, page)
+    with FaultyServer(server.root) as other:
+        redirecting(server, other, lambda request: "continuation-token=2" in request.query)
+        assert_refused(server, other, lambda: stoker.read(url.replace("t.", "*."), storage_options=options))
+
+
+@pytest.mark.parametrize(("path", "extra"), [("", {}), ("t.parquet", SSE_C)])
+def test_a_roles_token_does_not_follow_a_redirect(server, planted, path, extra):
+    """`server` plays both the service that hands out the role's keys and the store."""
+    keys = {"AccessKeyId": "a", "SecretAccessKey": "b", "Token": SECRET, "Expiration": "2999-01-01T00:00:00Z"}
+    server.answers = lambda request: (
+        200,
+        {},
+        (json.dumps(keys) if "/role" in request.name else "role").encode(),
+    )
+    options = {"endpoint": server.url()[:-1], "metadata_endpoint": server.url()[:-1], **extra}
+    with FaultyServer(server.root) as other:
+        redirecting(server, other, lambda request: request.name.startswith("data"))
+        assert_refused(server, other, lambda: stoker.read_files(f"s3://data/{path}", storage_options=options))
+
+
+def test_headers_do_not_follow_a_mirror_of_the_hub_to_another_server(server, hub, monkeypatch):
+    hub.commit({"a": b"a"})
+    assert len(stoker.read_files(hub.path, storage_options=API_KEY)) == 1
+    monkeypatch.setenv("HF_ENDPOINT", server.url())
+    with FaultyServer(server.root) as other:
+        redirecting(server, other)
+        assert_refused(server, other, lambda: stoker.read_files(hub.path, storage_options=API_KEY))
+
+
+@pytest.mark.parametrize("kind", ["s3 token", "s3 variables", "s3 header", "azure signature"])
+def test_lance_is_refused_an_endpoint_that_redirects(server, planted, kind):
+    pytest.importorskip("lance")
+    url, options = planted(kind)
+    options |= {f"headers.{name}": value for name, value in options.pop("headers", {}).items()}
+    with FaultyServer(server.root) as other:
+        redirecting(server, other)
+        assert_refused(server, other, lambda: stoker.read_lance(url, storage_options=options))
+
+
+def test_lance_reads_with_a_secret_unless_its_files_are_redirected(server, s3):
+    lance = pytest.importorskip("lance")
+    url, options = "s3://data/guarded.lance", {**s3.options, "region": "us-east-1", "allow_http": "true"}
+    lance.write_dataset(pa.table({"row": range(8)}), url, storage_options=options)
+    options |= {"endpoint": server.url()[:-1], "headers.x-api-key": SECRET, "client_max_retries": 0}
+    server.answers = s3.relay
+    assert stoker.read_lance(url, storage_options=options)[3] == {"row": 3}
+    for suffix in (".manifest", ".lance"):
+        with FaultyServer(server.root) as other:
+            server.answers = s3.relay
+            redirecting(server, other, lambda request, suffix=suffix: request.name.endswith(suffix))
+            assert_refused(server, other, lambda: stoker.read_lance(url, storage_options=options))
 
 
 @pytest.mark.parametrize("kind", ["s3 login", "s3 keys", "s3 token", "s3 variables", "s3 profile"])

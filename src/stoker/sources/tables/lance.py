@@ -29,7 +29,7 @@ from stoker.storage import StorageOptions, call_name, display, is_remote
 from stoker.storage.addresses import address_of, is_hub
 from stoker.storage.failures import missing
 from stoker.storage.remote.aws import is_s3
-from stoker.storage.remote.host import pinned_hub
+from stoker.storage.remote.host import check_lance_endpoint, pinned_hub
 from stoker.storage.remote.settings import lance_options
 from stoker.storage.secrets import without_secrets
 from stoker.storage.shortages import patiently
@@ -100,6 +100,8 @@ class LanceSource(TableSource):
         if is_hub(address):
             # A missing dataset or revision is then named as such, and not as a fault of Lance's.
             pinned_hub(address, options)
+        elif is_remote(address):
+            check_lance_endpoint(*self._target())
         dataset = self._open_version()
         self._version = dataset.version
         with self._reading(self._location):

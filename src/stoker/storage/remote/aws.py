@@ -73,6 +73,10 @@ def has_ambient_keys() -> bool:
     return "AWS_ACCESS_KEY_ID" in os.environ
 
 
+def ambient_endpoint() -> str | None:
+    return next(filter(None, map(os.environ.get, _ENDPOINTS)), None)
+
+
 def is_gateway(store: dict[str, Any]) -> bool:
     """Whether the server is not AWS's, and so may redirect anywhere."""
     return not re.search(r"\.amazonaws\.com(\.cn)?/?$", store.get("endpoint", ".amazonaws.com"))
@@ -156,8 +160,7 @@ def complete_for_lance(options: dict[str, Any]) -> None:
 
 def _set_endpoint(store: dict[str, Any], profile: dict[str, str]) -> None:
     scheme = "https" if _is_true(store.pop("use_ssl", True)) else "http"
-    places = (store.get("endpoint"), *map(os.environ.get, _ENDPOINTS), profile.get("endpoint_url"))
-    endpoint = next(filter(None, places), None)
+    endpoint = store.get("endpoint") or ambient_endpoint() or profile.get("endpoint_url")
     if not endpoint and scheme == "http":
         regions = (store.get("region"), os.environ.get("AWS_REGION"), os.environ.get("AWS_DEFAULT_REGION"))
         endpoint = f"s3.{next(filter(None, regions), 'us-east-1')}.amazonaws.com"

@@ -44,16 +44,16 @@ def complete(store: dict[str, Any], origin: str) -> None:
 
 def has_signature_for_gateway(store: dict[str, Any]) -> bool:
     """Whether a shared access signature goes to an endpoint of the user's, which may redirect anywhere."""
-    return bool(store.get("endpoint") and _signature(store))
+    return bool(store.get("endpoint") and signature(store))
 
 
 def signed_url(store: dict[str, Any], address: str) -> str:
     origin, key, _ = split_url(address)
     container = origin.partition("://")[2].partition("@")[0]
-    return f"{store['endpoint'].rstrip('/')}/{container}/{quote(key)}?{_signature(store).lstrip('?')}"
+    return f"{store['endpoint'].rstrip('/')}/{container}/{quote(key)}?{signature(store)}"
 
 
-def _signature(store: dict[str, Any]) -> str:
-    """obstore also takes a signature as a list of pairs."""
-    signature = store.get("sas_key") or store.get("sas_token") or ""
-    return signature if isinstance(signature, str) else urlencode(signature)
+def signature(store: dict[str, Any]) -> str:
+    """The shared access signature as a query. obstore also takes it as a list of pairs."""
+    given = store.get("sas_key") or store.get("sas_token") or ""
+    return given.lstrip("?") if isinstance(given, str) else urlencode(given)

@@ -8,11 +8,12 @@ behind, except that AWS's own endpoints are trusted with S3's tokens and `x-amz-
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import TypeVar
 
@@ -33,11 +34,13 @@ from stoker.storage.remote.client import (
     WrongRegion,
 )
 from stoker.storage.remote.connections import close_connections
+from stoker.storage.remote.gateway import Gateway
 from stoker.storage.remote.hub import HubClient, place_of
 from stoker.storage.remote.in_flight import in_flight
 from stoker.storage.remote.object_client import ObjectClient
 from stoker.storage.remote.retries import Retries
-from stoker.storage.remote.settings import settings_for
+from stoker.storage.remote.s3_listing import S3Listing
+from stoker.storage.remote.settings import options_to_check_lance, settings_for
 from stoker.storage.remote.url_client import UrlClient, plain_url
 from stoker.storage.shortages import patiently
 
@@ -65,6 +68,8 @@ class Host:
         self.ignores_ranges = False
         self._urls: UrlClient | None = None
         self._objects: Store | None = None
+        #: Set where obstore could take a secret along to another server.
+        self.gateway: Gateway | None = None
         self._connect()
         self._retries = Retries(printable(display(origin).rstrip("/")), self._settings.max_retries)
 
@@ -84,14 +89,31 @@ class Host:
             self._urls = UrlClient(settings, objects.signed_url)
         elif azure.has_signature_for_gateway(settings.store):
             self._urls = UrlClient(settings, partial(azure.signed_url, settings.store))
+        if objects and not self._http and settings.could_leak and (settings.endpoint or is_s3(self._origin)):
+            self.gateway = Gateway(self._origin, settings, objects)
         self._objects = objects
         if runtime.is_lost() or (settings.could_leak and not settings.needs_obstore):
             self._avoid_objects_until = float("inf")
 
     def store(self) -> Store:
-        """The client for listings. It is replaced when the credentials are renewed."""
+        """It is replaced when the credentials are renewed."""
         assert self._objects
         return self._objects
+
+    def lister(self, folder: str) -> Store | S3Listing:
+        """The client for one try at listing a folder."""
+        if self.gateway and self.gateway.can_list:
+            return S3Listing(self._listing_page)
+        if self.gateway:
+            self.gateway.check_listing(folder)
+        return self.store()
+
+    def _listing_page(self, query: Mapping[str, str]) -> bytes:
+        def attempt() -> bytes:
+            assert self.gateway
+            return self.gateway.listing_page(query)
+
+        return self.retrying(attempt)
 
     def stat(self, address: str, *, for_ranges: bool = True) -> tuple[int, str]:
         """The file's size and version. With `for_ranges`, it also finds out where a URL redirects to."""
@@ -205,6 +227,8 @@ class Host:
             or (self._http and (_is_unusual(address) or (span and urls.may_redirect(address))))
         ):
             return urls
+        if self.gateway:
+            self.gateway.check_first_file(address)
         return self.store()
 
     def _fallback(self) -> UrlClient:
@@ -256,6 +280,28 @@ def pinned_hub(address: str, options: StorageOptions) -> HubClient:
     with at_location(address):
         host.retrying(partial(hub.commit, place_of(split_url(address)[1])))
     return hub
+
+
+def check_lance_endpoint(address: str, for_lance: Mapping[str, str]) -> None:
+    """Refuses an endpoint that redirects a Lance dataset's listing, manifests or data, if a secret would go.
+
+    A gateway may redirect only large files, so the largest of each folder's first page is tried.
+    """
+    origin, root, _ = split_url(address)
+    options = options_to_check_lance(address, for_lance)
+    if options is None or not settings_for(origin, options).could_leak:
+        return
+    host = Host(origin, StorageOptions(options), one_of_many=False)
+
+    def check(folder: str) -> None:
+        if page := next(host.lister(folder).pages(folder, None), None):
+            assert host.gateway
+            host.gateway.check_file(max(page, key=lambda entry: entry[1])[0])
+
+    for name in ("_versions", "data"):
+        # Lance itself reports what is missing or denied.
+        with contextlib.suppress(FileNotFoundError, PermissionError), at_location(address):
+            host.retrying(partial(check, f"{root.strip('/')}/{name}".lstrip("/")))
 
 
 def release(options: StorageOptions) -> None:

@@ -68,9 +68,11 @@ class HubClient:
         own = build_hf_headers(token=token).get("authorization")
         self._token = own and own.removeprefix("Bearer ")
         headers = ({"authorization": own} if own else {}) | settings.headers
-        self._urls = UrlClient(
-            replace(settings, client=settings.client | {"default_headers": headers}), self._url
-        )
+        settings = replace(settings, client=settings.client | {"default_headers": headers})
+        self._urls = UrlClient(settings, self._url)
+        # The library, too, would take the user's headers along after a redirect.
+        is_exposed = settings.could_leak and not constants.HF_HUB_OFFLINE
+        self._checker = UrlClient(settings, self._url, stays=True) if is_exposed else None
         self._timeout = seconds_of(settings.client["read_timeout"])
         self._commits, self._asking = commits, threading.Lock()
 
@@ -78,6 +80,9 @@ class HubClient:
         """Returns the commit that the revision stood for when the dataset first asked."""
         with self._asking:
             if place[:2] not in self._commits:
+                if self._checker:
+                    path = f"{place.repository}/revision/{quote(place.revision, safe='')}"
+                    self._checker.try_out(f"{self.endpoint}/api/datasets/{path}?expand=sha")
                 ask = partial(self._api.dataset_info, revision=place.revision, timeout=self._timeout)
                 self._commits[place[:2]] = _guarded(partial(ask, place.repository, expand=["sha"])).sha
             return self._commits[place[:2]]

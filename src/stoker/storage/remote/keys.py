@@ -69,7 +69,7 @@ class _Search:
         return [], found
 
     def _children(self, folder: str) -> tuple[list[str], list[Entry]]:
-        folders, entries = self.host.retrying(lambda: self.host.store().children(folder))
+        folders, entries = self.host.retrying(lambda: self.host.lister(folder).children(folder))
         self.top_folders.update(one[len(self.root) :].partition("/")[0] for one in folders)
         return folders, entries
 
@@ -80,7 +80,7 @@ class _Search:
 
         def next_page() -> list[Entry]:
             nonlocal pages
-            current, pages = pages or self.host.store().pages(folder, last), None
+            current, pages = pages or self.host.lister(folder).pages(folder, last), None
             page = next(current, [])
             pages = current
             return page

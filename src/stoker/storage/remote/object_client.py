@@ -34,6 +34,7 @@ T = TypeVar("T")
 Entry = tuple[str, int, str]
 
 PAGE = 1000
+BAD_KEY = 'a key has an empty part, "." or ".." as a part, or a control character. Rename it.'
 #: Up to this size, which takes in a block of a shard, a body is fetched at once. Streaming it costs more.
 _WHOLE_BODY = 5 << 20
 _PAGE_RETRIES = 4
@@ -102,12 +103,15 @@ class ObjectClient:
                 return Response(size, version, iter(()))
         return self.get(address, None)
 
-    def signed_url(self, address: str) -> str:
-        """A URL by which another client can fetch an object of S3."""
+    def presigned(self, key: str) -> str:
+        """The URL of a key of S3, with a signature that covers no header but the host."""
         import obstore
 
-        url = _guarded(obstore.sign, self._store, "GET", self._key(address), _SIGNED_FOR)
-        settings = self._settings
+        return _guarded(obstore.sign, self._store, "GET", key, _SIGNED_FOR)
+
+    def signed_url(self, address: str) -> str:
+        """A URL by which another client can fetch an object of S3."""
+        url, settings = self.presigned(self._key(address)), self._settings
         if settings.anonymous:
             return url.partition("?")[0]
         if settings.s3_headers and (secret_of := aws.secret_lookup(settings.store)):
@@ -199,6 +203,6 @@ def _translated(error: Exception) -> Exception:
     if "HttpError" in text:
         return network_failure(text.partition("HttpError")[2])
     if "Could not parse path" in text or "InvalidPath" in text:
-        return DataError('a key has an empty part, "." or ".." as a part, or a control character. Rename it.')
+        return DataError(BAD_KEY)
     causes = re.findall(r"source: (\w+)", text)
     return DataError(f"the server's reply cannot be used ({causes[-1] if causes else type(error).__name__}).")

@@ -26,6 +26,13 @@ _CLIENT_KEYS = re.compile(
     r"allow_(http|invalid_certificates)|(\w+_)?timeout|default_headers|http[12]_\w+|pool_\w+|proxy_\w+"
     r"|root_certificate|randomize_addresses|user_agent"
 )
+#: Lance has many options that obstore refuses. These say where requests go and what they carry.
+_SHARED_WITH_LANCE = re.compile(
+    r"(?:(?:azure|google)_(?:storage_)?)?(endpoint|base_url|region|virtual_hosted_style_request|request_payer"
+    r"|(?:secret_)?access_key(?:_id)?|account_(?:name|key)|(?:master|sas)_key|(?:sas_|session_|bearer_)?token"
+    r"|client_(?:id|secret)|tenant_id|service_account\w*|application_credentials|metadata_endpoint|proxy_\w+"
+    r"|skip_signature|server_side_encryption|sse_customer_key_base64|allow_invalid_certificates)"
+)
 #: Other spellings, most of them fsspec's, which people know from pandas and `datasets`.
 _ALIASES = {"anon": "skip_signature", "anonymous": "skip_signature", "headers": "default_headers"}
 # A stalled reply is given up, but a large file may take as long as it likes. Idle connections close by
@@ -44,6 +51,11 @@ class StoreSettings:
     @property
     def headers(self) -> dict[str, str]:
         return self.client.get("default_headers", {})
+
+    @property
+    def endpoint(self) -> str:
+        """The server that the user has named in place of the cloud's own, or "" if there is none."""
+        return (self.store.get("endpoint") or self.store.get("base_url") or "").rstrip("/")
 
     @property
     def could_leak(self) -> bool:
@@ -112,6 +124,21 @@ def lance_options(address: str, storage_options: Mapping[str, Any] | None) -> di
         aws.complete_for_lance(options)
     refuse_control_characters(options, "storage_options")
     return {key: str(v).lower() if isinstance(v, bool) else str(v) for key, v in options.items()}
+
+
+def options_to_check_lance(address: str, for_lance: Mapping[str, str]) -> dict[str, Any] | None:
+    """Turns Lance's options into those that reach its endpoint. None if that is the cloud's own."""
+    options: dict[str, Any] = {"headers": {}}
+    for key, value in for_lance.items():
+        if key.startswith("headers."):
+            options["headers"][key.removeprefix("headers.")] = value
+        elif value and (match := _SHARED_WITH_LANCE.fullmatch(key.lower())):
+            options[match[1]] = value
+    if aws.is_s3(address):
+        endpoint = options.get("endpoint") or aws.ambient_endpoint()
+        return options if endpoint and aws.is_gateway({"endpoint": endpoint}) else None
+    named = "endpoint" if scheme_of(address) in AZURE_SCHEMES else "base_url"
+    return options if named in options else None
 
 
 def seconds_of(duration: str | timedelta) -> float:

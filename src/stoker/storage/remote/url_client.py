@@ -14,7 +14,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import quote, urljoin
 
-from stoker.core.errors import ConfigError, DataError
+from stoker.core.errors import ConfigError, DataError, printable
 from stoker.storage.addresses import display, is_http, split_url
 from stoker.storage.remote.client import (
     CHUNK,
@@ -49,8 +49,9 @@ def plain_url(address: str) -> str:
 class UrlClient:
     """One server, or one bucket whose keys `url_of` turns into signed URLs. It tries each request once."""
 
-    def __init__(self, settings: StoreSettings, url_of: Callable[[str], str]) -> None:
-        self._url_of, self._options = url_of, settings.client
+    def __init__(self, settings: StoreSettings, url_of: Callable[[str], str], *, stays: bool = False) -> None:
+        """With `stays`, a redirect to another server is refused. Otherwise it is followed without secrets."""
+        self._url_of, self._options, self._stays = url_of, settings.client, stays
         self._headers = {"user-agent": settings.client.get("user_agent", "stoker"), **settings.headers}
         self._headers.update(settings.s3_headers or {})
         self._timeout = seconds_of(settings.client["read_timeout"])
@@ -90,6 +91,20 @@ class UrlClient:
             return reply.headers.get(name, "")
         return ""
 
+    def body(self, url: str) -> bytes:
+        return b"".join(_chunks(self._follow(url, url, None)[0]))
+
+    def try_out(self, url: str, span: tuple[int, int] | None = None) -> bool:
+        """Makes a request only to see where it leads. Returns False if nothing is there."""
+        try:
+            _finish(self._follow(url, url, span)[0])
+        except FileNotFoundError:
+            return False
+        except (PermissionError, DataError):
+            # The real request, which follows, reports this.
+            pass
+        return True
+
     def get(self, address: str, span: tuple[int, int] | None) -> Response:
         reply = self._open(address, span)
         if reply.status == 416:
@@ -119,6 +134,8 @@ class UrlClient:
         """The reply at the end of the redirects, and its URL. `named` is the URL that the user gave."""
         for _ in range(_MOST_REDIRECTS):
             trusted = url is named or _is_same_server(named, url)
+            if self._stays and not trusted:
+                raise _redirect_refusal(named, url)
             headers = {name: v for name, v in self._headers.items() if trusted or name in PUBLIC_HEADERS}
             if span:
                 headers["range"] = f"bytes={span[0]}-{span[1] - 1}"
@@ -155,6 +172,15 @@ def _redirected(url: str, location: str) -> str:
         if is_http(target):
             return plain_url(target)
     raise DataError("the server redirects to something that is not an HTTP URL. Check the URL.")
+
+
+def _redirect_refusal(named: str, url: str) -> ConfigError:
+    first, second = (printable(display(split_url(one)[0]).rstrip("/")) for one in (named, url))
+    return ConfigError(
+        f"{first} redirects to {second}, which would get your session token, signature, customer's key or "
+        "headers. If you trust that server, name it as the endpoint in storage_options. Otherwise use "
+        "plain keys without headers, which never follow a redirect."
+    )
 
 
 def _is_same_server(named: str, url: str) -> bool:
