@@ -15,10 +15,10 @@ from stoker.runtime.resources import Resources
 ADMITTED, READ_AHEAD = 0.8, 0.6
 #: Long enough to hide a task's Python, short enough to keep every core busy at an epoch's start and end.
 TASK_SECONDS = 0.04
-#: A task on images costs about 1 ms under the GIL, which limits a loader on many cores. They run twice as long.
-_DECODING_TASK_SECONDS = 0.08
-#: A batch that the caller keeps holds on to the buffers of the batches made with it. So a group has at most this
-#: many bytes or, where batches are large, this many batches.
+#: Without a user's function, what limits many cores is each task's millisecond under the GIL.
+_NATIVE_TASK_SECONDS = 0.08
+#: A batch that the caller keeps holds on to the buffers of the batches made with it. So a group has at most
+#: this many bytes or, where batches are large, this many batches.
 GROUP_BYTES, _LARGE_BATCHES = 16 << 20, 3
 GROUP_BATCHES = 256
 #: A piece of a batch leaves its worker as single rows, which costs a function of 0.2 ms a tenth of its time.
@@ -76,7 +76,7 @@ class Sizer:
         pipeline = resources.pipeline
         self.row_bytes = pipeline.held_row_bytes + pipeline.direct_row_bytes + ROW_OVERHEAD
         self._row_seconds = 0.0
-        self._task_seconds = TASK_SECONDS if pipeline.user_code else _DECODING_TASK_SECONDS
+        self._task_seconds = TASK_SECONDS if pipeline.user_code else _NATIVE_TASK_SECONDS
         self._most_batches = self._batches = 1
         #: How many tasks are made ahead of the loop.
         self.depth = 2 * self._workers + 4
@@ -101,10 +101,10 @@ class Sizer:
     def batches_in_a_group(self) -> int:
         if not self.has_learned:
             return 1
-        share, large = self._memory / (2 * self.depth), _LARGE_BATCHES * self._batch_size * self.row_bytes
-        most_bytes = max(min(GROUP_BYTES, share / 2), min(large + 1, share))
-        rows = min(self._task_seconds / self._row_seconds, most_bytes / self.row_bytes)
-        count = max(1, min(int(rows / self._batch_size), self._most_batches))
+        share, batch_bytes = self._memory / (2 * self.depth), self._batch_size * self.row_bytes
+        by_bytes = max(min(GROUP_BYTES, share / 2) / batch_bytes, min(share / batch_bytes, _LARGE_BATCHES))
+        by_time = self._task_seconds / (self._batch_size * self._row_seconds)
+        count = max(1, int(min(by_bytes, by_time, self._most_batches)))
         # Groups of one size reuse each other's buffers, so a small change is not followed.
         if not 0.8 * count <= self._batches <= 1.1 * count:
             self._batches = count
