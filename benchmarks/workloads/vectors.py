@@ -115,7 +115,7 @@ WORKLOADS = (
             limit("reading the files, on one core", files_alone),
         ),
         _CHECK,
-        (Target(3, (_LOOP,)), Target(0.8, ("Stoker",), RANK), Target(5, (_LOOP,), aim=True)),
+        (Target(5, (_LOOP,)), Target(0.8, ("Stoker",), RANK)),
     ),
     Workload(
         "vectors-shuffled",

@@ -160,7 +160,7 @@ WORKLOADS = (
         table,
         _contenders(shuffle=False),
         _CHECK,
-        (Target(1.2, ("hand-written loop",)), Target(0.8, ("Stoker",), RANK)),
+        (Target(1.3, ("hand-written loop",)), Target(0.8, ("Stoker",), RANK)),
     ),
     Workload(
         "wide-shuffled",
