@@ -73,7 +73,9 @@ def warn(message: str) -> None:
 
 def printable(text: object) -> str:
     """Returns `text` with its control characters escaped, so that a file name cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def quoted(names: Iterable[object], most: int = 12) -> str:
