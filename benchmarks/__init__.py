@@ -1,1 +1,1 @@
-"""Stoker beside its peers. docs/performance.md gives the method, and `--help` the options."""
+"""Stoker beside its peers. README.md gives the method, and `--help` the options."""

@@ -37,7 +37,7 @@ def _arguments() -> argparse.Namespace:
     add(
         "names",
         nargs="*",
-        help=f"by default all but the slowest studies. Any of: {', '.join(BENCHMARKS)}",
+        help=f"by default all. Any of: {', '.join(BENCHMARKS)}",
     )
     add("--photos", type=_existing, help="a folder of JPEG photos (default: generated stand-ins)")
     add(
@@ -114,7 +114,7 @@ def main() -> int:
     )
     folder = settings.work / ("results" if by_method else "trials")
     folder.mkdir(parents=True, exist_ok=True)
-    names = given.names or [name for name, one in BENCHMARKS.items() if getattr(one, "by_default", True)]
+    names = given.names or list(BENCHMARKS)
     where, failed = machine.describe(cores), []
     print(where)
     for name in names:

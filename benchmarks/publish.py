@@ -1,4 +1,4 @@
-"""Writes the saved results into docs/performance.md, and draws its chart."""
+"""Writes the saved results into docs/performance.md, draws its chart, and writes the README's table."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from benchmarks.catalogue import BENCHMARKS
 from benchmarks.harness.process import ROOT
 from benchmarks.harness.workload import WORK
 from benchmarks.report import chart, tables
+from benchmarks.report.headlines import headlines
 from benchmarks.report.tables import Result, Table
 
 START, END = "<!-- figures: written by `python -m benchmarks.publish` -->", "<!-- end of figures -->"
@@ -67,6 +68,14 @@ def publish(results: list[Result], page: Path) -> None:
     page.write_text(text[:start] + "\n\n".join(parts))
 
 
+def write_headlines(page: Path, readme: Path) -> None:
+    figures, text = page.read_text(), readme.read_text()
+    sections, _, _ = _kept(figures[figures.index(START) : figures.index(END)])
+    table = headlines({name: tables.from_markdown(section) for name, section in sections.items()})
+    parts = [text[: text.index(START)] + START, tables.markdown(table), text[text.index(END) :]]
+    readme.write_text("\n\n".join(parts))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.publish", description=__doc__)
     parser.add_argument("names", nargs="*", help="the benchmarks to write (default: all that have a result)")
@@ -78,6 +87,7 @@ def main() -> None:
         parser.error(f"{folder} lacks results. Run `python -m benchmarks`, without options that shorten it.")
     page = ROOT / "docs" / "performance.md"
     publish([json.loads(file.read_text()) for file in files], page)
+    write_headlines(page, ROOT / "README.md")
     print(f"Wrote {len(files)} results into {page}.")
 
 

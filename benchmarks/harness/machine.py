@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 _PACKAGES = (
-    "torch torchvision timm pillow pyarrow nvidia-dali-cuda130 turboloader daft pylance datasets webdataset "
+    "torch torchvision timm pillow pyarrow nvidia-dali-cuda130 turboloader pylance datasets webdataset "
     "grain av torchcodec soundfile"
 )
 

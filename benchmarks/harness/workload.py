@@ -149,5 +149,3 @@ class Study:
     name: str
     job: str
     measure: Callable[[Settings], list[Figure]]
-    #: Whether it runs when no benchmark is named.
-    by_default: bool = True

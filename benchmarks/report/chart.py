@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from benchmarks.report.tables import Table
+from benchmarks.report.tables import Table, fastest_peer
 
 _OURS, _THEIRS, _INK = "#d9480f", "#adb5bd", "#212529"
 
 
 def _bars(table: Table) -> tuple[float, str, str] | None:
     """Returns Stoker's ratio to the fastest peer, and a label for each, from a table of contenders."""
-    if not table or "Stoker's ratio" not in table[0]:
+    if not (theirs := fastest_peer(table)):
         return None
-    head, ours, *others = table
-    peers = [(float(row[3][:-1]), row) for row in others if row[3] and not row[0].startswith("Limit: ")]
-    if not peers:
-        return None
-    (ratio, theirs), unit = min(peers), head[1].lower()
+    ratio, ours, unit = float(theirs[3][:-1]), table[1], table[0][1].lower()
     return ratio, f"{theirs[3]}   Stoker, {ours[1]} {unit}", f"{theirs[0]}, {theirs[1]} {unit}"
 
 

@@ -52,6 +52,14 @@ def contenders(result: Result, cpu: bool = False) -> Table:
     return table
 
 
+def fastest_peer(table: Table) -> list[str] | None:
+    """Returns that peer's row from a table that `contenders` made, and None for any other table."""
+    if not table or "Stoker's ratio" not in table[0]:
+        return None
+    peers = [row for row in table[2:] if row[3] and not row[0].startswith("Limit: ")]
+    return min(peers, key=lambda row: float(row[3][:-1]), default=None)
+
+
 def _first_batch(one: Result, result: Result) -> str:
     if (seconds := one["first_batch"]) is None:
         return ""

@@ -219,12 +219,10 @@ STUDIES = (
         "hand-written",
         "The CPU time of an epoch through a library, as a multiple of that through Stoker's own part",
         measure_decoders,
-        by_default=False,
     ),
     Study(
         "scheduling",
         "`training`, with and without the call that asks Linux for long turns",
         measure_scheduling,
-        by_default=False,
     ),
 )

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.data.packages import petastorm_packages
 from benchmarks.harness.process import Process, apart
 from benchmarks.harness.workload import Figure, Settings, Study
-from benchmarks.workloads.wide import petastorm_packages
 
 BATCH, CLASSES, BUFFER, PEER_BATCHES = 1000, 10, 1 << 20, 1000
 WORLD_SIZES = (1, 32)
@@ -183,5 +183,4 @@ STUDY = Study(
     "shuffle",
     "Data sorted into 10 classes; the variance of class counts at batch 1,000, against a perfect shuffle's",
     measure,
-    by_default=False,
 )

@@ -99,5 +99,5 @@ def growth(settings: Settings) -> list[Figure]:
 
 STUDIES = (
     Study("million", "Opening class folders of a million files, with the directories cached", million),
-    Study("growth", "Memory and speed at ten times the rows", growth, by_default=False),
+    Study("growth", "Memory and speed at ten times the rows", growth),
 )

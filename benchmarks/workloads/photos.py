@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.data import photos
+from benchmarks.data.packages import daft_packages
 from benchmarks.harness.page_cache import files_in
 from benchmarks.harness.workload import Contender, Data, Epochs, Target, Unavailable, Workload, limit, peer
 from benchmarks.workloads import dali
@@ -248,7 +249,7 @@ WORKLOADS = (
             peer(PILLOW, torch_saved, "torchvision", "datasets"),
             peer(TENSORS, partial(torch_saved, tensors=True), "torchvision", "datasets"),
             peer("DALI", dali.resize, dali.MODULE, "datasets"),
-            peer("Daft", daft_saved, "daft", "datasets"),
+            Contender("Daft", daft_saved, ("daft", "datasets"), "peer", environment=daft_packages),
             limit(HUFFMAN, partial(huffman, job="resize")),
         ),
         (*_each(2, "DALI"), *_each(2.3, PILLOW, TENSORS)),

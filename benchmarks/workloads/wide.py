@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -11,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.data.folder import made
+from benchmarks.data.packages import petastorm_packages
 from benchmarks.harness.agreement import as_array, equal
 from benchmarks.harness.workload import (
     Batch,
@@ -20,7 +19,6 @@ from benchmarks.harness.workload import (
     Epochs,
     Settings,
     Target,
-    Unavailable,
     Workload,
     limit,
     peer,
@@ -28,14 +26,6 @@ from benchmarks.harness.workload import (
 
 BATCH, GROUP = 1024, 50_000
 RANK = "Stoker, one rank of four"
-#: Without its requirement of PySpark, which reading does not use. torch comes from the main environment.
-_PETASTORM = (
-    "petastorm==0.13.1",
-    "pyarrow==14.0.2",
-    "numpy==1.26.4",
-    "pandas==2.1.4",
-    *("dill", "diskcache", "future", "pytz", "pyzmq", "six"),
-)
 
 
 def table(settings: Settings) -> Data:
@@ -107,16 +97,6 @@ def petastorm(data: Data, shuffle: bool):
             yield from loader
 
     return Epochs(epoch)
-
-
-def _install_petastorm(folder: Path, packages: tuple[str, ...], python: tuple[int, int]) -> None:
-    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=pyarrow,numpy,pandas"]
-    if subprocess.run([*command, "--target", str(folder), *packages]).returncode:
-        raise Unavailable(f"pip could not install pyarrow 14 for Python {python[0]}.{python[1]}")
-
-
-def petastorm_packages(settings: Settings) -> Path:
-    return made(settings, "petastorm", _install_petastorm, _PETASTORM, sys.version_info[:2])
 
 
 def pyarrow_alone(data: Data):

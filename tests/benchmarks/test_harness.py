@@ -67,6 +67,13 @@ def test_publishing_one_result_keeps_the_other_figures(tmp_path):
     assert "hand-written loop" in chart
 
 
+def test_the_readme_repeats_the_published_figures(tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    (copy := tmp_path / "README.md").write_text(readme.replace("images/s", "stale"))
+    publish.write_headlines(ROOT / "docs" / "performance.md", copy)
+    assert copy.read_text() == readme
+
+
 def test_workers_do_nothing_between_turns(tmp_path):
     file = tmp_path / "work"
     file.touch()
