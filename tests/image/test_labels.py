@@ -390,6 +390,26 @@ def test_harmless_functions_leave_masks_as_they_are_without_them(harmless):
     np.testing.assert_array_equal(made["mask"], plain["mask"])
 
 
+@pytest.mark.parametrize(
+    "padding",
+    [
+        lambda picture: ImageOps.expand(picture, 9),
+        lambda picture: v2.functional.center_crop(picture, [max(picture.size) + 3] * 2),
+    ],
+)
+def test_labels_follow_a_function_that_adds_an_even_border(padding):
+    for last in (image.CenterCrop(70), image.RandomCrop(44)):
+        for row in rows_of(ROW, padding, last, count=3, **EVERYTHING):
+            assert_on_their_pixels(row)
+
+
+def test_a_function_that_pads_one_side_is_refused_beside_labels():
+    with pytest.raises(ConfigError, match="would move the image's pixels"):
+        rows_of(
+            ROW, lambda picture: ImageOps.expand(picture, (40, 0, 0, 0)), image.CenterCrop(9), masks="mask"
+        )
+
+
 def test_labels_follow_a_function_that_resizes_into_a_crop():
     for row in rows_of(
         ROW, lambda picture: picture.resize((50, 50)), image.RandomCrop(30), count=9, **EVERYTHING
@@ -519,7 +539,7 @@ def test_boxes_that_seem_to_be_in_another_format_get_a_warning(boxes, cause):
         ([], {"boxes": ["a", "b"]}, "one column's name"),
         ([], {"boxes": "b", "keypoints": "b"}, "each once"),
         ([], {"masks": "m", "mask_fill": 0.5}, "whole number"),
-        ([], {"column": []}, "column must be"),
+        ([], {"column": []}, "given none"),
         ([], {"column": ["a", "a"]}, "different ones"),
         ([], {"column": ["a", "b"], "output": "c"}, "a name for each"),
         ([], {"column": ["a", "b"], "device": "cpu"}, "one column"),

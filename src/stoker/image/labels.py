@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -14,11 +15,13 @@ from stoker.image.fused import Fused
 from stoker.image.geometry import Crop, Flip, Move, Resample, Size, Warp, size_after
 from stoker.image.masks import holds_fills, moved_masks
 from stoker.image.pixels import Array
-from stoker.image.steps import Resize
+from stoker.image.steps import Pad, Resize
 
 #: The axes that each EXIF orientation flips. From 5 on, rows and columns have been swapped before that.
 _FLIPPED = {2: (-1,), 3: (-1, -2), 4: (-2,), 6: (-1,), 7: (-1, -2), 8: (-2,)}
 _CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]
+#: How a user's function changes an image's size: by resizing it, or by an even border around it.
+SizeChange = Literal["resize", "pad"]
 
 
 @dataclass
@@ -67,15 +70,21 @@ class Labels:
             for name, planes in self.masks.items()
         }
 
-    def catch_up(self, size: Size, stage: Fused | None, key: Keys) -> None:
-        """Resizes the labels to the size that a function has given the image, before `stage` moves both."""
+    def catch_up(self, size: Size, change: SizeChange, stage: Fused | None, key: Keys) -> None:
+        """Brings the labels to the size that a function has given the image, before `stage` moves both."""
+        decoder = Decoder("L", exif=False, max_pixels=size[0] * size[1])
+        if change == "pad":
+            rows, columns = size[0] - self.size[0], size[1] - self.size[1]
+            border = Pad((columns // 2, rows // 2, columns - columns // 2, rows - rows // 2))
+            self.follow(Fused(decoder, (border,), (0,)), key)
+            return
         # Where the stage brings both to one size anyway, masks are spared a second resampling.
         with contextlib.suppress(DataError):
             own = _moves(stage, self.size, key) if stage else []
             first = next((move for move in own if not isinstance(move, Flip)), None)
             if stage and isinstance(first, Resample) and own == _moves(stage, size, key):
                 return
-        self.follow(Fused(Decoder("L", exif=False, max_pixels=size[0] * size[1]), (Resize(size),), (0,)), key)
+        self.follow(Fused(decoder, (Resize(size),), (0,)), key)
 
     def _move(self, move: Move) -> None:
         (height, width), boxes, points = self.size, self.boxes, self.points

@@ -110,7 +110,7 @@ class MapImage(Transform):
         self._moves_pixels = any(map(moves_labels, every)) or any(map(counterparts.moves_pixels, foreign))
         self._check()
         channels = CHANNELS[mode]
-        self._functions_resize = bool(self.labels.names) and check_beside_labels(self.name, stages, channels)
+        self._size_change = check_beside_labels(self.name, stages, channels) if self.labels.names else None
         if len(self.columns) > 1:
             check_for_pairs(self.name, stages, channels)
         kernel.warn_if_slow()
@@ -360,7 +360,7 @@ class MapImage(Transform):
         """Returns one image's result, or its views. The labels follow it."""
         first = self._first
         channels = CHANNELS[first.decoder.mode]
-        row = Row(self.name, channels, key, seconds, labels=labels, functions_resize=self._functions_resize)
+        row = Row(self.name, channels, key, seconds, labels=labels, size_change=self._size_change)
         # The kernel makes the first stage straight from the file if it can, and else from Pillow's pixels.
         heads = None if isinstance(value, Image.Image) else self._call.run_one(value, channels, key, empty)
         if heads is None:

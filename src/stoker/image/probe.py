@@ -30,6 +30,8 @@ _TRIES = 64
 _SECONDS = 5.0
 #: A function that changes the size may do so only to large images, or crop only odd ones.
 _OTHER_SIZES = ((191, 127), (2048, 2560))
+#: A function that pads to a square must also be seen with an odd number of rows or columns to add.
+_PADDED_SIZES = ((191, 128), (128, 191), *_OTHER_SIZES)
 #: About the side of the pattern's blots, which must outlast a blur.
 _BLOT = 12
 #: A pattern whose sides are longer than this is an enlargement of the usual one.
@@ -83,6 +85,21 @@ def only_resizes(function: Function, channels: int) -> bool:
                 if _is_displaced(made, size):
                     return False
                 seen = True
+        return seen
+    return False
+
+
+def only_pads(function: Function, channels: int) -> bool:
+    """Whether a function of a PIL image was seen to add a border, and each time an even one."""
+    result, seen = functools.partial(_result, function, to_pil, channels), False
+    with contextlib.suppress(Exception):
+        for size, seed in (*((_SIZE, seed) for seed in _seeds()), *((size, 0) for size in _PADDED_SIZES)):
+            made = result(size, seed)
+            top, left = ((after - before) // 2 for after, before in zip(made.shape[-2:], size, strict=True))
+            middle = made[:, top : top + size[0], left : left + size[1]]
+            if min(top, left) < 0 or not np.array_equal(middle, _pattern(size)[:channels]):
+                return False
+            seen |= made.shape[-2:] != size
         return seen
     return False
 

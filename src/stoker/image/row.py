@@ -19,7 +19,7 @@ from stoker.image.decode import as_levels
 from stoker.image.effects import moved
 from stoker.image.fused import Fused
 from stoker.image.geometry import Patch, Resample, Retouch, Size, Warp
-from stoker.image.labels import Labels
+from stoker.image.labels import Labels, SizeChange
 from stoker.image.pixels import Array, channels_first, from_pil, to_pil, to_tensor
 from stoker.image.primitives import moves_pixels
 from stoker.image.stages import Stage, moves_labels, name_of
@@ -45,8 +45,8 @@ class Row:
     #: What the pixels stand for: "pil", "tensor" or "tv_image". None if `value` is a foreign step's.
     form: str | None = None
     labels: Labels | None = None
-    #: Whether a function that changes the image's size is known to keep the whole picture.
-    functions_resize: bool = False
+    #: How the functions are known to change the image's size, if its labels can follow that.
+    size_change: SizeChange | None = None
 
     def take(self, pixels: Array, form: str | None) -> None:
         """Goes on with the result of built-in steps. Floats are always a tensor."""
@@ -58,9 +58,11 @@ class Row:
             if any(uniform(self.key, 1, first)[0, 0] >= chance for first, chance in stage.gates):
                 continue
             if self.labels and moves_labels(stage) and (size := self._size()) != self.labels.size:
-                if not self.functions_resize:
+                if not self.size_change:
                     raise self._size_error()
-                self.labels.catch_up(size, stage if isinstance(stage, Fused) else None, self.key)
+                self.labels.catch_up(
+                    size, self.size_change, stage if isinstance(stage, Fused) else None, self.key
+                )
             if isinstance(stage, Fused):
                 self._apply(stage)
                 if self.labels:

@@ -13,8 +13,9 @@ from stoker.core.errors import ConfigError, quoted, warn
 from stoker.image.counterparts import moves_pixels
 from stoker.image.fused import Fused
 from stoker.image.isolation import isolated
+from stoker.image.labels import SizeChange
 from stoker.image.pixels import from_pil, to_tensor
-from stoker.image.probe import Function, moves_pattern, only_resizes
+from stoker.image.probe import Function, moves_pattern, only_pads, only_resizes
 from stoker.image.row import Row
 from stoker.image.stages import Foreign, Stage, moves_labels, name_of
 
@@ -28,12 +29,12 @@ class _Findings:
     mover: str | None = None
     #: The name of one that blurs so much that a small move cannot be told from its blur.
     doubtful: str | None = None
-    #: Whether the steps that change the size only resize.
-    resizes: bool = False
+    #: How the steps change the size, if labels can follow that.
+    change: SizeChange | None = None
 
 
-def check_beside_labels(asker: str, stages: Sequence[Stage], channels: int) -> bool:
-    """Refuses a step that would leave labels behind. Returns whether they can follow a change of size."""
+def check_beside_labels(asker: str, stages: Sequence[Stage], channels: int) -> SizeChange | None:
+    """Refuses a step that would leave labels behind. Returns the change of size that they can follow."""
     functions = [stage.function for stage in _foreign(stages).values()]
     found, seen = _Findings(next((name_of(one) for one in functions if moves_pixels(one)), None)), ""
     if not found.mover and None in map(moves_pixels, functions):
@@ -50,7 +51,7 @@ def check_beside_labels(asker: str, stages: Sequence[Stage], channels: int) -> b
             f"{asker}: {quoted([found.doubtful])} blurs a test pattern and shifts parts of it. If it also "
             "turns or zooms the image, the labels do not follow. Use the steps of stoker.image for that."
         )
-    return found.resizes
+    return found.change
 
 
 def check_for_pairs(asker: str, stages: Sequence[Stage], channels: int) -> None:
@@ -83,6 +84,10 @@ def _apart(asker: str, trial: Callable[[], T], otherwise: T) -> T:
 def _tried(stages: Sequence[Stage], channels: int) -> _Findings:
     moving = [at for at, stage in enumerate(stages) if moves_labels(stage)]
     foreign, found = _foreign(stages), _Findings()
+    last = max(moving, default=0)
+    before_last = _functions_of(stages[:last], channels) if min(foreign) < last else None
+    if before_last and only_pads(before_last, channels):
+        found.change, foreign = "pad", {at: stage for at, stage in foreign.items() if at > last}
     for at, stage in foreign.items():
         alone = partial(moves_pattern, stage.function, stage.form, channels)
         if moves_pixels(stage.function) is not None or not alone():
@@ -94,8 +99,8 @@ def _tried(stages: Sequence[Stage], channels: int) -> _Findings:
         if alone(lenient=True):
             return _Findings(mover=name_of(stage.function))
         found.doubtful = name_of(stage.function)
-    last = max(moving, default=0)
-    found.resizes = min(foreign) < last and only_resizes(_functions_of(stages[:last], channels), channels)
+    if before_last and not found.change and only_resizes(before_last, channels):
+        found.change = "resize"
     return found
 
 
