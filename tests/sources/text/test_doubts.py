@@ -28,6 +28,7 @@ TEXT = {"types": {"b": "string"}}
         ("lo,lo,many,x\nlo,hi,3,y\nhi,lo,4,x\n", "recurs", {"skip_rows": 0}, ["lo", "hi", 3, "y"]),
         ("/m/a,/film/genre\n/m/b,/tv/show\n", "a path", TWO, ["/m/a", "/film/genre"]),
         ("1,2\n", "the only row", TWO, [1, 2]),
+        ("0,1,2\n3,4,5\n6,7,8\n", "whole numbers.*skip_rows=0", {"names": list("abc")}, [0, 1, 2]),
         ("a\n\n1\n \n2\n", "line 2.*keep_empty_rows", {"keep_empty_rows": True}, [None]),
         ("a,b\nx,($3.50)\ny,$1\n", "float64", {"types": {"b": "float64"}}, ["x", -3.5]),
         ("a,b\nx,14.03.24\n", "date_format=", {"date_format": "%d.%m.%y"}, ["x", datetime.date(2024, 3, 14)]),

@@ -160,6 +160,9 @@ def header_doubt(header: list[str], body: list[list[str]], *, is_list: bool) -> 
             f"holds {excerpt(values[0])} and is the only row" if values and not _is_series(header) else None
         )
     reasons = ["is the first line of a file with one column"] if is_list else []
+    # Only above whole numbers can the names that pandas gives to unnamed columns be a row like the others.
+    if header == [str(n) for n in range(len(header))] and all(cell.isdigit() for row in rows for cell in row):
+        return "holds whole numbers, as the rows below it do"
     has_name = has_gap = False
     for at, (name, *cells) in enumerate(zip(header, *rows, strict=True)):
         cells = [cell for cell in cells if cell not in NULLS]
