@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.batch.group import Group
 from stoker.batch.on_error import LocatedFailure
-from stoker.batch.wide import WideBatch
+from stoker.batch.wide import wide_batches
 from stoker.core.clock import Timing, timed
 from stoker.graph.task import Failure, Task
 from stoker.runtime.resources import Resources, RunSettings
@@ -95,12 +95,10 @@ def _batches(columns: Columns, formats: Formats, slices: list[slice], settings: 
         return [{} for _ in slices]
     plain = {name: column for name, column in columns.items() if _is_plain(column) and name not in formats}
     if len(plain) > _MOST_EAGER_COLUMNS:
-        order, names, arrays = dict.fromkeys(columns), list(plain), list(plain.values())
+        order = dict.fromkeys(columns)
         others = _batches({n: c for n, c in columns.items() if n not in plain}, formats, slices, settings)
-        return [
-            WideBatch(order | other if other else order, names, arrays, rows, settings.deliver_array)
-            for other, rows in zip(others, slices, strict=True)
-        ]
+        others = [order | other if other else order for other in others]
+        return wide_batches(others, plain, slices, settings.deliver_array)
     names, values = list(columns), [_column(*named, formats, slices, settings) for named in columns.items()]
     return [dict(zip(names, batch, strict=True)) for batch in zip(*values, strict=True)]
 

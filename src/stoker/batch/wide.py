@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +15,9 @@ from stoker.table.columns import Column, Columns
 
 #: Another thread's help gains nothing unless the loop stays away this long, several times in a row.
 _UNHURRIED_SECONDS, _UNHURRIED_STEPS = 0.0002, 4
+#: Waking that thread costs the loop more than taking a batch does, so it is called at every other step. It
+#: makes one batch more than the loop needs until the next call, since it may have to wait for a core.
+_STEPS_A_CALL, _BATCHES_AHEAD = 2, 3
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +34,8 @@ class WideBatch:
     _arrays: list[Column]
     _rows: slice
     _convert: Callable[[Any], Any]
+    #: The next batch of its group.
+    following: WideBatch | None = None
     _made: tuple[Columns, list[Any]] | None = None
 
     def made(self) -> tuple[Columns, list[Any]]:
@@ -42,27 +48,47 @@ class WideBatch:
         return self._made
 
 
+def wide_batches(
+    others: list[Columns], plain: Columns, slices: list[slice], convert: Callable[[Any], Any]
+) -> list[WideBatch]:
+    """Returns for each of `slices` a batch of those rows of `plain`, beside its `others`."""
+    names, arrays = list(plain), list(plain.values())
+    batches = [WideBatch(one, names, arrays, rows, convert) for one, rows in zip(others, slices, strict=True)]
+    for batch, following in pairwise(batches):
+        batch.following = following
+    # No batch comes before the first ones, so the handover cannot prepare them.
+    _prepare([], batches[0] if batches else None)
+    return batches
+
+
 class Handover:
-    """While the loop trains on a wide batch, another thread frees the one before and makes the one after."""
+    """While the loop trains on wide batches, another thread frees those before and makes those after."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._latest: list[Any] = []
+        self._spent: list[list[Any]] = []
         self._at, self._unhurried = 0.0, 0
 
-    def take(self, wide: WideBatch, upcoming: object) -> Columns:
+    def take(self, wide: WideBatch) -> Columns:
         self._unhurried = self._unhurried + 1 if time.perf_counter() - self._at > _UNHURRIED_SECONDS else 0
         batch, tensors = wide.made()
-        before, self._latest = self._latest, tensors
-        if self._unhurried >= _UNHURRIED_STEPS:
-            self._pool.post(partial(_prepare, before, upcoming))
-        else:
-            before.clear()
+        self._spent.append(self._latest)
+        self._latest = tensors
+        if self._unhurried < _UNHURRIED_STEPS:
+            _prepare(self._spent, None)
+        elif len(self._spent) >= _STEPS_A_CALL:
+            spent, self._spent = self._spent, []
+            self._pool.post(partial(_prepare, spent, wide.following))
         self._at = time.perf_counter()
         return batch
 
 
-def _prepare(before: list[Any], upcoming: object) -> None:
-    before.clear()
-    if isinstance(upcoming, WideBatch):
-        upcoming.made()
+def _prepare(spent: list[list[Any]], upcoming: WideBatch | None) -> None:
+    """Frees the tensors of `spent` batches, and makes those of a few from `upcoming` on."""
+    while spent:
+        spent.pop().clear()
+    for _ in range(_BATCHES_AHEAD):
+        if upcoming is not None:
+            upcoming.made()
+            upcoming = upcoming.following

@@ -91,7 +91,7 @@ class Run:
         step = steps.pop()
         if type(step.batch) is not WideBatch:
             return step
-        return Delivery(self._handover.take(step.batch, steps and steps[-1].batch), *step[1:])
+        return Delivery(self._handover.take(step.batch), *step[1:])
 
     def one_ahead(self, send: Callable[[Any], T], receive: Callable[[T], Any]) -> Iterator[Delivery]:
         """Like `deliveries`, but each batch goes to `send` on another thread, one step ahead."""
