@@ -1,9 +1,8 @@
 """A bucket or a server, and the choice of client for each request to it.
 
-obstore and Lance cannot be told to leave a redirect alone. If the user's own endpoint redirects a listing, a
-request of `read_lance`, or a request with an SSE-C key or `x-amz-*` headers under the machine's role, then a
-session token, an Azure signature, an SSE-C key and custom headers go along. For any other request they stay
-behind, except that AWS's own endpoints are trusted with S3's tokens and `x-amz-*` headers.
+Headers, tokens and an SSE-C key stay behind when a request is redirected to another server, except that AWS's
+own endpoints are trusted with S3's tokens and `x-amz-*` headers. `gateway.py` checks the requests that only
+obstore or Lance can make.
 """
 
 from __future__ import annotations
