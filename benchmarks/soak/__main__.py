@@ -48,7 +48,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=100, help="of a mix of local and remote sources")
     parser.add_argument("--rounds", type=int, default=6, help="of each batching and stream, on 1 to 3 ranks")
-    parser.add_argument("--starts", type=int, default=500, help="of workers, beside other loaders at work")
+    parser.add_argument("--starts", type=int, default=1000, help="of workers, beside other loaders at work")
     parser.add_argument("--only", default="", help="Run the batchings and streams whose names match this.")
     parser.add_argument("--seed", type=int, default=0)
     options, events = parser.parse_args(arguments), Counter[str]()
