@@ -72,6 +72,7 @@ class Filtered(Subset):
         super().__init__(child, test.name, partial(passing_rows, tested, test), scans=True)
 
     def _before_layout(self) -> None:
+        """Tells the filter before this one, which is laid out first, that this one may join its pass."""
         self._known.pop("next filter", None)
         if isinstance(self._tested, Filtered) and "choice" not in self._tested._known:
             self._tested._known["next filter"] = self
@@ -115,11 +116,12 @@ def _rows_passing_each(node: Node, predicates: Sequence[Predicate]) -> Iterator[
     count = len(predicates)
     tests = [CountPassed(each, number, is_last=number == count - 1) for number, each in enumerate(predicates)]
     errors: dict[int, BaseException] = {}
-    # A bad row is never delivered, and stays in every choice.
-    passed = np.full(len(node), count, np.uint8)
+    passed = np.zeros(len(node), np.uint8)
     for delivery in _tested(node, tests, errors):
         if delivery.rows:
             passed[delivery.batch.slots] = delivery.batch.data[PASSED]
+    # A bad row stays in every choice, unlike one that an earlier step has dropped.
+    passed[list(errors)] = count
     for number in range(count):
         rows = np.flatnonzero(passed > number)
         yield Choice(rows, errors)

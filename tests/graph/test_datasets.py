@@ -133,6 +133,14 @@ def test_filters_that_follow_each_other_share_a_pass_and_choose_as_they_would_al
         assert first.state_dict() == second.state_dict()
 
 
+def test_filters_that_share_a_pass_do_not_count_rows_that_a_map_has_dropped():
+    data = numbered([60]).map(lambda row: row if row["x"] % 5 else None).with_row_index().select("row")
+    chosen = data.filter(lambda row: row["row"] % 2).filter(lambda row: row["row"] % 3)
+    expected = [x for x in range(60) if x % 5 and x % 2 and x % 3]
+    assert len(chosen) == len(expected)
+    assert [chosen[at]["row"] for at in range(len(chosen))] == expected
+
+
 def test_a_later_filters_error_names_it_and_its_row_and_spares_the_filter_before():
     def divide(row):
         return 1 / (row["x"] % 7)
