@@ -38,6 +38,8 @@ def test_any_collection_names_several_columns(collection, as_stream):
         lambda data: data.select([BOTH]),
         lambda data: data.drop(),
         lambda data: data.pad([]),
+        lambda data: data.pad({"a": 128}),
+        lambda data: data.select({"a": "renamed"}),
         lambda data: data.ragged([BOTH]),
         lambda data: data.stack(BOTH, ["x"]),
         lambda data: data.stack("s", [BOTH]),

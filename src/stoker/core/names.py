@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stoker.core.errors import ConfigError, printable
@@ -24,7 +24,9 @@ def several_names(asker: str, *given: Any) -> tuple[str, ...]:
     for argument in given:
         is_collection = isinstance(argument, Iterable) and not isinstance(argument, str | bytes)
         members = list(argument) if is_collection else [argument]
-        if not all(isinstance(member, str) for member in members):
+        # The lengths in pad({"a": 128}), or the new names in select({"a": "b"}), would be ignored.
+        has_values = isinstance(argument, Mapping) and any(one is not None for one in argument.values())
+        if has_values or not all(isinstance(member, str) for member in members):
             raise ConfigError(
                 f"{asker} takes a column's name, or a list of names, not {printable(repr(argument))}."
             )
