@@ -1,5 +1,7 @@
 """Small row groups are read many at once, and must give what they give one at a time."""
 
+import itertools
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -66,3 +68,16 @@ def test_a_damaged_small_file_costs_only_its_own_rows(tmp_path, bad, column):
     assert [row for at, row in enumerate(rows) if at // 10 != bad] == [
         (n, f"item {n}") for n in range(90) if n // 10 != bad
     ]
+
+
+def test_damaged_lists_in_a_small_file_leave_those_of_its_neighbours_as_they_are(tmp_path):
+    lists = [[str(n)] * (n % 3) for n in range(27)]
+    for number in range(3):
+        table = pa.table({"lists": lists[9 * number : 9 * number + 9]})
+        pq.write_table(table, tmp_path / f"{number}.parquet", compression="none")
+    data = (path := tmp_path / "1.parquet").read_bytes()
+    pages_end = len(data) - pq.read_metadata(path).serialized_size - 8
+    for at, change in itertools.product(range(pages_end - 30, pages_end), (1, 2, 4, 64)):
+        path.write_bytes(data[:at] + bytes([data[at] ^ change]) + data[at + 1 :])
+        found = open_parquet(tmp_path, None, LOCAL).read(0, np.arange(27), ["lists"]).columns["lists"]
+        assert found[:9].to_pylist() + found[18:].to_pylist() == lists[:9] + lists[18:]

@@ -108,7 +108,11 @@ def _decode_in_pyarrow(
             chunks[leaf.number] = leaf.type, codec, values, size, starts[leaf.number][index], length
         described.append(describe_row_group(chunks, group.rows))
     reader = open_reader(pa.BufferReader(pa.py_buffer(data)), groups[0].footer.metadata(*described))
-    table = reader.read_all([leaf.number for leaf in leaves], use_threads=False)
-    if table.num_rows != sum(group.rows for group in groups):
-        raise ValueError("the row groups do not hold the rows that they declare")
+    numbers, every, tables = [leaf.number for leaf in leaves], list(range(len(groups))), []
+    # In one call, a damaged list could pass some of its items on to the next row group.
+    for some in [[at] for at in every] if any(leaf.repetition for leaf in leaves) else [every]:
+        tables.append(reader.read_row_groups(some, numbers, use_threads=False))
+        if tables[-1].num_rows != sum(groups[at].rows for at in some):
+            raise ValueError("the row groups do not hold the rows that they declare")
+    table = pa.concat_tables(tables)
     return dict(zip(table.schema.names, table.columns, strict=True))
