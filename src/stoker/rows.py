@@ -125,7 +125,7 @@ class Rows:
                 the image. Flips do not swap left and right.
             mask_fill: What padding and rotation put into masks.
             exif: Turns images upright first, by their EXIF orientation.
-            mode: "RGB", or "L" for one grey channel.
+            mode: "RGB", "RGBA", or "L" for one grey channel.
             max_pixels: An image that claims more is an error.
             device: "cuda" decodes JPEGs on the GPU.
         """

@@ -24,6 +24,8 @@ TOLERABLE_WAIT = 0.1
 #: then much of its waiting is for the steps, which get their rows late and in bursts.
 _STARVED = 0.3
 _QUICKEST_STEP = 1e-3
+#: A start-up that is shorter than this is not worth advice, however short the epoch.
+_LEAST_START_UP = 0.01
 #: A larger gain would bring out some limit that this epoch has not shown.
 MOST_GAIN = 20.0
 
@@ -55,7 +57,7 @@ def verdict_on(costs: Costs) -> Verdict:
 def start_up_matters(costs: Costs) -> bool:
     """Tells whether the loop lost much of its time to start-up, and more than to all later waits."""
     loop = costs.loop
-    return loop.start_up > max(TOLERABLE_WAIT * (loop.seconds + loop.start_up), loop.waited)
+    return loop.start_up > max(TOLERABLE_WAIT * (loop.seconds + loop.start_up), loop.waited, _LEAST_START_UP)
 
 
 def gain_without_stalls(costs: Costs) -> float:
