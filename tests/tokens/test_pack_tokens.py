@@ -163,8 +163,10 @@ def test_an_epoch_reads_each_document_once_and_each_block_forwards(tmp_path, rea
     reads.clear()
     assert len(rows_of(loader(packed, **options))) == count
     by_block = {}
+    # A read may run on into the small row groups that follow its block.
     for block, rows in reads:
-        by_block.setdefault(block, []).extend(rows)
+        for row in rows:
+            by_block.setdefault(block + row // group, []).append(row % group)
     assert list(by_block.values()) == [list(range(min(group, 400)))] * -(-400 // group)
 
 
