@@ -52,12 +52,15 @@ def named(loader: Iterable, *names: str) -> Epochs:
 
 def first_epochs(open_loader: Callable[[Data], Any]) -> Contender:
     """Opens the data anew for each epoch, so that no JPEG has marks from an earlier one."""
+    return Contender("Stoker, first epoch", partial(_opened_anew, open_loader))
 
-    def epoch(data: Data) -> Iterator[Batch]:
+
+def _opened_anew(open_loader: Callable[[Data], Any], data: Data) -> Epochs:
+    def epoch() -> Iterator[Batch]:
         with open_loader(data) as loader:
             yield from loader
 
-    return Contender("Stoker, first epoch", lambda data: Epochs(partial(epoch, data)))
+    return Epochs(epoch)
 
 
 def torch_loader(dataset, batch_size: int | None, data: Data, **options):

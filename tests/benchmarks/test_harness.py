@@ -1,5 +1,6 @@
 import math
 import os
+import pickle
 import sys
 import time
 import urllib.error
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from benchmarks import publish
+from benchmarks.catalogue import BENCHMARKS
 from benchmarks.harness import agreement, turns
 from benchmarks.harness.agreement import Disagreement, Record
 from benchmarks.harness.memory import Peak
@@ -153,3 +155,9 @@ def test_the_slow_server_gives_the_bytes_asked_for(tmp_path):
             assert opener.open(request).read() == part
         with pytest.raises(urllib.error.HTTPError, match="404"):
             opener.open(f"{data.url}/other")
+
+
+def test_every_contender_can_be_sent_to_its_process():
+    for workload in (one for one in BENCHMARKS.values() if isinstance(one, Workload)):
+        sent = pickle.loads(pickle.dumps((workload.contenders, workload.check)))[0]
+        assert [one.name for one in sent] == [one.name for one in workload.contenders]
