@@ -5,9 +5,12 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 import weakref
 from concurrent.futures import Future
+from itertools import islice
 
+import numpy as np
 import psutil
 import pytest
 
@@ -47,6 +50,29 @@ def test_closing_ends_the_workers_and_a_later_loop_starts_them_again():
         list(loop)
     with each:
         assert rows(each) == list(range(40))
+
+
+@pytest.mark.parametrize("kind", ["whole batches", "pieces", "blocks", "stream"])
+def test_closing_frees_the_rows_that_were_made_ahead_without_the_collector(kind):
+    made = []
+
+    def enlarge(row):
+        time.sleep(0.004 if kind == "pieces" else 0.0003)
+        made.append(weakref.ref(large := np.zeros(1000)))
+        return {"large": large}
+
+    data = numbered([400] * 5, direct=kind != "blocks")
+    data = (data.stream() if kind == "stream" else data).map(enlarge)
+    gc.collect()
+    gc.disable()
+    try:
+        for steps in (1, 2, 3):
+            with stoker.Loader(data, 64, shuffle=True, executor="threads", num_workers=2) as each:
+                assert sum(len(batch["large"]) for batch in islice(each, steps)) == 64 * steps
+        assert len(made) > 6 * 64
+        assert not any(ref() is not None for ref in made)
+    finally:
+        gc.enable()
 
 
 def test_a_loader_is_pickled_with_its_position():

@@ -37,6 +37,7 @@ class BufferPool:
         #: are not much more than was ever lent at once.
         self.most_idle_bytes, self.most_bytes = most_idle_bytes, 0
         self._lent = self._most_lent = self._spare = 0
+        self._is_closed = False
         self._idle: dict[int, list[mmap.mmap]] = {}
         self._loans: dict[int, tuple[weakref.ref[Any], mmap.mmap]] = {}
 
@@ -56,7 +57,7 @@ class BufferPool:
 
     def close(self) -> None:
         """Frees the idle memory and closes the cursors. Memory that comes back later is freed at once."""
-        self.most_idle_bytes = self.most_bytes = 0
+        self._is_closed = True
         self._trim(0)
         self.cursors.close()
 
@@ -91,6 +92,8 @@ class BufferPool:
             self._idle.setdefault(size, []).append(memory)
 
     def _room(self) -> int:
+        if self._is_closed:
+            return 0
         return max(self.most_idle_bytes, min(self.most_bytes, self._most_lent * 9 // 8) - self._lent)
 
     def _trim(self, limit: int) -> None:

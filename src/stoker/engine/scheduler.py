@@ -273,7 +273,11 @@ class Scheduler:
         except Outgrown as outgrown:
             self.inbox.put(partial(self._gave_up, group, outgrown.row_bytes, outgrown.size))
         except BaseException as error:
-            result.put(error)
+            if self._resources.stopped:
+                # Its frames refer to it, and would keep the task's rows until Python's next full collection.
+                error.__traceback__ = None
+            else:
+                result.put(error)
         else:
             self.inbox.put(partial(self._made, group))
             result.put((group, deliveries))

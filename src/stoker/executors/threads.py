@@ -6,14 +6,16 @@ that completes the future. So a task reads as one function, and no scheduler sta
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
-from concurrent.futures import Future
-from queue import SimpleQueue
+from concurrent.futures import CancelledError, Future
+from queue import Empty, SimpleQueue
 from types import coroutine
 from typing import Any, TypeVar
 
+from stoker.core.buffers import Outgrown
 from stoker.executors.priority import Priority, runnable_seconds
 
 T = TypeVar("T")
@@ -21,6 +23,10 @@ T = TypeVar("T")
 Resumer = Callable[[Callable[[], None]], None]
 #: While reads wait this long for their storage, there may be this many of them for each core.
 _DISTANT_SECONDS, _DISTANT_READS = 0.015, 4
+
+
+class Stopped(BaseException):
+    """Unwinds a task of a run that has been closed. No step catches it."""
 
 
 def start(routine: Coroutine[Resumer, None, T]) -> Future[T]:
@@ -34,13 +40,16 @@ class _Driver:
     def __init__(self, routine: Coroutine[Resumer, None, Any], future: Future[Any]) -> None:
         self._routine, self._future = routine, future
 
-    def resume(self, _: object = None, error: Exception | None = None) -> None:
+    def resume(self, _: object = None, error: BaseException | None = None) -> None:
         self._pinned: _Driver | None = None
         try:
             resumer = self._routine.throw(error) if error else self._routine.send(None)
         except StopIteration as stop:
             self._future.set_result(stop.value)
         except BaseException as raised:
+            if isinstance(raised, CancelledError | Stopped | Outgrown):
+                # Nobody reads such a traceback, and its frames would keep the task's rows alive.
+                raised.__traceback__ = None
             self._future.set_exception(raised)
         else:
             # A wait that is abandoned is a cycle, and the collector may close an inner coroutine first. Were
@@ -96,6 +105,8 @@ class ThreadPool(Pool):
     def post(self, call: Callable[[], object]) -> None:
         self._count(1)
         self._queue.put(call)
+        if self._closed:
+            self._drain()
 
     def _count(self, change: int) -> None:
         with self._lock:
@@ -107,7 +118,9 @@ class ThreadPool(Pool):
 
     def _serve(self) -> None:
         while (call := self._queue.get()) is not None:
-            if not self._closed:
+            if self._closed:
+                _call_off(call)
+            else:
                 if self._priority:
                     self._priority.adopt()
                 self._run(call)
@@ -126,8 +139,23 @@ class ThreadPool(Pool):
     def close(self) -> list[threading.Thread]:
         with self._lock:
             self._closed = True
-        self._queue.put(None)
+        self._drain()
         return self._threads
+
+    def _drain(self) -> None:
+        """Calls off what is queued, and tells the threads to end."""
+        try:
+            with contextlib.suppress(Empty):
+                while True:
+                    _call_off(self._queue.get_nowait())
+        finally:
+            self._queue.put(None)
+
+
+def _call_off(call: object) -> None:
+    """Unwinds a coroutine that has hopped to a closed pool. Left waiting, it would keep its rows alive."""
+    if isinstance(driver := getattr(call, "__self__", None), _Driver):
+        driver.resume(error=Stopped())
 
 
 class IoPool(ThreadPool):

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from stoker.core.buffers import BufferPool, read_buffers
 from stoker.executors.priority import Priority
-from stoker.executors.threads import IoPool, Pool, ThreadPool
+from stoker.executors.threads import IoPool, Pool, Stopped, ThreadPool
 from stoker.graph.pipeline import Pipeline
 from stoker.protocols.executor import Executor, Job, Monitor
 from stoker.protocols.transform import Allocate
@@ -39,10 +39,6 @@ class RunSettings:
     always_remote: bool = False
     #: The pool to take memory from, where the run is a part of another's read.
     buffers: BufferPool | None = None
-
-
-class Stopped(BaseException):
-    """Unwinds a task of a run that has been closed. No step catches it."""
 
 
 class Resources:

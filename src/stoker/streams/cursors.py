@@ -87,11 +87,13 @@ class StreamCursor:
         self.parts, self.joins = list(position.parts), list(position.joins)
         #: The failures that have been passed over, for the caller to take away.
         self.skipped: list[LocatedFailure] = []
+        self._leaves: list[_PartCursor] = []
         self.root = self._cursor(tree.root, iter(range(len(self.parts))), iter(range(len(self.joins))))
 
     def _cursor(self, node: Node, parts: Iterator[int], joins: Iterator[int]) -> Cursor:
         if not isinstance(node, Joined):
-            return _PartCursor(self, next(parts))
+            self._leaves.append(_PartCursor(self, next(parts)))
+            return self._leaves[-1]
         index, children = next(joins), [self._cursor(child, parts, joins) for child in node.children]
         return (
             _Mix(self, index, children, node.interleave)
@@ -112,6 +114,8 @@ class StreamCursor:
     def forget(self) -> None:
         """Frees the rows of a closed run at once. Cursors refer to each other, so Python would not."""
         vars(self).pop("root", None)
+        while self._leaves:
+            self._leaves.pop().forget()
 
     def take_skipped(self) -> list[LocatedFailure]:
         skipped, self.skipped = self.skipped, []
@@ -185,6 +189,10 @@ class _PartCursor(Cursor):
 
     def was_empty(self) -> bool:
         return not self._has_rows
+
+    def forget(self) -> None:
+        """Lets go of the tasks that were made ahead, whose readers refer back to this cursor."""
+        self._tasks = None
 
     def _pass_failures(self, rows: float) -> None:
         while self._failures and self._failures[0][0] < rows:

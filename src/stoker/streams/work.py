@@ -13,9 +13,9 @@ from typing import Any, Generic, TypeVar
 
 from stoker.core.errors import warn
 from stoker.core.sizes import format_bytes
-from stoker.executors.threads import Pool, ThreadPool, finished
+from stoker.executors.threads import Pool, Stopped, ThreadPool, finished
 from stoker.protocols.inputs import Inputs
-from stoker.runtime.resources import Resources, Stopped, ThreadMonitor
+from stoker.runtime.resources import Resources, ThreadMonitor
 from stoker.runtime.stats import Stats
 from stoker.streams.job import Result, StreamJob
 
@@ -166,5 +166,8 @@ class Prefetcher(Generic[T]):
     def _make_one(self) -> None:
         try:
             self._ready.put(next(self._items, None))
+        except Stopped as stopped:
+            # Its frames refer to it, and would keep the rows alive.
+            self._ready.put(stopped.with_traceback(None))
         except BaseException as error:
             self._ready.put(error)
