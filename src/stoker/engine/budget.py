@@ -19,7 +19,7 @@ TASK_SECONDS = 0.04
 _NATIVE_TASK_SECONDS = 0.08
 #: A batch that the caller keeps holds on to the buffers of the batches made with it. So a group has at most
 #: this many bytes or, where batches are large, this many batches.
-GROUP_BYTES, _LARGE_BATCHES = 16 << 20, 3
+GROUP_BYTES, _LARGE_BATCHES = 32 << 20, 3
 GROUP_BATCHES = 256
 #: A piece of a batch leaves its worker as single rows, which costs a function of 0.2 ms a tenth of its time.
 #: So a batch of a function's rows stays whole unless it would make this many tasks.
