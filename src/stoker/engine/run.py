@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import math
 import os
 import threading
@@ -43,6 +44,14 @@ class Run:
         self._pid, self._punctual = os.getpid(), 0
         self._waiter = Waiter(resources)
         self._thread = threading.Thread(target=self._schedule, name="stoker-plan", daemon=True)
+        self._has_begun = False
+
+    def _start_thread(self) -> None:
+        """Runs on a bare thread. Ctrl-C in `Thread.start` would leave the thread listed, and never run."""
+        try:
+            self._thread.start()
+        except BaseException as error:
+            self._waiter.error = error
 
     def _schedule(self) -> None:
         empty_waits = 0
@@ -63,8 +72,9 @@ class Run:
         """Yields the steps of `epoch`, which moves on to the next one as the last step is handed over."""
         epoch, scheduler, inline = self.epoch, self._scheduler, not self._resources.settings.workers
         scheduler.inbox.put(partial(scheduler.begin, epoch))
-        if not inline and self._thread.ident is None:
-            self._thread.start()
+        if not inline and not self._has_begun:
+            self._has_begun = True
+            _thread.start_new_thread(self._start_thread, ())
         step, stop = epoch.stretch.first, epoch.stretch.stop
         while step < stop:
             asked, result = time.perf_counter(), epoch.result_at(step)
